@@ -1,0 +1,36 @@
+"""Fast audio features, sound classifiers and sound event detectors. Importing this does not import torch."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+# Python started in the checkout imports the sources there; this lets them find the installed kernels.
+__path__ = pkgutil.extend_path(__path__, __name__)
+__version__ = "0.1.0"
+
+_HOME_OF = {
+    "InputError": "errors",
+    "create_model": "models",
+    "extract": "data.extraction",
+    "get_num_threads": "_native",
+    "load_audio": "data.audio",
+    "load_model": "inference",
+    "logmel": "_logmel",
+    "set_num_threads": "_native",
+    "train": "training",
+}
+_SUBPACKAGES = ("compat", "data", "features", "inference", "models", "nn", "ops", "training")
+__all__ = list(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_HOME_OF[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*_HOME_OF, *_SUBPACKAGES]

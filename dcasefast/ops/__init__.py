@@ -1,0 +1,1 @@
+"""torch operators: allocation, autograd, and the plain PyTorch twin beside each."""

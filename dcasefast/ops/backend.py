@@ -1,0 +1,65 @@
+"""Picks the kernels for a tensor, and tells them where to run."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from .. import _native
+
+Queue = tuple[int, int, Callable[[int], torch.Tensor]]
+
+
+@functools.cache
+def cuda_problem(index: int) -> str | None:
+    """Why our kernels cannot run on the GPU with this index, or None if they can."""
+    try:
+        kernels = _native.load("cuda")
+    except ImportError:
+        return "dcasefast was built without nvcc 12 or newer; put it on PATH and reinstall"
+    return kernels.device_problem(index) or None
+
+
+@functools.cache
+def _cuda_kernels(index: int) -> ModuleType | None:
+    if problem := cuda_problem(index):
+        warnings.warn(f"dcasefast uses plain PyTorch on cuda:{index}: {problem}", stacklevel=2)
+        return None
+    return _native.load("cuda")
+
+
+def kernels_for(device: torch.device) -> ModuleType | None:
+    """The kernel module for tensors on `device`, or None where the plain twins have to do."""
+    if device.type == "cuda":
+        return _cuda_kernels(torch.cuda.current_device() if device.index is None else device.index)
+    return _native.cpu_kernels() if device.type == "cpu" else None
+
+
+@torch.compiler.assume_constant_result
+def has_kernels(device: torch.device) -> bool:
+    """Whether `device` has kernels. Unlike `kernels_for`, torch.compile can trace through it."""
+    return kernels_for(device) is not None
+
+
+@torch.compiler.assume_constant_result
+def runs_cuda_source(device: torch.device) -> bool:
+    """Whether `device`'s kernels are the CUDA ones, which also take fp16 and bf16."""
+    return hasattr(kernels_for(device), "device_problem")
+
+
+def launcher(tensor: torch.Tensor) -> tuple[ModuleType, Queue]:
+    """The kernels for `tensor`, and their first argument: its device, current stream and allocator."""
+    device = tensor.device
+    kernels = kernels_for(device)
+    if kernels is None:
+        raise RuntimeError(f"dcasefast has no kernels for {device}")
+
+    def allocate(size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    if device.type != "cuda":
+        return kernels, (0, 0, allocate)
+    # The raw handle, as torch.compile's own launchers get it: a Stream object costs microseconds to make.
+    return kernels, (device.index, torch._C._cuda_getCurrentRawStream(device.index), allocate)

@@ -1,0 +1,100 @@
+"""The `backend` fixture runs a test on every kernel module that this machine can run."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from types import ModuleType
+
+import hypothesis
+import pytest
+import torch
+
+from dcasefast import _native
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# Comparisons with stock layers are in true float32.
+torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--host-cuda",
+        action="store_true",
+        help="run only the tests that take `backend`, on the CUDA source built for the host",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    if metafunc.config.getoption("--host-cuda"):
+        names = ["cuda_host-ascending", "cuda_host-descending"]
+    else:
+        names = [f"cpu_{name}" for name in _native.instruction_sets()] + ["cuda"] * torch.cuda.is_available()
+    if only := metafunc.definition.get_closest_marker("backends"):
+        names = [name for name in names if name.split("_")[0] in only.args]
+    metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backends(*kinds): only 'cpu' or only 'cuda' (card or host) kernels")
+    config.addinivalue_line("markers", "gpu: needs a card")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--host-cuda"):
+        items[:] = [item for item in items if "backend" in item.fixturenames]
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str
+    kernels: ModuleType
+    device: torch.device
+
+    @property
+    def is_cuda_source(self):
+        return self.name.startswith("cuda")
+
+    @contextlib.contextmanager
+    def launches(self, *names):
+        """Fails unless the block launches each named kernel on this back end."""
+        before = self.kernels.launch_counts()
+        yield
+        after = self.kernels.launch_counts()
+        missing = [name for name in names if after.get(name, 0) == before.get(name, 0)]
+        assert not missing, f"{self.name} did not run {missing}"
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    name, _, thread_order = request.param.partition("-")
+    kernels = _native.load(name)
+    if name != "cuda":
+        monkeypatch.setattr(_native, "host_override", kernels)
+    if thread_order:
+        monkeypatch.setenv("DCASEFAST_THREAD_ORDER", thread_order)
+    torch.manual_seed(0)
+    return Backend(name, kernels, torch.device("cuda" if name == "cuda" else "cpu"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of third-party audio and labels: $DCASEFAST_DATA, or ../shared/data."""
+    folder = Path(os.environ.get("DCASEFAST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs real data: set DCASEFAST_DATA")
+    return folder

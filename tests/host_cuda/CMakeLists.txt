@@ -1,0 +1,17 @@
+# _cuda_host: the CUDA kernels' own source, compiled as C++ against device.h in this folder.
+option(DCASEFAST_SANITIZE "Build the host version of the CUDA kernels with ASan and UBSan" ON)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(WARNING "No CUDA headers: the host version of the CUDA kernels is not built.")
+  return()
+endif()
+
+set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+add_kernel_module(_cuda_host ${cuda_sources} fibres.cpp)
+target_compile_definitions(_cuda_host PRIVATE DCF_HOST_CUDA)
+target_include_directories(_cuda_host PRIVATE ..)
+target_include_directories(_cuda_host SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_cuda_host PRIVATE -O1 -Wall -Wno-unknown-pragmas -fno-strict-aliasing)
+if(DCASEFAST_SANITIZE)
+  target_compile_options(_cuda_host PRIVATE -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_cuda_host PRIVATE -fsanitize=address,undefined)
+endif()
