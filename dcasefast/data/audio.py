@@ -1,0 +1,206 @@
+"""Reading recordings, whole or block by block."""
+
+import contextlib
+import os
+import re
+import stat
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import soundfile
+import soxr
+
+from ..errors import InputError
+from . import wav
+from .files import PathLike
+from .recordings import find_recordings
+
+__all__ = ["AudioError", "AudioReader", "find_recordings", "load_audio", "resample_blocks"]
+
+MAX_SAMPLE_RATE = 10_000_000
+# A block and its resampled copy stay in the L2 cache.
+_BLOCK_SAMPLES = 1 << 17
+# libsndfile hands these over several times faster as integers than as floats.
+_INTEGER_TYPES = {
+    "PCM_16": "int16",
+    "PCM_S8": "int16",
+    "PCM_U8": "int16",
+    "PCM_24": "int32",
+    "PCM_32": "int32",
+}
+_PLAIN_SUBTYPES = {*_INTEGER_TYPES, "FLOAT", "DOUBLE", "ULAW", "ALAW"}
+_UNKNOWN_LENGTH = 1 << 62
+# How libsndfile's log shows an AIFF, AU, W64 or Ogg file that ends early.
+_CUT_SHORT = re.compile(r"(SSND|Data Size|riff) +: [1-9]\d* \(should be|lacks an end-of-stream")
+
+
+class AudioError(InputError):
+    """A recording that cannot be used."""
+
+    def __init__(self, path: PathLike, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
+class _SequentialFile(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        # soundfile seeks after each read of a seekable file. That restarts the MP3 decoder, which changes
+        # the samples, and fails at the end of a FLAC file of unknown length.
+        return False
+
+
+def check_sample_rate(sample_rate: float) -> None:
+    if not 1 <= sample_rate <= MAX_SAMPLE_RATE:
+        raise InputError(f"the sample rate must be between 1 and {MAX_SAMPLE_RATE} Hz, got {sample_rate}")
+
+
+class AudioReader:
+    """An open recording. `sample_rate=None` keeps the file's own rate.
+
+    After reading, `remark` says what is wrong with a file that could be read all the same, or is None.
+    """
+
+    def __init__(self, path: PathLike, sample_rate: float | None = None, mono: bool = True) -> None:
+        if sample_rate is not None:
+            check_sample_rate(sample_rate)
+        self.path, self.mono = path, mono
+        self.remark: str | None = None
+        self._shift = 0
+        with contextlib.ExitStack() as resources, self._naming_the_cause():
+            self._sound = self._open(resources)
+            self._resources = resources.pop_all()
+        self.source_rate: int = self._sound.samplerate
+        self.source_channels: int = self._sound.channels
+        self.sample_rate = sample_rate or self.source_rate
+        self.source_samples_read = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._resources.close()
+
+    @contextlib.contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise AudioError(self.path, error.strerror or str(error)) from error
+        except soundfile.LibsndfileError as error:
+            cause = error.error_string.removeprefix("Error : ").rstrip(".") or "the file is damaged"
+            raise AudioError(self.path, f"cannot be decoded ({cause})") from error
+
+    def _open(self, resources: contextlib.ExitStack) -> soundfile.SoundFile:
+        status = os.stat(self.path)
+        if not stat.S_ISREG(status.st_mode):
+            raise AudioError(self.path, "is not a file")
+        if status.st_size == 0:
+            raise AudioError(self.path, "is empty")
+        file = resources.enter_context(open(self.path, "rb"))  # noqa: SIM115
+        layout = wav.find_layout(file)
+        if os.fspath(self.path).lower().endswith(".raw"):
+            raise AudioError(self.path, "has no header to give its sample rate and format")
+        # As bytes, a name that is not valid in the file system's encoding opens too.
+        name = os.fspath(self.path) if os.name == "nt" else os.fsencode(self.path)
+        sound = resources.enter_context(_SequentialFile(name))
+        if layout is None:
+            self.remark = "cut short" if _CUT_SHORT.search(sound.extra_info) else None
+            return sound
+        self.remark = layout.remark
+        if not layout.misleading or sound.subtype not in _PLAIN_SUBTYPES:
+            return sound
+        self._shift = 8 if layout.padded_24_bit and wav.holds_low_24_bits(file, layout) else 0
+        bare = _SequentialFile(
+            wav.BareSamples(file, layout),
+            format="RAW",
+            subtype="PCM_32" if layout.padded_24_bit else sound.subtype,
+            endian="BIG" if layout.big_endian else "LITTLE",
+            samplerate=sound.samplerate,
+            channels=sound.channels,
+        )
+        return resources.enter_context(bare)
+
+    def source_blocks(
+        self, start: int = 0, count: int | None = None, dtype: Any = np.float32
+    ) -> Iterator[np.ndarray]:
+        """`count` samples from `start` (all by default) at the file's rate, as (samples, channels) blocks."""
+        sound = self._sound
+        stored_type = _INTEGER_TYPES.get(sound.subtype, dtype)
+        # A header that claims a very low rate must not make the resampled block huge.
+        size = int(_BLOCK_SAMPLES * min(1, 4 * self.source_rate / self.sample_rate)) // sound.channels
+        left = max(0, sound.frames - start) if count is None else min(count, max(0, sound.frames - start))
+        buffer = np.empty((min(max(size, 1), left), sound.channels), stored_type)
+        with self._naming_the_cause():
+            if start and left:
+                sound.seek(start)
+            while left and len(block := sound.read(out=buffer[:left])):
+                left -= len(block)
+                yield self._to_floats(block, dtype)
+                self.source_samples_read += len(block)
+        if left and sound.format == "FLAC" and sound.frames < _UNKNOWN_LENGTH:
+            self.remark = f"cut short: {start + self.source_samples_read} of {sound.frames} samples remain"
+
+    def _to_floats(self, block: np.ndarray, dtype: Any) -> np.ndarray:
+        scale = 1.0
+        if block.dtype.kind == "i":
+            scale = 2.0 ** (1 - 8 * block.itemsize)
+            block = block << self._shift if self._shift else block
+        elif not np.isfinite(block).all():
+            first = self.source_samples_read + int(np.isfinite(block).all(axis=1).argmin())
+            raise AudioError(self.path, f"has a NaN or infinite sample at {first / self.source_rate:.3f} s")
+        if self.mono:
+            # Column by column: NumPy's mean over a short last axis is ten times slower.
+            samples = block[:, :1].astype(dtype)
+            for channel in range(1, block.shape[1]):
+                samples[:, 0] += block[:, channel]
+            scale /= block.shape[1]
+        else:
+            samples = block.astype(dtype)
+        if scale != 1:
+            samples *= scale
+        return samples
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The recording as float32 blocks of shape (samples,), or (channels, samples) unless `mono`."""
+        for block in resample_blocks(self.source_blocks(), self.source_rate, self.sample_rate):
+            yield block[:, 0] if self.mono else block.T
+        if self.source_samples_read == 0:
+            raise AudioError(self.path, "holds no samples")
+
+
+def resample_blocks(
+    blocks: Iterable[np.ndarray], old_rate: float, new_rate: float, quality: str = "soxr_hq"
+) -> Iterator[np.ndarray]:
+    """Resamples (samples, channels) blocks as one signal of librosa's length, ceil(samples * new / old)."""
+    if old_rate == new_rate:
+        yield from blocks
+        return
+    stream, taken, given = None, 0, 0
+    for block in blocks:
+        stream = stream or soxr.ResampleStream(old_rate, new_rate, block.shape[1], block.dtype, quality)
+        resampled = stream.resample_chunk(block)
+        taken, given = taken + len(block), given + len(resampled)
+        if len(resampled):
+            yield resampled
+    if stream:
+        rest = stream.resample_chunk(block[:0], last=True)
+        tail = np.zeros((int(np.ceil(taken * (new_rate / old_rate))) - given, block.shape[1]), block.dtype)
+        tail[: len(rest)] = rest[: len(tail)]
+        yield tail
+
+
+def load_audio(path: PathLike, sample_rate: int, mono: bool = True) -> np.ndarray:
+    """A recording as float32 samples at `sample_rate`: (samples,), or (channels, samples) unless `mono`.
+
+    Full scale is 1. A file that is cut short gives what it holds, with a warning.
+    """
+    with AudioReader(path, sample_rate, mono) as reader:
+        samples = np.ascontiguousarray(np.concatenate(list(reader.blocks()), axis=-1))
+    if reader.remark:
+        warnings.warn(f"{path}: {reader.remark}", stacklevel=2)
+    return samples

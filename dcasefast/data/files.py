@@ -1,0 +1,54 @@
+"""Writing a file so that a reader finds the old one or the whole new one, even after a crash."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, tag: str, durable: bool) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{tag}")
+    try:
+        yield partial
+        if durable:
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def atomic_path(path: PathLike, durable: bool = True) -> contextlib.AbstractContextManager[Path]:
+    """A hidden path to write to, with the same suffix. It replaces `path` if the block ends without error.
+
+    Without `durable` the file survives a killed process, but perhaps not a power cut.
+    """
+    return _replacing(Path(path), os.urandom(8).hex() + Path(path).suffix, durable)
+
+
+@contextlib.contextmanager
+def atomic_write(
+    path: PathLike, mode: str = "wb", durable: bool = True, sole_writer: bool = False
+) -> Iterator[IO[Any]]:
+    """`atomic_path`, opened. Text is UTF-8, and its line ends are written as given.
+
+    The `sole_writer` of a path reuses the hidden file that a killed run left behind.
+    """
+    tag = hashlib.sha256(os.fsencode(Path(path).name)).digest() if sole_writer else os.urandom(8)
+    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "replace", "newline": ""}
+    with _replacing(Path(path), tag[:8].hex(), durable) as partial, partial.open(mode, **text) as file:
+        yield file
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    with atomic_write(path, "w") as file:
+        json.dump(content, file, indent=2)
+        file.write("\n")

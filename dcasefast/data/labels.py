@@ -1,0 +1,193 @@
+"""Reads a label sheet into the clip table."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+
+from ..errors import InputError
+from .clips import ClipTable, Events, fold_name
+from .files import PathLike
+from .recordings import NameMatcher, find_recordings
+from .sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
+
+
+def _in_seconds(*names: str) -> tuple[str, ...]:
+    return tuple(name + unit for name in names for unit in ("", "s", "sec", "secs", "seconds"))
+
+
+# Of several titles in one sheet, the earliest here is used.
+_LABEL_COLUMNS = (
+    *("label", "labels", "eventlabel", "eventlabels", "scenelabel", "class", "classes", "classname"),
+    *("category", "tags", "tag", "species", "event", "target", "classid"),
+)
+_ONSET_COLUMNS = _in_seconds("onset", "onsettime", "start", "starttime", "begin", "begintime")
+_OFFSET_COLUMNS = _in_seconds("offset", "offsettime", "end", "endtime", "stop", "stoptime")
+_FOLD_COLUMNS = ("fold", "split")
+_GROUP_COLUMNS = ("group", "site", "identifier", "srcfile", "fsid")
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?s?", re.IGNORECASE)
+MAX_TARGET_CELLS = 1 << 31
+
+BlankLabels = Literal["negative", "unlabelled"]
+
+
+def read_labels(
+    sheet_path: PathLike, audio_folder: PathLike | None = None, blank_labels: BlankLabels | None = None
+) -> ClipTable:
+    """The clips that a CSV or TSV sheet lists, in its order, with their labels and any events.
+
+    With `audio_folder`, each name is replaced by that of its recording there. `blank_labels` says what an
+    empty label means in a sheet without times. In a sheet with times it means a clip without events.
+    """
+    if blank_labels not in (None, "negative", "unlabelled"):
+        raise InputError(f"blank_labels must be 'negative' or 'unlabelled', got {blank_labels!r}")
+    sheet = read_sheet(sheet_path, (*_LABEL_COLUMNS, *_ONSET_COLUMNS, *_OFFSET_COLUMNS, *_FOLD_COLUMNS))
+    label_column = sheet.column(_LABEL_COLUMNS)
+    if label_column is None:
+        raise InputError(f"{sheet.path} needs a 'label' column; it has {', '.join(map(repr, sheet.titles))}")
+    if not sheet.rows:
+        raise InputError(f"{sheet.path} has a header but no rows")
+    file_column = sheet.column(FILE_COLUMNS) or 0
+    filenames, clip_of_row = _clips(sheet, file_column, audio_folder)
+    time_columns = _time_columns(sheet, file_column)
+
+    labels_of_row = [_labels(cells[label_column], several=not time_columns) for _, cells in sheet.rows]
+    classes = _classes(sheet, labels_of_row)
+    if len(filenames) * len(classes) > MAX_TARGET_CELLS:
+        raise InputError(f"{sheet.path}: {len(filenames)} clips of {len(classes)} classes are too many")
+    position = {name: index for index, name in enumerate(classes)}
+    clip = np.repeat(clip_of_row, [len(labels) for labels in labels_of_row])
+    label = np.array([position[name] for labels in labels_of_row for name in labels], np.int64)
+    targets = np.zeros((len(filenames), len(classes)), np.float32)
+    targets[clip, label] = 1
+
+    annotated = np.ones(len(filenames), bool)
+    events = None
+    if time_columns:
+        events = Events(clip, *_event_times(sheet, time_columns, labels_of_row), label)
+    elif blank_labels != "negative":
+        annotated = np.isin(np.arange(len(filenames)), clip)
+        if blank_labels is None and not annotated.all():
+            raise sheet.error(
+                sheet.rows[int(annotated[clip_of_row].argmin())][0],
+                "the label is empty; say what that means with --blank-labels negative (the clip has none of "
+                "the classes) or --blank-labels unlabelled",
+            )
+    folds = _per_clip(sheet, _FOLD_COLUMNS, clip_of_row)
+    groups = _per_clip(sheet, _GROUP_COLUMNS, clip_of_row)
+    return ClipTable(filenames, classes, targets, annotated, events, folds, groups)
+
+
+def _clips(sheet: Sheet, column: int, audio_folder: PathLike | None) -> tuple[list[str], np.ndarray]:
+    """The distinct recordings, and the one on each row."""
+    matcher = None if audio_folder is None else NameMatcher(find_recordings(audio_folder))
+    clips: dict[str, int] = {}
+    clip_of_row = []
+    missing: dict[str, int] = {}
+    for line, cells in sheet.rows:
+        if not (name := cells[column]):
+            raise sheet.error(line, "the file name is empty")
+        found = matcher.candidates(name) if matcher else [name.replace("\\", "/")]
+        if len(found) > 1:
+            raise sheet.error(line, f"{name!r} may be {found[0]!r} or {found[1]!r}; give its full path")
+        if found:
+            clip_of_row.append(clips.setdefault(found[0], len(clips)))
+        else:
+            missing.setdefault(name, line)
+    for name, line in missing.items():
+        others = f" (nor are {len(missing) - 1} more of the sheet's files)" if len(missing) > 1 else ""
+        raise sheet.error(line, f"{name!r} is not in {audio_folder}{others}")
+    return list(clips), np.array(clip_of_row)
+
+
+def _time_columns(sheet: Sheet, file_column: int) -> tuple[int, int] | None:
+    # UrbanSound8K's times say where a slice was cut from its source, not where its events are.
+    if title_key(sheet.titles[file_column]) == "slicefilename":
+        return None
+    onset, offset = sheet.column(_ONSET_COLUMNS), sheet.column(_OFFSET_COLUMNS)
+    if onset is not None and offset is not None:
+        return onset, offset
+    for title in sheet.titles:
+        if re.match(r"(on|off)set|(start|begin|end)(time|ms|sample|$)", title_key(title)):
+            raise InputError(
+                f"{sheet.path} has a column {title!r}, but events need 'onset' and 'offset', both in seconds"
+            )
+    return None
+
+
+def _labels(cell: str, several: bool) -> list[str]:
+    cell = unicodedata.normalize("NFC", cell)
+    names = [cell]
+    if several:
+        # pandas writes a list as ['dog', 'cat'].
+        listed = cell.startswith("[") and cell.endswith("]")
+        names = [name.strip(" '\"") for name in cell[1:-1].split(",")] if listed else re.split("[,;|]", cell)
+    return [" ".join(name.split()) for name in names if name.strip()]
+
+
+def _classes(sheet: Sheet, labels_of_row: list[list[str]]) -> list[str]:
+    spellings: dict[str, tuple[str, int]] = {}
+    for (line, _), labels in zip(sheet.rows, labels_of_row, strict=True):
+        for name in labels:
+            # Single letters name birdsong syllables, where a and A differ.
+            key = name.casefold().replace("_", " ") if len(name) > 1 else name
+            other, other_line = spellings.setdefault(key, (name, line))
+            if other != name:
+                raise sheet.error(
+                    line, f"{name!r} is spelled {other!r} on line {other_line}; use one spelling"
+                )
+    return sorted(name for name, _ in spellings.values())
+
+
+def _event_times(
+    sheet: Sheet, columns: tuple[int, int], labels_of_row: list[list[str]]
+) -> tuple[np.ndarray, np.ndarray]:
+    texts = [cells[column] for _, cells in sheet.rows for column in columns]
+    decimal_commas = _has_decimal_commas(texts)
+    onsets, offsets = [], []
+    for (line, cells), labels in zip(sheet.rows, labels_of_row, strict=True):
+        if not labels:
+            if any(cells[column] for column in columns):
+                raise sheet.error(line, "the event has times but no label")
+            continue
+        onset, offset = (_seconds(sheet, line, cells[column], decimal_commas) for column in columns)
+        if offset < onset:
+            raise sheet.error(line, f"the event ends at {offset:g} s, before it starts at {onset:g} s")
+        onsets.append(onset)
+        offsets.append(offset)
+    return np.array(onsets), np.array(offsets)
+
+
+def _has_decimal_commas(texts: list[str]) -> bool:
+    """In 1,234.5 and 1.234,5 the later mark is the decimal one. Otherwise any point rules commas out."""
+    both = next((text for text in texts if "," in text and "." in text), None)
+    return both.rfind(",") > both.rfind(".") if both else not any("." in text for text in texts)
+
+
+def _seconds(sheet: Sheet, line: int, text: str, decimal_commas: bool) -> float:
+    number = text.translate({ord(","): ".", ord("."): ","}) if decimal_commas else text
+    if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+\.\d*", number):
+        number = re.sub(r"[,'\s]", "", number)
+    if match := _TIME.fullmatch(number):
+        hours, minutes, seconds = (float(part or 0) for part in match.groups())
+        if np.isfinite(total := 3600 * hours + 60 * minutes + seconds):
+            return total
+    if "," in number and _TIME.fullmatch(number.replace(",", ".")):
+        raise sheet.error(line, f"{text!r} is ambiguous, as the sheet mixes decimal commas and points")
+    raise sheet.error(line, f"{text!r} is not a time; write seconds from the start of the file, such as 1.5")
+
+
+def _per_clip(sheet: Sheet, titles: Iterable[str], clip_of_row: np.ndarray) -> np.ndarray | None:
+    """A column whose value belongs to the clip. It is enough to give it on one of the clip's rows."""
+    if (column := sheet.column(titles)) is None:
+        return None
+    values = [""] * (int(clip_of_row.max()) + 1)
+    for (line, cells), clip in zip(sheet.rows, clip_of_row.tolist(), strict=True):
+        value = fold_name(cells[column]) or values[clip]
+        if values[clip] not in ("", value):
+            title = sheet.titles[column]
+            raise sheet.error(line, f"the file has {title} {value!r} here, but {values[clip]!r} further up")
+        values[clip] = value
+    return np.array(values)
