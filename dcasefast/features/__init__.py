@@ -1,0 +1,8 @@
+"""Log-mel spectrograms of NumPy arrays. Importing this does not import torch."""
+
+from .filters import make_window, mel_filters
+from .plan import Log, Plan
+from .presets import PRESETS, make_settings
+from .settings import LogMelSettings
+
+__all__ = ["PRESETS", "Log", "LogMelSettings", "Plan", "make_settings", "make_window", "mel_filters"]

@@ -1,0 +1,163 @@
+"""The log-mel kernel's tables and options, prepared once and then run on any number of waveforms."""
+
+import functools
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .. import _native
+from ..errors import InputError
+
+MAX_FFT_SIZE = 16384
+PAD_MODES = ("constant", "reflect", "edge", "wrap", "symmetric")  # in the order of the kernels' PadMode
+_KERNEL_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int16)))
+SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
+
+
+class Log(NamedTuple):
+    """scale * log10(clip(x + offset, floor, ceiling)) + bias."""
+
+    scale: float = 10.0
+    floor: float = 1e-10
+    offset: float = 0.0
+    ceiling: float = math.inf
+    bias: float = 0.0
+
+
+class Plan:
+    """A short-time Fourier transform, then optionally a power, a filter bank and a logarithm.
+
+    `window` has n_fft values. `padding` is the number of samples added before and after a clip, filled as
+    numpy.pad does. `filters` is any (outputs, 1 + n_fft // 2) matrix. `power=None` keeps the complex bins.
+    """
+
+    def __init__(
+        self,
+        window: ArrayLike,
+        hop_length: int,
+        padding: tuple[int, int] = (0, 0),
+        pad_mode: str = "constant",
+        filters: ArrayLike | None = None,
+        power: float | None = 2.0,
+        log: Log | None = None,
+    ) -> None:
+        self.window = np.array(window, dtype=np.float32)
+        self.n_fft = self.window.size
+        self.hop_length = int(hop_length)
+        self.padding = (int(padding[0]), int(padding[1]))
+        self.pad_mode = pad_mode
+        self.filters = None if filters is None else np.array(filters, dtype=np.float32)
+        self.power = None if power is None else float(power)
+        self.log = log and log._replace(floor=max(log.floor, SMALLEST_FLOAT))
+        self._check()
+        bins = self.n_fft // 2 + 1
+        # Floats per frame of output.
+        self.width = len(self.filters) if self.filters is not None else bins * (2 if power is None else 1)
+        self._bound: dict[object, tuple[object, object]] = {}
+
+    def _check(self) -> None:
+        if self.window.ndim != 1 or not 1 <= self.n_fft <= MAX_FFT_SIZE:
+            raise InputError(f"n_fft must be between 1 and {MAX_FFT_SIZE}, got {self.n_fft}")
+        if self.hop_length < 1:
+            raise InputError(f"hop_length must be at least 1, got {self.hop_length}")
+        if self.pad_mode not in PAD_MODES:
+            raise InputError(f"pad_mode must be one of {', '.join(PAD_MODES)}, got {self.pad_mode!r}")
+        if self.power is not None and not self.power > 0:
+            raise InputError(f"power must be positive, got {self.power}")
+        if self.filters is not None and self.filters.shape[1:] != (self.n_fft // 2 + 1,):
+            raise InputError(f"filters need {self.n_fft // 2 + 1} columns, got shape {self.filters.shape}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self.hop_length, self.padding, self.pad_mode, self.filters, self.power, self.log
+        return Plan, (self.window, *options)
+
+    def frame_count(self, samples: int) -> int:
+        return max(0, 1 + (samples + self.padding[0] + self.padding[1] - self.n_fft) // self.hop_length)
+
+    def bind(
+        self, kernels: ModuleType, device: object = None, move: Callable[[Any], Any] = np.asarray
+    ) -> object:
+        """This plan as `kernels` take it. The first call for a device puts the tables there with `move`."""
+        key = (kernels, device)
+        if key not in self._bound:
+            # If two threads race, both use the first entry: tables are never freed while the plan lives.
+            self._bound.setdefault(key, self._make_native(kernels, move))
+        return self._bound[key][0]
+
+    def _make_native(self, kernels: ModuleType, move: Callable[[Any], Any]) -> tuple[object, object]:
+        roots = np.exp(-2j * np.pi * np.arange(self.n_fft) / self.n_fft).astype(np.complex64)
+        tables = move(self.window), move(roots.view(np.float32))
+        banks: list[object] = [None, None]
+        if self.filters is not None:
+            alignment = 4 if hasattr(kernels, "device_problem") else 1
+            banks = [tuple(map(move, _banded(m, alignment))) for m in (self.filters, self.filters.T)]
+        log = None
+        if self.log:
+            scale, floor, offset, ceiling, bias = self.log
+            log = scale * math.log10(2), floor, offset, ceiling, bias, scale * math.log10(floor) + bias
+        framing = self.hop_length, sum(self.padding), PAD_MODES.index(self.pad_mode)
+        return kernels.logmel_plan(*tables, *framing, self.power or 0.0, *banks, log), (tables, banks)
+
+    def fill(
+        self,
+        out: NDArray[np.float32],
+        waveform: NDArray[Any],
+        start: int,
+        lengths: NDArray[np.int64] | None = None,
+        bins_first: bool = False,
+    ) -> bool:
+        """Writes the frames that begin at sample `start`. False if one of them holds NaN or infinity."""
+        kernels = _native.cpu_kernels()
+        if waveform.ndim > 2:
+            waveform = waveform.reshape(math.prod(waveform.shape[:-1]), waveform.shape[-1])
+        return kernels.logmel_forward(
+            _HOST_QUEUE, self.bind(kernels), waveform, lengths, start, out, bins_first
+        )
+
+    def __call__(
+        self, waveform: ArrayLike, bins_first: bool = False, check_finite: bool = False
+    ) -> NDArray[Any]:
+        """(..., samples) to (..., frames, bins), or to (..., bins, frames)."""
+        samples = as_waveform(waveform)
+        frames = self.frame_count(samples.shape[-1])
+        transposed = bins_first and self.power is not None
+        shape = (self.width, frames) if transposed else (frames, self.width)
+        out = np.empty(samples.shape[:-1] + shape, np.float32)
+        if not self.fill(out, samples, -self.padding[0], None, transposed) and check_finite:
+            raise InputError("the waveform is not finite everywhere")
+        if self.power is not None:
+            return out
+        return out.view(np.complex64).swapaxes(-1, -2) if bins_first else out.view(np.complex64)
+
+
+_HOST_QUEUE = (0, 0, functools.partial(np.empty, dtype=np.uint8))
+
+
+def as_waveform(waveform: ArrayLike) -> NDArray[Any]:
+    """An array that the kernels can read, copied only if it has to be."""
+    samples = np.asarray(waveform)
+    if samples.ndim == 0:
+        raise InputError(f"the waveform must be an array of samples, got {type(waveform).__name__}")
+    if samples.dtype in _KERNEL_DTYPES and samples.flags.aligned:
+        return samples
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32)
+    if samples.dtype.kind == "i" and samples.itemsize == 2:
+        return samples.astype(np.int16)
+    raise InputError(f"the waveform must be floating point or int16, got {samples.dtype}")
+
+
+def _banded(matrix: NDArray[np.float32], alignment: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Each row's (first, count, offset, 0) and the weights that they index, as the kernels' FilterBank."""
+    matrix = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % alignment)))
+    used = (matrix != 0).reshape(len(matrix), -1, alignment).any(axis=2)
+    first = used.argmax(axis=1) * alignment
+    count = np.where(used.any(axis=1), matrix.shape[1] - used[:, ::-1].argmax(axis=1) * alignment - first, 0)
+    columns = np.arange(matrix.shape[1])
+    weights = matrix[(columns >= first[:, None]) & (columns < (first + count)[:, None])]
+    bands = np.stack([first, count, count.cumsum() - count, np.zeros_like(count)], axis=1)
+    return bands.astype(np.int32), weights

@@ -1,0 +1,64 @@
+"""The front ends of published systems."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import InputError
+from .settings import LogMelSettings
+
+PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "kong": {"sample_rate": 32000, "periodic": False},
+    "panns": {"sample_rate": 32000, "hop_length": 320},
+    "wang": {"sample_rate": 16000, "hop_length": 664, "fmin": 0, "deltas": True},
+    "desed": {
+        "sample_rate": 16000,
+        "n_fft": 2048,
+        "hop_length": 256,
+        "n_mels": 128,
+        "fmin": 0,
+        "window": "hamming",
+        "periodic": False,
+        "mel_scale": "htk",
+        "mel_norm": None,
+        "power": 1,
+        "floor": 10 ** (-50 / 20),
+        "ceiling": 10 ** (80 / 20),
+    },
+    # Whisper's (log10 + 4) / 4, at most 8 decades below the clip's peak.
+    "whisper": {
+        "sample_rate": 16000,
+        "n_fft": 400,
+        "hop_length": 160,
+        "n_mels": 80,
+        "fmin": 0,
+        "drop_last_frame": True,
+        "top_db": 80,
+        "gain": 1 / 40,
+        "bias": 1,
+    },
+}
+
+
+def make_settings(sample_rate: int, preset: str | None = None, **options: Any) -> LogMelSettings:
+    """The defaults or a preset, changed by `options`. Repeated calls share one object and its tables."""
+    try:
+        return _cached_settings(sample_rate, preset, **options)
+    except TypeError:  # a window array cannot be hashed
+        if hasattr(options.get("window"), "tolist"):
+            options["window"] = options["window"].tolist()
+        hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in options.items()}
+        return _cached_settings(sample_rate, preset, **hashable)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_settings(sample_rate: int, preset: str | None, **options: Any) -> LogMelSettings:
+    if preset is not None and preset not in PRESETS:
+        raise InputError(f"preset must be one of {', '.join(PRESETS)}, got {preset!r}")
+    base = {"sample_rate": sample_rate} if preset is None else PRESETS[preset]
+    if base["sample_rate"] != sample_rate:
+        raise InputError(
+            f"preset {preset!r} is for audio at {base['sample_rate']} Hz, but sample_rate is {sample_rate}: "
+            "resample it, as load_audio does"
+        )
+    return LogMelSettings.from_dict({**base, **options})
