@@ -3,6 +3,10 @@
 
 #include <cstring>
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 #include "common/portable.h"
 
 namespace dcf {
@@ -19,15 +23,29 @@ DCF_INLINE void store(float* target, Vec value) { *reinterpret_cast<UnalignedVec
 
 // The first `count` lanes; the rest are zero.
 DCF_INLINE Vec load_first(const float* source, int count) {
-  if (count == kLanes) return load(source);
-  Vec value{};
-  std::memcpy(&value, source, count * sizeof(float));
-  return value;
+#if defined(__AVX512F__) && DCF_LANES == 16
+  return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+#else
+  if (__builtin_expect(count == kLanes, 1)) return load(source);
+  float lanes[kLanes];
+  DCF_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? source[lane] : 0.0f;
+  return load(lanes);
+#endif
 }
 
 DCF_INLINE void store_first(float* target, Vec value, int count) {
-  if (count == kLanes) return store(target, value);
-  std::memcpy(target, &value, count * sizeof(float));
+#if defined(__AVX512F__) && DCF_LANES == 16
+  _mm512_mask_storeu_ps(target, (1u << count) - 1, value);
+#else
+  if (__builtin_expect(count == kLanes, 1)) return store(target, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  DCF_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) target[lane] = lanes[lane];
+  }
+#endif
 }
 
 }  // namespace dcf

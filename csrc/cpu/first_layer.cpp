@@ -1,0 +1,422 @@
+#include "cpu/first_layer.h"
+
+#include <numeric>
+
+namespace dcf {
+namespace {
+
+constexpr int kMostTaps = 4 * 5 * 5;
+
+DCF_INLINE int lanes_from(int64_t channel, int64_t channels) {
+  return static_cast<int>(std::clamp<int64_t>(channels - channel, 0, kLanes));
+}
+
+DCF_INLINE float lane_sum(Vec value) {
+  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+  Quad quads[kLanes / 4], sum{};
+  std::memcpy(quads, &value, sizeof(value));
+  for (const Quad quad : quads) sum += quad;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// Near enough to each input channel's mean that products about it lose nothing.
+void estimate_centres(const FirstConvolution& conv, float (&centres)[4]) {
+  const int64_t area = conv.shape.height * conv.shape.width, count = conv.shape.pixels();
+  const int64_t step = count / 1024 | 1;
+  for (int channel = 0; channel < conv.in_channels; ++channel) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i += step)
+      sum += conv.x[(i / area * conv.in_channels + channel) * area + i % area];
+    centres[channel] = static_cast<float>(sum / ceil_div(count, step));
+  }
+}
+
+// Sums of the patches' taps, then of their products' lower triangle, laid out like PatchMoments.
+class PatchSums {
+ public:
+  static constexpr int kRun = 512, kPitch = kRun + kLanes;
+
+  PatchSums(const PaddedInput& input, float* buffer, double* sums)
+      : input_(input), taps_(input.tap_offsets.size()), buffer_(buffer), sums_(sums) {}
+
+  void add(const float* x, int64_t columns) {
+    for_each_vector(columns, [&](int64_t column, int lanes) {
+      for (int tap = 0; tap < taps_; ++tap) {
+        store(buffer_ + tap * kPitch + filled_, load_first(x + input_.tap_offsets[tap] + column, lanes));
+      }
+      filled_ += kLanes;
+      if (filled_ == kRun) flush();
+    });
+  }
+
+  void flush() {
+    for (int tap = 0; tap < taps_; ++tap) {
+      const float* row = buffer_ + tap * kPitch;
+      for (int first = 0; first <= tap; first += 4) {
+        Vec plain{}, products[4]{};
+        const float* others[4];
+        for (int i = 0; i < 4; ++i) others[i] = buffer_ + std::min(first + i, tap) * kPitch;
+        for (int pixel = 0; pixel < filled_; pixel += kLanes) {
+          const Vec value = load(row + pixel);
+          plain += value;
+          DCF_UNROLL
+          for (int i = 0; i < 4; ++i) products[i] += value * load(others[i] + pixel);
+        }
+        if (first == 0) sums_[tap] += lane_sum(plain);
+        for (int i = 0; i < 4 && first + i <= tap; ++i) {
+          sums_[(1 + tap) * taps_ + first + i] += lane_sum(products[i]);
+        }
+      }
+    }
+    filled_ = 0;
+  }
+
+ private:
+  const PaddedInput& input_;
+  int taps_, filled_ = 0;
+  float* buffer_;
+  double* sums_;
+};
+
+// The sums of g p over a patch, for the `size` taps of one row of the filter.
+template <int size>
+DCF_INLINE void add_tap_row(const float* x, int64_t pitch, const Patch& patch, View shares, ChannelSums& sums,
+                            int part, int first_tap) {
+  Vec totals[size][kStripVectors]{};
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    for (int64_t column = 0; column < patch.columns; ++column) {
+      DCF_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) {
+        const Vec share = load(shares.at(row, column) + v * kLanes);
+        DCF_UNROLL
+        for (int tap = 0; tap < size; ++tap) totals[tap][v] += share * x[row * pitch + column + tap];
+      }
+    }
+  }
+  DCF_UNROLL
+  for (int i = 0; i < size * kStripVectors; ++i) {
+    const int tap = i / kStripVectors, v = i % kStripVectors;
+    sums.add(part, first_tap + tap, patch.first_channel + v * kLanes, widen(totals[tap][v]));
+  }
+}
+
+PaddedInput centred_input(const FirstLayer& op, const Queue& queue) {
+  float centres[4]{};
+  for (int channel = 0; channel < op.conv.in_channels; ++channel)
+    centres[channel] = input_centre(op, channel);
+  return {op.conv, centres, queue};
+}
+
+}  // namespace
+
+PaddedInput::PaddedInput(const FirstConvolution& conv, const float (&centres)[4], const Queue& queue) {
+  const int size = conv.size, margin = size / 2;
+  const int64_t height = conv.shape.height, width = conv.shape.width, rows = height + 2 * margin;
+  // Pixels are convolved four at a time, so the last group may start up to three columns from the end.
+  pitch = round_up(width, 4) + 2 * margin;
+  image_size_ = conv.in_channels * rows * pitch;
+  data_ = queue.scratch<float>(conv.shape.batch * image_size_ + 4);
+  std::fill_n(data_ + conv.shape.batch * image_size_, 4, 0.0f);
+  for (int tap = 0; tap < conv.taps(); ++tap) {
+    tap_offsets.push_back((tap / (size * size) * rows + tap / size % size) * pitch + tap % size);
+  }
+  const int64_t planes = conv.shape.batch * conv.in_channels;
+  parallel_for(planes, part_count(planes, (1 << 16) / (rows * pitch)), [&](int, int64_t begin, int64_t end) {
+    for (int64_t plane = begin; plane < end; ++plane) {
+      const float centre = centres[plane % conv.in_channels];
+      std::fill_n(data_ + plane * rows * pitch, rows * pitch, -centre);
+      for (int64_t row = 0; row < height; ++row) {
+        const float* source = conv.x + (plane * height + row) * width;
+        float* target = data_ + (plane * rows + row + margin) * pitch + margin;
+        for (int64_t column = 0; column < width; ++column) target[column] = source[column] - centre;
+      }
+    }
+  });
+}
+
+FirstLayerMap::FirstLayerMap(const FirstLayer& op, const Queue& queue)
+    : op_(op),
+      input_(centred_input(op, queue)),
+      padded_channels_(round_up(op.conv.shape.channels, kChannelBlock)),
+      filters_(queue.scratch<float>((op.conv.taps() + 1) * padded_channels_)) {
+  const int taps = op.conv.taps();
+  std::fill_n(filters_, (taps + 1) * padded_channels_, 0.0f);
+  for (int64_t channel = 0; channel < op.conv.shape.channels; ++channel) {
+    const float scale = op.norm.scale(channel);
+    for (int tap = 0; tap < taps; ++tap) {
+      filters_[tap * padded_channels_ + channel] = scale * op.conv.filters[channel * taps + tap];
+    }
+    filters_[taps * padded_channels_ + channel] = scale * centred_offset(op, channel) + op.norm.bias[channel];
+  }
+}
+
+// Batch norm's output for a strip of channels at four pixels: a pooling window, or else four in a row.
+template <Pool pool>
+DCF_INLINE void FirstLayerMap::convolve(const float* x, int64_t channel,
+                                        Vec (&values)[kStripVectors][4]) const {
+  const int64_t second_pair = pool == Pool::none ? 2 : input_.pitch;
+  const float* filter = filters_ + channel;
+  const float* shift = filter + input_.tap_offsets.size() * padded_channels_;
+  DCF_UNROLL
+  for (int i = 0; i < 4 * kStripVectors; ++i) values[i / 4][i % 4] = load(shift + i / 4 * kLanes);
+  const int64_t* offset = input_.tap_offsets.data();
+  do {
+    const float* tap = x + *offset++;
+    DCF_UNROLL
+    for (int i = 0; i < 4 * kStripVectors; ++i) {
+      values[i / 4][i % 4] += load(filter + i / 4 * kLanes) * tap[i % 4 / 2 * second_pair + i % 2];
+    }
+    filter += padded_channels_;
+  } while (filter != shift);
+}
+
+void FirstLayerMap::write(const Patch& area, View view) const {
+  with_pool(op_.pool, [&](auto pool) {
+    constexpr int side = pool == Pool::none ? 1 : 2, step = pool == Pool::none ? 4 : 1;
+    const Patch patch = area;
+    const View target = view;
+    for (int64_t strip = 0; strip < patch.channels; strip += kStrip) {
+      for (int64_t row = 0; row < patch.rows; ++row) {
+        const float* x = input_.at(patch.image, side * (patch.top + row), side * patch.left);
+        for (int64_t column = 0; column < patch.columns; column += step) {
+          Vec values[kStripVectors][4];
+          convolve<pool>(x + side * column, patch.first_channel + strip, values);
+          DCF_UNROLL
+          for (int v = 0; v < kStripVectors; ++v) {
+            DCF_UNROLL
+            for (Vec& value : values[v]) value = relu(value);
+            if constexpr (pool != Pool::none) values[v][0] = pool_window(pool, values[v]);
+          }
+          DCF_UNROLL
+          for (int i = 0; i < step; ++i) {
+            if (column + i == patch.columns) break;
+            DCF_UNROLL
+            for (int v = 0; v < kStripVectors; ++v) {
+              const int64_t channel = strip + v * kLanes;
+              store_first(target.at(row, column + i) + channel, values[v][i],
+                          lanes_from(channel, patch.channels));
+            }
+          }
+        }
+      }
+    }
+  });
+}
+
+// Calls body(row, column, vector, batch norm's output, the gradient there) for each pixel under the patch.
+template <Pool pool, class Body>
+DCF_INLINE void FirstLayerMap::for_each_share(const Patch& area, View gradient, int64_t strip,
+                                              const Body& body) const {
+  constexpr int side = pool == Pool::none ? 1 : 2, step = pool == Pool::none ? 4 : 1;
+  const Patch patch = area;
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    const float* x = input_.at(patch.image, side * (patch.top + row), side * patch.left);
+    for (int64_t column = 0; column < patch.columns; column += step) {
+      Vec values[kStripVectors][4];
+      convolve<pool>(x + side * column, patch.first_channel + strip, values);
+      DCF_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) {
+        const auto read = [&](int i) {
+          const float* source = gradient.at(row, column + i) + strip + v * kLanes;
+          __builtin_prefetch(source + gradient.row_stride, 0, 2);
+          return load_first(source, lanes_from(strip + v * kLanes, patch.channels));
+        };
+        const Vec(&window)[4] = values[v];
+        Vec shares[4];
+        if constexpr (pool != Pool::none) unpool_gradient(pool, window, read(0), shares);
+        DCF_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if constexpr (pool != Pool::none) {
+            body(2 * row + i / 2, 2 * column + i % 2, v, window[i], relu_gradient(window[i], shares[i]));
+          } else if (column + i < patch.columns) {
+            body(row, column + i, v, window[i], relu_gradient(window[i], read(i)));
+          }
+        }
+      }
+    }
+  }
+}
+
+void FirstLayerMap::add_gradient(const Patch& patch, View gradient, ChannelSums& sums, int part) const {
+  constexpr int64_t kPixels = 64;  // of the convolution at a time, so that their gradients stay in L1
+  alignas(64) float buffer[kPixels * kStrip];
+  const int64_t outputs = op_.pool == Pool::none ? kPixels : kPixels / 4;
+  const int64_t columns = std::min(patch.columns, outputs), rows = outputs / columns;
+  for (int64_t top = 0; top < patch.rows; top += rows) {
+    for (int64_t left = 0; left < patch.columns; left += columns) {
+      const Patch piece{patch.image,
+                        patch.top + top,
+                        patch.left + left,
+                        patch.first_channel,
+                        std::min(rows, patch.rows - top),
+                        std::min(columns, patch.columns - left),
+                        patch.channels};
+      const View piece_gradient{gradient.at(top, left), gradient.row_stride, gradient.pixel_stride};
+      for (int64_t strip = 0; strip < patch.channels; strip += kStrip) {
+        Patch under = unpooled(piece, op_.pool);
+        under.first_channel += strip;
+        const View shares{buffer, under.columns * kStrip, kStrip};
+        Vec totals[kStripVectors]{};
+        with_pool(op_.pool, [&](auto pool) __attribute__((always_inline)) {
+          for_each_share<pool>(piece, piece_gradient, strip,
+                               [&](int64_t row, int64_t column, int v, Vec, Vec share) {
+                                 store(shares.at(row, column) + v * kLanes, share);
+                                 totals[v] += share;
+                               });
+        });
+        const int taps = op_.conv.taps();
+        DCF_UNROLL
+        for (int v = 0; v < kStripVectors; ++v)
+          sums.add(part, taps, under.first_channel + v * kLanes, widen(totals[v]));
+        for (int tap = 0; tap < taps; tap += op_.conv.size) {
+          const float* x = input_.at(under.image, under.top, under.left) + input_.tap_offsets[tap];
+          if (op_.conv.size == 3) add_tap_row<3>(x, input_.pitch, under, shares, sums, part, tap);
+          if (op_.conv.size == 5) add_tap_row<5>(x, input_.pitch, under, shares, sums, part, tap);
+        }
+      }
+    }
+  }
+}
+
+void FirstLayerMap::finish(const ChannelSums& sums, const FirstLayerGradients& gradients) const {
+  for (int64_t channel = 0; channel < op_.conv.shape.channels; ++channel) {
+    double totals[kMostTaps + 1];
+    for (int kind = 0; kind <= op_.conv.taps(); ++kind) totals[kind] = sums.total(kind, channel);
+    finish_gradients(op_, gradients, channel, totals);
+  }
+}
+
+// The gradient of conv(x), for whole rows from an even one. Channels are padded.
+void FirstLayerMap::write_conv_gradient(const Patch& patch, const FirstLayerGradients& gradients,
+                                        View target) const {
+  const MapShape& shape = op_.conv.shape;
+  const Patch outputs = pooled(patch, op_.pool);
+  const View gradient = Map(shape.pooled(op_.pool), gradients.grad_out).view(outputs);
+  for (int64_t strip = 0; strip < patch.channels; strip += kStrip) {
+    // The path through the statistics, as a function of batch norm's output rather than of its input.
+    float scale[kStrip]{}, slope[kStrip]{}, offset[kStrip]{};
+    for (int64_t i = 0, channel = strip; i < kStrip && channel < patch.channels; ++i, ++channel) {
+      scale[i] = op_.norm.scale(channel);
+      if (!op_.moments.values) continue;
+      slope[i] = -gradients.grad_weight[channel] * op_.norm.inverse_std(channel) / shape.pixels();
+      offset[i] =
+          -scale[i] * gradients.grad_bias[channel] / shape.pixels() - slope[i] * op_.norm.bias[channel];
+    }
+    const auto put = [&](int64_t row, int64_t column, int v, Vec value, Vec share) {
+      const int i = v * kLanes;
+      store(target.at(row, column) + strip + i,
+            load(scale + i) * share + load(slope + i) * value + load(offset + i));
+    };
+    with_pool(op_.pool, [&](auto pool) { for_each_share<pool>(outputs, gradient, strip, put); });
+    // Pooling drops an odd last row or column, but they are part of the statistics.
+    const Patch covered = unpooled(outputs, op_.pool);
+    for (int64_t row = 0; row < patch.rows; ++row) {
+      for (int64_t column = row < covered.rows ? covered.columns : 0; column < patch.columns; ++column) {
+        Vec values[kStripVectors][4];
+        convolve<Pool::none>(input_.at(patch.image, patch.top + row, column), strip, values);
+        for (int v = 0; v < kStripVectors; ++v) put(row, column, v, values[v][0], Vec{});
+      }
+    }
+  }
+}
+
+void FirstLayerMap::write_input_gradient(const FirstLayerGradients& gradients, const Queue& queue) const {
+  const FirstConvolution& conv = op_.conv;
+  const int64_t height = conv.shape.height, width = conv.shape.width,
+                channels = round_up(conv.shape.channels, kStrip);
+  const int size = conv.size, margin = size / 2, taps = conv.taps();
+  float* filters = queue.scratch<float>(taps * channels);
+  for (int64_t i = 0; i < taps * channels; ++i) {
+    filters[i] = i % channels < conv.shape.channels ? conv.filters[i % channels * taps + i / channels] : 0.0f;
+  }
+  // Each band of rows needs the convolution's gradient for two more above and below.
+  constexpr int64_t kBand = 16, kHalo = 2, kGroup = 8;
+  const int64_t row_size = (round_up(width, kGroup) + 2 * margin) * channels,
+                size_of_band = (kBand + 2 * kHalo) * row_size;
+  const int64_t bands = ceil_div(height, kBand);
+  const int parts = part_count(conv.shape.batch * bands);
+  float* buffers = queue.scratch<float>(parts * size_of_band);
+  parallel_for(conv.shape.batch * bands, parts, [&](int part, int64_t begin, int64_t end) {
+    const View band{buffers + part * size_of_band, row_size, channels};
+    std::fill_n(band.data, size_of_band, 0.0f);
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t image = index / bands, top = index % bands * kBand;
+      const int64_t first = std::max<int64_t>(top - kHalo, 0), last = std::min(top + kBand + kHalo, height);
+      write_conv_gradient({image, first, 0, 0, last - first, width, conv.shape.channels}, gradients,
+                          {band.at(0, margin), row_size, channels});
+      for (int plane = 0; plane < conv.in_channels; ++plane) {
+        for (int64_t row = top; row < std::min(top + kBand, height); ++row) {
+          float* target = gradients.grad_x + ((image * conv.in_channels + plane) * height + row) * width;
+          for (int64_t column = 0; column < width; column += kGroup) {
+            Vec totals[kGroup]{};
+            for (int64_t from = std::max(row - margin, first); from < std::min(row + margin + 1, last);
+                 ++from) {
+              for (int across = 0; across < size; ++across) {
+                const float* filter =
+                    filters + ((plane * size + row + margin - from) * size + across) * channels;
+                const float* source = band.at(from - first, column + 2 * margin - across);
+                for (int64_t channel = 0; channel < channels; channel += kLanes) {
+                  DCF_UNROLL
+                  for (int i = 0; i < kGroup; ++i)
+                    totals[i] += load(filter + channel) * load(source + i * channels + channel);
+                }
+              }
+            }
+            DCF_UNROLL
+            for (int i = 0; i < kGroup; ++i) {
+              if (column + i < width) target[column + i] = lane_sum(totals[i]);
+            }
+          }
+        }
+      }
+    }
+  });
+}
+
+void first_layer_statistics(const FirstConvolution& conv, double* moments, const Statistics& statistics,
+                            const Queue& queue) {
+  float centres[4]{};
+  estimate_centres(conv, centres);
+  const PaddedInput input(conv, centres, queue);
+  const int taps = conv.taps(), values = (1 + taps) * taps;
+  const int64_t rows = conv.shape.batch * conv.shape.height;
+  const int parts = part_count(rows, 4096 / conv.shape.width);
+  float* buffers = queue.scratch<float>(parts * taps * PatchSums::kPitch);
+  std::vector<double> sums(parts * values);
+  parallel_for(rows, parts, [&](int part, int64_t begin, int64_t end) {
+    PatchSums patches(input, buffers + part * taps * PatchSums::kPitch, &sums[part * values]);
+    for (int64_t row = begin; row < end; ++row) {
+      patches.add(input.at(row / conv.shape.height, row % conv.shape.height, 0), conv.shape.width);
+    }
+    patches.flush();
+  });
+
+  const double count = conv.shape.pixels();
+  for (int i = values; i < parts * values; ++i) sums[i % values] += sums[i];
+  for (int tap = 0; tap < taps; ++tap) {
+    moments[tap] = sums[tap] / count + centres[tap / (conv.size * conv.size)];
+    for (int other = 0; other <= tap; ++other) {
+      moments[(1 + tap) * taps + other] = moments[(1 + other) * taps + tap] =
+          (sums[(1 + tap) * taps + other] - sums[tap] * sums[other] / count) / count;
+    }
+  }
+  const PatchMoments patches{moments, taps};
+  for (int64_t channel = 0; channel < conv.shape.channels; ++channel) {
+    const float* filter = conv.filters + channel * taps;
+    double variance = 0;
+    for (int tap = 0; tap < taps; ++tap) variance += filter[tap] * patches.covariance_times(tap, filter);
+    statistics.record(channel, std::inner_product(moments, moments + taps, filter, 0.0), variance, count);
+  }
+}
+
+void first_layer_forward(const FirstLayer& op, void* out, const Queue& queue) {
+  write_map(FirstLayerMap(op, queue), Map(op.conv.shape.pooled(op.pool), out));
+}
+
+void first_layer_backward(const FirstLayer& op, const FirstLayerGradients& gradients, const Queue& queue) {
+  const FirstLayerMap layer(op, queue);
+  layer.finish(gradient_sums(layer, Map(op.conv.shape.pooled(op.pool), gradients.grad_out)), gradients);
+  if (gradients.grad_x) layer.write_input_gradient(gradients, queue);
+}
+
+}  // namespace dcf

@@ -1,0 +1,64 @@
+"""Convolution, batch norm, ReLU and pooling as one unit, over the parameters of stock layers."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..ops.backend import has_kernels
+from ..ops.batch_norm import channels_last, is_unhooked
+from ..ops.bn_relu_pool import bn_relu_pool
+from ..ops.first_layer import first_layer, is_first_layer
+
+Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
+
+
+def conv_unit(
+    x: Tensor,
+    conv: nn.Conv2d,
+    bn: nn.BatchNorm2d,
+    pool: str = "none",
+    relu: bool = True,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """pool(relu(bn(conv(x)) + residual)) for any such layers. `pool` is "none", or 2x2 "avg" or "max"."""
+    _check_pool(pool)
+    if relu and residual is None and is_first_layer(x, conv, bn, pool):
+        return first_layer(x, conv, bn, pool)
+    if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not has_kernels(x.device):
+        return bn_relu_pool(conv(x), bn, pool, relu, residual)
+    y = conv._conv_forward(channels_last(x), conv.weight, None)
+    return bn_relu_pool(y, bn, pool, relu, residual, conv.bias)
+
+
+def conv_chain(x: Tensor, units: Iterable[Unit]) -> Tensor:
+    """Runs (conv, bn, pool) units one after another, each with its ReLU."""
+    for conv, bn, pool in units:
+        x = conv_unit(x, conv, bn, pool)
+    return x
+
+
+class ConvBNReLUPool(nn.Module):
+    """A size-keeping convolution, batch norm, ReLU and 2x2 pooling. Its state is `conv.*` and `bn.*`."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int = 3, pool: str = "avg", bias: bool = False
+    ) -> None:
+        super().__init__()
+        _check_pool(pool)
+        if kernel_size < 1 or kernel_size % 2 == 0:
+            raise InputError(f"kernel_size must be odd and positive, got {kernel_size}")
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=bias)
+        self.bn = nn.BatchNorm2d(out_channels)
+        self.pool = pool
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv_unit(x, self.conv, self.bn, self.pool)
+
+    def extra_repr(self) -> str:
+        return f"pool={self.pool!r}"
+
+
+def _check_pool(pool: str) -> None:
+    if pool not in ("none", "avg", "max"):
+        raise InputError(f"pool must be 'none', 'avg' or 'max', got {pool!r}")

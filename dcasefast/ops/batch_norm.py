@@ -1,0 +1,141 @@
+"""What the operators with a batch norm in them share: nn.BatchNorm2d's rules, and the maps they take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .backend import has_kernels, runs_cuda_source
+
+
+class Normalisation(NamedTuple):
+    """Per-channel float32 values: (y - mean) / sqrt(variance + eps) * weight + bias."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+class Running(NamedTuple):
+    """The buffers that a statistics kernel updates. By default, none."""
+
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    batches_tracked: Tensor | None = None
+    momentum: float = 0.0
+
+
+RUNNING_ARGUMENTS = ("running_mean", "running_variance", "batches_tracked")
+
+
+def is_unhooked(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` does what `kind` does and no more, so that a kernel can stand in for it."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def is_fusable(bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, on: Tensor, pool: str) -> bool:
+    """Whether the kernels take a map like this on `on`'s device. The twins do the rest, errors included."""
+    if len(shape) != 4 or not is_unhooked(bn, nn.BatchNorm2d) or not has_kernels(on.device):
+        return False
+    if dtype != torch.float32 and not (
+        dtype in (torch.float16, torch.bfloat16) and runs_cuda_source(on.device)
+    ):
+        return False
+    batch, channels, height, width = shape
+    state = bn.weight if bn.affine else bn.running_mean
+    return (
+        channels == bn.num_features
+        and batch * height * width > 1
+        and (pool == "none" or (height > 1 and width > 1))
+        and (state is None or state.device == on.device)
+        and not torch.jit.is_tracing()
+    )
+
+
+def uses_batch_statistics(bn: nn.BatchNorm2d) -> bool:
+    return bn.training or bn.running_mean is None
+
+
+def running_buffers(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Running:
+    """The buffers, in the usual case where the statistics kernel can update them itself."""
+    mean = bn.running_mean
+    if mean is None or mean.dtype != torch.float32 or bn.momentum is None or conv_bias is not None:
+        return Running()
+    return Running(mean, bn.running_var, bn.num_batches_tracked, bn.momentum) if _tracks(bn) else Running()
+
+
+def batch_normalisation(
+    bn: nn.BatchNorm2d, conv_bias: Tensor | None, mean: Tensor, variance: Tensor, count: int, updated: Running
+) -> Normalisation:
+    """Normalises by the moments of `count` values to which the convolution's bias has not been added.
+
+    Updates the running statistics, unless the kernel has: `updated` is what it was given.
+    """
+    if updated.mean is None and _tracks(bn):
+        with torch.no_grad():
+            _track(bn, mean if conv_bias is None else mean + conv_bias, variance * (count / (count - 1)))
+    weight, bias = _affine(bn, mean)
+    # The batch's mean cancels the convolution's bias, whose gradient is therefore zero rather than missing.
+    return Normalisation(mean, variance, weight, bias if conv_bias is None else bias + 0 * conv_bias, bn.eps)
+
+
+def running_normalisation(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Normalisation:
+    """Normalises, by the running statistics, values to which the convolution's bias has not been added."""
+    mean, variance = bn.running_mean, bn.running_var
+    assert mean is not None and variance is not None
+    mean = mean.float() if conv_bias is None else mean.float() - conv_bias
+    return Normalisation(mean, variance.float(), *_affine(bn, mean), bn.eps)
+
+
+def mean_gradient(wanted: bool, norm: Normalisation, grad_bias: Tensor) -> Tensor | None:
+    """The gradient of a running mean, through which a convolution's bias gets its own."""
+    return -grad_bias * norm.weight * torch.rsqrt(norm.variance + norm.eps) if wanted else None
+
+
+def _tracks(bn: nn.BatchNorm2d) -> bool:
+    return bn.training and bn.track_running_stats and bn.running_mean is not None
+
+
+def _track(bn: Any, mean: Tensor, unbiased_variance: Tensor) -> None:
+    bn.num_batches_tracked.add_(1)
+    momentum = 1 / bn.num_batches_tracked if bn.momentum is None else bn.momentum
+    for running, batch in ((bn.running_mean, mean), (bn.running_var, unbiased_variance)):
+        running.copy_(torch.lerp(running.float(), batch.float(), momentum))
+
+
+def _affine(bn: nn.BatchNorm2d, like: Tensor) -> tuple[Tensor, Tensor]:
+    weight, bias = bn.weight, bn.bias
+    return (
+        torch.ones_like(like) if weight is None else weight.float(),
+        torch.zeros_like(like) if bias is None else bias.float(),
+    )
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def new_map(like: Tensor, channels: int, pool: str = "none", dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised channels-last map with `like`'s batch and its height and width after pooling."""
+    batch, _, height, width = like.shape
+    shape = (batch, channels, height, width) if pool == "none" else (batch, channels, height // 2, width // 2)
+    return torch.empty(
+        shape, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last
+    )
+
+
+def new_channel_pair(like: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    return like.new_empty(channels, dtype=torch.float32), like.new_empty(channels, dtype=torch.float32)
+
+
+def pool_plain(x: Tensor, pool: str) -> Tensor:
+    return x if pool == "none" else F.avg_pool2d(x, 2) if pool == "avg" else F.max_pool2d(x, 2)

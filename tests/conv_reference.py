@@ -1,0 +1,60 @@
+"""Runs units of convolution, batch norm, ReLU and pooling beside their float64 stock layers."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+POOLS = {"none": lambda x: x, "avg": lambda x: F.avg_pool2d(x, 2), "max": lambda x: F.max_pool2d(x, 2)}
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def batch_norm(channels, mode="train", **options):
+    """A layer with scales of both signs and statistics that are not the defaults. Modes: train, eval, frozen."""
+    bn = nn.BatchNorm2d(channels, **options)
+    with torch.no_grad():
+        if bn.affine:
+            bn.weight.uniform_(0.5, 1.5)[1::3].neg_()
+            bn.bias.normal_(0, 0.3)
+        if bn.track_running_stats:
+            bn.running_mean.normal_(0, 0.3)
+            bn.running_var.uniform_(0.5, 2)
+    return bn.train(mode == "train").requires_grad_(mode != "frozen")
+
+
+def unit(in_channels, channels, size=3, mode="train", bias=False, **options):
+    conv = nn.Conv2d(in_channels, channels, size, padding=size // 2, bias=bias)
+    return nn.ModuleList([conv, batch_norm(channels, mode, **options)])
+
+
+def relative_error(actual, expected):
+    return float(
+        (actual.detach().cpu().double() - expected.detach()).norm() / expected.detach().norm().clamp(1e-30)
+    )
+
+
+def results(function, layers, inputs, grad_out):
+    """The output, every gradient and every buffer after one forward and backward pass."""
+    out = function(layers, *inputs)
+    out.backward(grad_out.to(out))
+    found = {"output": out, **dict(layers.named_buffers())}
+    wanted = [*layers.named_parameters(), *((f"input {i}", x) for i, x in enumerate(inputs))]
+    return found | {f"gradient of {name}": x.grad for name, x in wanted if x.requires_grad}
+
+
+def assert_matches_stock(device, fused, stock, layers, *inputs, tolerance=1e-5, skip=()):
+    """Compares fused(layers, *inputs) on `device` with stock(layers, *inputs) in float64, and returns its results."""
+
+    def leaves(**where):
+        return [x.detach().to(**where).requires_grad_(x.requires_grad) for x in inputs]
+
+    with torch.no_grad():
+        shape = stock(copy.deepcopy(layers).double(), *leaves(dtype=torch.float64)).shape
+    grad_out = torch.randn(shape).bfloat16()  # exact in every dtype
+    expected = results(stock, copy.deepcopy(layers).double(), leaves(dtype=torch.float64), grad_out)
+    actual = results(fused, copy.deepcopy(layers).to(device), leaves(device=device), grad_out)
+    for name in expected.keys() - set(skip):
+        assert actual[name].shape == expected[name].shape, name
+        assert relative_error(actual[name], expected[name].double()) <= tolerance, name
+    return actual
