@@ -168,4 +168,15 @@ DCF_INLINE void split_real(Complex<V>& low, Complex<V>& high, Complex<float> roo
   high = {even.re - odd.re, odd.im - even.im};
 }
 
+// The adjoint of split_real. Given the conjugated gradients of X[k] and X[M - k], leaves inputs k and M - k
+// of the complex transform whose conjugate is twice the gradient of z. `outermost` says that k is 0.
+template <class V>
+DCF_INLINE void merge_real(Complex<V>& low, Complex<V>& high, Complex<float> root, bool outermost) {
+  if (outermost) {
+    low = {low.re + low.re, V{}};
+    high = {high.re + high.re, V{}};
+  }
+  split_real(low, high, root);
+}
+
 }  // namespace dcf

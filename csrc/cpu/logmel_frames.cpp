@@ -1,0 +1,99 @@
+#include "cpu/logmel_frames.h"
+
+#include "cpu/parallel.h"
+
+namespace dcf {
+namespace {
+
+template <class T>
+void convert(const void* waveform, int64_t first, int64_t stride, int64_t count, float scale, float* target) {
+  const T* source = static_cast<const T*>(waveform) + first;
+  if (stride == 1) {
+    for (int64_t i = 0; i < count; ++i) target[i] = static_cast<float>(source[i]) * scale;
+  } else if (stride == -1) {
+    for (int64_t i = 0; i < count; ++i) target[i] = static_cast<float>(source[-i]) * scale;
+  } else {
+    for (int64_t i = 0; i < count; ++i) target[i] = static_cast<float>(source[i * stride]) * scale;
+  }
+}
+
+// Positions [begin, end) of a padded clip as floats, a straight stretch of samples at a time.
+void stage(const LogMel& op, int64_t clip, int64_t length, int64_t begin, int64_t end, float* target) {
+  for (int64_t position = begin; position < end;) {
+    const int64_t index = padded_index(position, length, op.pad_mode);
+    const bool inside = position == index && index >= 0;
+    int64_t count = (position < 0 ? std::min<int64_t>(end, 0) : end) - position;
+    if (index < 0 || (op.pad_mode == PadMode::edge && !inside)) {
+      std::fill_n(target, count, padded_sample(op, clip, position, length));
+    } else {
+      const bool backwards = !inside && padded_index(position + 1, length, op.pad_mode) == index - 1;
+      const bool forwards = inside || padded_index(position + 1, length, op.pad_mode) == index + 1;
+      count = std::min(count, backwards ? index + 1 : forwards ? length - index : 1);
+      const int64_t first = clip * op.clip_stride + index * op.sample_stride;
+      const int64_t stride = backwards ? -op.sample_stride : op.sample_stride;
+      if (op.dtype == DType::float32) convert<float>(op.waveform, first, stride, count, 1, target);
+      if (op.dtype == DType::float64) convert<double>(op.waveform, first, stride, count, 1, target);
+      if (op.dtype == DType::int16) convert<int16_t>(op.waveform, first, stride, count, kInt16Scale, target);
+    }
+    position += count;
+    target += count;
+  }
+}
+
+}  // namespace
+
+FrameWorkspaces::FrameWorkspaces(const LogMel& op, const FrameFft& fft, int parts, int64_t extra)
+    : op_(op), fft_(fft), frame_vectors_(op.n_fft / kLanes + 2) {
+  // A page between threads, so that neither's prefetcher takes the other's lines.
+  constexpr int64_t kGap = 4096 / sizeof(Vec);
+  part_vectors_ = (1 + kLanes) * frame_vectors_ + fft.workspace() + extra + kGap;
+  thread_local std::vector<Vec> memory;
+  if (std::ssize(memory) < parts * part_vectors_) memory = std::vector<Vec>(parts * part_vectors_);
+  memory_ = memory.data();
+}
+
+FrameWorkspace FrameWorkspaces::prepare(int part) const {
+  Vec* memory = memory_ + part * part_vectors_;
+  Vec* spectrum = memory + (1 + kLanes) * frame_vectors_;
+  float* window = reinterpret_cast<float*>(memory);
+  const float scale = fft_.window_scale();
+  for (int n = 0; n < op_.n_fft; ++n) window[n] = op_.window[n] * scale;
+  return {window, reinterpret_cast<float*>(memory + frame_vectors_), spectrum, spectrum + fft_.workspace()};
+}
+
+bool FrameReader::next(FrameGroup& group) {
+  const bool is_plain = op_.dtype == DType::float32 && op_.sample_stride == 1;
+  float* unused = staging_;
+  bool follows_staged = false;
+  for (group.count = 0; group.count < kLanes && remaining_ > 0; --remaining_, ++frame_) {
+    if (frame_ == op_.frames) ++clip_, frame_ = 0, follows_staged = false;
+    const int64_t length = op_.length_of(clip_), begin = op_.start + frame_ * op_.hop,
+                  end = begin + op_.n_fft;
+    if (frame_ >= op_.frames_in(length)) continue;
+    const int lane = group.count++;
+    group.clip[lane] = clip_;
+    group.frame[lane] = frame_;
+    if (is_plain && begin >= 0 && end + kLanes <= length) {
+      group.samples[lane] = static_cast<const float*>(op_.waveform) + clip_ * op_.clip_stride + begin;
+      follows_staged = false;
+    } else {
+      // Overlapping frames share their staged samples.
+      const int64_t fresh = follows_staged ? std::min<int64_t>(op_.hop, op_.n_fft) : op_.n_fft;
+      stage(op_, clip_, length, end - fresh, end, unused);
+      unused += fresh;
+      group.samples[lane] = unused - op_.n_fft;
+      follows_staged = true;
+    }
+  }
+  if (group.count == 0) return false;
+  std::fill(group.samples + group.count, group.samples + kLanes, group.samples[0]);
+  return true;
+}
+
+int frame_parts(const LogMel& op) {
+  // Waking a thread costs about as much as transforming this many samples.
+  constexpr int64_t kSamplesPerThread = 1 << 15;
+  return part_count(ceil_div(op.clips * op.frames, kLanes), kSamplesPerThread / kLanes / op.n_fft);
+}
+
+}  // namespace dcf

@@ -1,0 +1,81 @@
+// What the log-mel kernel's two directions share: one frame in each vector lane, from samples to mels.
+#pragma once
+
+#include "common/logmel.h"
+#include "cpu/frame_fft.h"
+
+namespace dcf {
+
+// Frames are numbered through the whole batch, so that short clips fill the lanes together.
+struct FrameGroup {
+  int count = 0;
+  int64_t clip[kLanes], frame[kLanes];
+  const float* samples[kLanes];  // the lanes past `count` repeat the first
+
+  // Whether the lanes are consecutive frames of one clip.
+  bool is_run() const { return clip[0] == clip[count - 1]; }
+};
+
+// One thread's memory for a call.
+struct FrameWorkspace {
+  float* window;
+  float* staging;  // frames that cannot be read where they lie: padded, strided or not float32
+  Vec* spectrum;
+  Vec* extra;
+};
+
+// Memory for each of `parts` threads, with `extra` vectors for the caller's own use. The calling thread keeps
+// it from call to call, since fresh pages cost more than a short clip does.
+class FrameWorkspaces {
+ public:
+  FrameWorkspaces(const LogMel& op, const FrameFft& fft, int parts, int64_t extra);
+  FrameWorkspace prepare(int part) const;
+
+ private:
+  const LogMel& op_;
+  const FrameFft& fft_;
+  int64_t frame_vectors_, part_vectors_;
+  Vec* memory_;
+};
+
+// Hands out the frames [begin, end) of the batch, leaving out those past a clip's own length.
+class FrameReader {
+ public:
+  FrameReader(const LogMel& op, int64_t begin, int64_t end, float* staging)
+      : op_(op),
+        clip_(begin / op.frames),
+        frame_(begin % op.frames),
+        remaining_(end - begin),
+        staging_(staging) {}
+
+  // False when no frame is left.
+  bool next(FrameGroup& group);
+
+ private:
+  const LogMel& op_;
+  int64_t clip_, frame_, remaining_;
+  float* staging_;
+};
+
+// How many threads `op` keeps busy.
+int frame_parts(const LogMel& op);
+
+// One filter of a bank over input(i).
+template <class Input>
+DCF_INLINE Vec filtered(const FilterBank& bank, int index, const Input& input) {
+  const Band band = bank.bands[index];
+  const float* weights = bank.weights + band.offset;
+  Vec sums[4] = {};
+  int i = 0;
+  for (; i + 4 <= band.count; i += 4) {
+    DCF_UNROLL
+    for (int j = 0; j < 4; ++j) sums[j] += input(band.first + i + j) * weights[i + j];
+  }
+  DCF_UNROLL
+  for (int j = 0; j < 3; ++j) {
+    if (i + j < band.count) sums[j] += input(band.first + i + j) * weights[i + j];
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+}  // namespace dcf
