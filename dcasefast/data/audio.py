@@ -6,7 +6,7 @@ import re
 import stat
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import soundfile
@@ -19,6 +19,7 @@ from .recordings import find_recordings
 
 __all__ = ["AudioError", "AudioReader", "find_recordings", "load_audio", "resample_blocks"]
 
+Source = PathLike | BinaryIO
 MAX_SAMPLE_RATE = 10_000_000
 # A block and its resampled copy stay in the L2 cache.
 _BLOCK_SAMPLES = 1 << 17
@@ -39,7 +40,7 @@ _CUT_SHORT = re.compile(r"(SSND|Data Size|riff) +: [1-9]\d* \(should be|lacks an
 class AudioError(InputError):
     """A recording that cannot be used."""
 
-    def __init__(self, path: PathLike, cause: str) -> None:
+    def __init__(self, path: Source, cause: str) -> None:
         super().__init__(path, cause)
         self.path, self.cause = path, cause
 
@@ -59,13 +60,22 @@ def check_sample_rate(sample_rate: float) -> None:
         raise InputError(f"the sample rate must be between 1 and {MAX_SAMPLE_RATE} Hz, got {sample_rate}")
 
 
+def _check_path(path: PathLike) -> None:
+    if "\0" in os.fspath(path) or not stat.S_ISREG((status := os.stat(path)).st_mode):
+        raise AudioError(path, "is not a file")
+    if status.st_size == 0:
+        raise AudioError(path, "is empty")
+    if os.fspath(path).lower().endswith(".raw"):
+        raise AudioError(path, "has no header to give its sample rate and format")
+
+
 class AudioReader:
-    """An open recording. `sample_rate=None` keeps the file's own rate.
+    """A recording, opened by name or from a binary file. `sample_rate=None` keeps the file's own rate.
 
     After reading, `remark` says what is wrong with a file that could be read all the same, or is None.
     """
 
-    def __init__(self, path: PathLike, sample_rate: float | None = None, mono: bool = True) -> None:
+    def __init__(self, path: Source, sample_rate: float | None = None, mono: bool = True) -> None:
         if sample_rate is not None:
             check_sample_rate(sample_rate)
         self.path, self.mono = path, mono
@@ -85,6 +95,10 @@ class AudioReader:
     def __exit__(self, *error: object) -> None:
         self._resources.close()
 
+    @property
+    def fraction_read(self) -> float:
+        return float(self.source_samples_read / max(1, self._sound.frames))
+
     @contextlib.contextmanager
     def _naming_the_cause(self) -> Iterator[None]:
         try:
@@ -96,18 +110,18 @@ class AudioReader:
             raise AudioError(self.path, f"cannot be decoded ({cause})") from error
 
     def _open(self, resources: contextlib.ExitStack) -> soundfile.SoundFile:
-        status = os.stat(self.path)
-        if not stat.S_ISREG(status.st_mode):
-            raise AudioError(self.path, "is not a file")
-        if status.st_size == 0:
-            raise AudioError(self.path, "is empty")
-        file = resources.enter_context(open(self.path, "rb"))  # noqa: SIM115
+        source: Any = self.path
+        if isinstance(source, str | os.PathLike):
+            _check_path(source)
+            file = resources.enter_context(open(source, "rb"))  # noqa: SIM115
+            # As bytes, a name that is not valid in the file system's encoding opens too.
+            source = os.fspath(source) if os.name == "nt" else os.fsencode(source)
+        else:
+            file = source
+        position = file.tell()
         layout = wav.find_layout(file)
-        if os.fspath(self.path).lower().endswith(".raw"):
-            raise AudioError(self.path, "has no header to give its sample rate and format")
-        # As bytes, a name that is not valid in the file system's encoding opens too.
-        name = os.fspath(self.path) if os.name == "nt" else os.fsencode(self.path)
-        sound = resources.enter_context(_SequentialFile(name))
+        file.seek(position)
+        sound = resources.enter_context(_SequentialFile(source))
         if layout is None:
             self.remark = "cut short" if _CUT_SHORT.search(sound.extra_info) else None
             return sound

@@ -71,5 +71,8 @@ class ClipTable:
 
 def fold_name(text: str) -> str:
     """One spelling for 1, 01 and 1.0, and for Test and test."""
-    whole, _, fraction = text.replace(",", ".").partition(".")
-    return str(int(whole)) if whole.isdecimal() and not fraction.strip("0") else text.casefold()
+    try:
+        number = float(text.replace(",", ".").replace("_", " "))
+    except ValueError:
+        return text.casefold()
+    return str(int(number)) if number.is_integer() else text

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -75,8 +75,8 @@ def read_labels(
                 "the label is empty; say what that means with --blank-labels negative (the clip has none of "
                 "the classes) or --blank-labels unlabelled",
             )
-    folds = _per_clip(sheet, _FOLD_COLUMNS, clip_of_row)
-    groups = _per_clip(sheet, _GROUP_COLUMNS, clip_of_row)
+    folds = _per_clip(sheet, _FOLD_COLUMNS, clip_of_row, fold_name)
+    groups = _per_clip(sheet, _GROUP_COLUMNS, clip_of_row, str.casefold)
     return ClipTable(filenames, classes, targets, annotated, events, folds, groups)
 
 
@@ -128,23 +128,26 @@ def _labels(cell: str, several: bool) -> list[str]:
 
 
 def _classes(sheet: Sheet, labels_of_row: list[list[str]]) -> list[str]:
-    spellings: dict[str, tuple[str, int]] = {}
+    first_lines: dict[str, int] = {}
     for (line, _), labels in zip(sheet.rows, labels_of_row, strict=True):
         for name in labels:
-            # Single letters name birdsong syllables, where a and A differ.
-            key = name.casefold().replace("_", " ") if len(name) > 1 else name
-            other, other_line = spellings.setdefault(key, (name, line))
-            if other != name:
-                raise sheet.error(
-                    line, f"{name!r} is spelled {other!r} on line {other_line}; use one spelling"
-                )
-    return sorted(name for name, _ in spellings.values())
+            first_lines.setdefault(name, line)
+    spellings: dict[str, tuple[str, int]] = {}
+    for name, line in first_lines.items():
+        if re.search(r"[\x00-\x1f]", name):
+            raise sheet.error(line, f"the label {name!r} holds a control character")
+        # Single letters name birdsong syllables, where a and A differ.
+        key = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".")
+        other, other_line = spellings.setdefault(key if len(name) > 1 else name, (name, line))
+        if other != name:
+            raise sheet.error(line, f"{name!r} is spelled {other!r} on line {other_line}; use one spelling")
+    return sorted(first_lines)
 
 
 def _event_times(
     sheet: Sheet, columns: tuple[int, int], labels_of_row: list[list[str]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    texts = [cells[column] for _, cells in sheet.rows for column in columns]
+    texts = [unicodedata.normalize("NFKC", cells[column]) for _, cells in sheet.rows for column in columns]
     decimal_commas = _has_decimal_commas(texts)
     onsets, offsets = [], []
     for (line, cells), labels in zip(sheet.rows, labels_of_row, strict=True):
@@ -167,7 +170,9 @@ def _has_decimal_commas(texts: list[str]) -> bool:
 
 
 def _seconds(sheet: Sheet, line: int, text: str, decimal_commas: bool) -> float:
-    number = text.translate({ord(","): ".", ord("."): ","}) if decimal_commas else text
+    number = unicodedata.normalize("NFKC", text)
+    if decimal_commas:
+        number = number.translate({ord(","): ".", ord("."): ","})
     if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+\.\d*", number):
         number = re.sub(r"[,'\s]", "", number)
     if match := _TIME.fullmatch(number):
@@ -179,13 +184,15 @@ def _seconds(sheet: Sheet, line: int, text: str, decimal_commas: bool) -> float:
     raise sheet.error(line, f"{text!r} is not a time; write seconds from the start of the file, such as 1.5")
 
 
-def _per_clip(sheet: Sheet, titles: Iterable[str], clip_of_row: np.ndarray) -> np.ndarray | None:
+def _per_clip(
+    sheet: Sheet, titles: Iterable[str], clip_of_row: np.ndarray, spelling: Callable[[str], str]
+) -> np.ndarray | None:
     """A column whose value belongs to the clip. It is enough to give it on one of the clip's rows."""
     if (column := sheet.column(titles)) is None:
         return None
     values = [""] * (int(clip_of_row.max()) + 1)
     for (line, cells), clip in zip(sheet.rows, clip_of_row.tolist(), strict=True):
-        value = fold_name(cells[column]) or values[clip]
+        value = spelling(cells[column]) or values[clip]
         if values[clip] not in ("", value):
             title = sheet.titles[column]
             raise sheet.error(line, f"the file has {title} {value!r} here, but {values[clip]!r} further up")

@@ -55,15 +55,18 @@ def _read_text(path: Path) -> str:
 
 
 def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
-    lines = io.StringIO(text)
+    """Each row's first line number and cells. An empty row comes last, unless a quote was left open."""
+    lines = io.StringIO(text + "\n\n")
     for _ in range(skip):
         lines.readline()
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    line = skip + 1
     try:
         for cells in reader:
-            yield skip + reader.line_num, [cell.strip() for cell in cells]
+            yield line, [cell.strip() for cell in cells]
+            line = skip + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path}, line {skip + reader.line_num}: {error}") from error
+        raise InputError(f"{path}, line {line}: {error}; is a quote left open?") from error
 
 
 def _find_header(path: Path, text: str, known: set[str]) -> tuple[int, str] | None:
@@ -78,8 +81,10 @@ def _find_header(path: Path, text: str, known: set[str]) -> tuple[int, str] | No
 
 
 def _parse(path: Path, text: str, above: int, separator: str) -> Sheet:
-    records = _records(path, text, separator, above)
-    _, titles = next(records)
+    records = list(_records(path, text, separator, above))
+    if records[-1][1]:
+        raise InputError(f"{path}, line {records[-1][0]}: a quote is opened and never closed")
+    _, titles = records.pop(0)
     while not titles[-1]:
         titles.pop()
     sheet = Sheet(path, titles, [])
