@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _HOME_OF = {
     "InputError": "errors",
+    "LogMelStream": "_logmel",
     "create_model": "models",
     "extract": "data.extraction",
     "get_num_threads": "_native",

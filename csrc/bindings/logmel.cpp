@@ -3,6 +3,7 @@
 #include <array>
 
 #include "bindings/module.h"
+#include "common/logmel_finish.h"
 
 namespace dcf {
 namespace {
@@ -100,10 +101,25 @@ void backward(py::handle queue, const py::capsule& plan, const Array& waveform, 
                 [&](auto& on) { logmel_backward(call.first, call.second, target, on); });
 }
 
+void finish(py::handle queue, const Array& features, const Array& frame_counts, float range, int reach) {
+  const auto& shape = features.shape;
+  require(shape.size() == 4 && reach >= 1, "features", "must be (clips, channels, frames, mels)");
+  const LogMelFinish op{features.dense<float>("features", features.size()),
+                        shape[0],
+                        shape[1],
+                        shape[2],
+                        shape[3],
+                        frame_counts.dense_or_null<int64_t>("frame_counts", shape[0]),
+                        range,
+                        reach};
+  if (features.size() > 0) launch_kernel("logmel_finish", queue, [&](auto& on) { logmel_finish(op, on); });
+}
+
 const Binding binding([](py::module_& module) {
   module.def("logmel_plan", make_plan);
   module.def("logmel_forward", forward);
   module.def("logmel_backward", backward);
+  module.def("logmel_finish", finish);
 });
 
 }  // namespace

@@ -1,7 +1,9 @@
 """The log-mel kernel's tables and options, prepared once and then run on any number of waveforms."""
 
 import functools
+import hashlib
 import math
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,7 +17,9 @@ from ..errors import InputError
 MAX_FFT_SIZE = 16384
 PAD_MODES = ("constant", "reflect", "edge", "wrap", "symmetric")  # in the order of the kernels' PadMode
 _KERNEL_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int16)))
-SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
+_SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
+HOST_QUEUE = (0, 0, functools.partial(np.empty, dtype=np.uint8))
+_LIVE_PLANS: "weakref.WeakValueDictionary[str, Plan]" = weakref.WeakValueDictionary()
 
 
 class Log(NamedTuple):
@@ -26,6 +30,11 @@ class Log(NamedTuple):
     offset: float = 0.0
     ceiling: float = math.inf
     bias: float = 0.0
+
+
+class NativePlan(NamedTuple):
+    handle: object
+    tables: object  # the memory that the handle points into
 
 
 class Plan:
@@ -50,14 +59,32 @@ class Plan:
         self.hop_length = int(hop_length)
         self.padding = (int(padding[0]), int(padding[1]))
         self.pad_mode = pad_mode
-        self.filters = None if filters is None else np.array(filters, dtype=np.float32)
+        self.filters = None if filters is None else np.array(filters, dtype=np.float32, order="C")
         self.power = None if power is None else float(power)
-        self.log = log and log._replace(floor=max(log.floor, SMALLEST_FLOAT))
+        self.log = log and log._replace(floor=max(log.floor, _SMALLEST_FLOAT))
         self._check()
         bins = self.n_fft // 2 + 1
         # Floats per frame of output.
         self.width = len(self.filters) if self.filters is not None else bins * (2 if power is None else 1)
-        self._bound: dict[object, tuple[object, object]] = {}
+        self._on_host: dict[ModuleType, NativePlan] = {}
+        # A digest of the contents: torch operators take strings, but no objects.
+        self.key = self._digest()
+        # Keeps the first of equal plans, which the key leads to, alive as long as any of them.
+        self._first_equal = _LIVE_PLANS.setdefault(self.key, self)
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256(
+            repr((self.n_fft, self.hop_length, self.padding, self.pad_mode, self.power, self.log)).encode()
+        )
+        digest.update(self.window.data)
+        if self.filters is not None:
+            digest.update(self.filters.data)
+        return digest.hexdigest()[:32]
+
+    @staticmethod
+    def with_key(key: str) -> "Plan":
+        """The plan that `key` came from, which must still exist in this process."""
+        return _LIVE_PLANS[key]
 
     def _check(self) -> None:
         if self.window.ndim != 1 or not 1 <= self.n_fft <= MAX_FFT_SIZE:
@@ -78,17 +105,18 @@ class Plan:
     def frame_count(self, samples: int) -> int:
         return max(0, 1 + (samples + self.padding[0] + self.padding[1] - self.n_fft) // self.hop_length)
 
-    def bind(
-        self, kernels: ModuleType, device: object = None, move: Callable[[Any], Any] = np.asarray
-    ) -> object:
-        """This plan as `kernels` take it. The first call for a device puts the tables there with `move`."""
-        key = (kernels, device)
-        if key not in self._bound:
-            # If two threads race, both use the first entry: tables are never freed while the plan lives.
-            self._bound.setdefault(key, self._make_native(kernels, move))
-        return self._bound[key][0]
+    def frame_counts(self, lengths: Any) -> Any:
+        """frame_count of each entry of an array or a tensor."""
+        return (1 + (lengths + (self.padding[0] + self.padding[1] - self.n_fft)) // self.hop_length).clip(0)
 
-    def _make_native(self, kernels: ModuleType, move: Callable[[Any], Any]) -> tuple[object, object]:
+    def on_host(self, kernels: ModuleType) -> NativePlan:
+        if kernels not in self._on_host:
+            # If two threads race, both use the first entry.
+            self._on_host.setdefault(kernels, self.prepare(kernels, np.asarray))
+        return self._on_host[kernels]
+
+    def prepare(self, kernels: ModuleType, move: Callable[[Any], Any]) -> NativePlan:
+        """This plan as `kernels` take it, with each table put where they can read it by `move`."""
         roots = np.exp(-2j * np.pi * np.arange(self.n_fft) / self.n_fft).astype(np.complex64)
         tables = move(self.window), move(roots.view(np.float32))
         banks: list[object] = [None, None]
@@ -100,7 +128,9 @@ class Plan:
             scale, floor, offset, ceiling, bias = self.log
             log = scale * math.log10(2), floor, offset, ceiling, bias, scale * math.log10(floor) + bias
         framing = self.hop_length, sum(self.padding), PAD_MODES.index(self.pad_mode)
-        return kernels.logmel_plan(*tables, *framing, self.power or 0.0, *banks, log), (tables, banks)
+        return NativePlan(
+            kernels.logmel_plan(*tables, *framing, self.power or 0.0, *banks, log), (tables, banks)
+        )
 
     def fill(
         self,
@@ -115,7 +145,7 @@ class Plan:
         if waveform.ndim > 2:
             waveform = waveform.reshape(math.prod(waveform.shape[:-1]), waveform.shape[-1])
         return kernels.logmel_forward(
-            _HOST_QUEUE, self.bind(kernels), waveform, lengths, start, out, bins_first
+            HOST_QUEUE, self.on_host(kernels).handle, waveform, lengths, start, out, bins_first
         )
 
     def __call__(
@@ -132,9 +162,6 @@ class Plan:
         if self.power is not None:
             return out
         return out.view(np.complex64).swapaxes(-1, -2) if bins_first else out.view(np.complex64)
-
-
-_HOST_QUEUE = (0, 0, functools.partial(np.empty, dtype=np.uint8))
 
 
 def as_waveform(waveform: ArrayLike) -> NDArray[Any]:

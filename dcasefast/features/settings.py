@@ -114,6 +114,16 @@ class LogMelSettings:
         return 3 if self.deltas else 1
 
     @property
+    def value_range(self) -> float:
+        """How far below its clip's peak a value may lie; negative without top_db."""
+        return -1.0 if self.top_db is None else self.top_db * self.gain
+
+    @property
+    def delta_reach(self) -> int:
+        """Frames to each side of a delta."""
+        return self.delta_width // 2
+
+    @property
     def _window_length(self) -> int:
         return (self.win_length or self.n_fft) if isinstance(self.window, str) else len(self.window)
 

@@ -1,5 +1,6 @@
 """Modules and functions over the fused operators."""
 
 from .conv import ConvBNReLUPool, conv_chain, conv_unit
+from .logmel import LogMel
 
-__all__ = ["ConvBNReLUPool", "conv_chain", "conv_unit"]
+__all__ = ["ConvBNReLUPool", "LogMel", "conv_chain", "conv_unit"]

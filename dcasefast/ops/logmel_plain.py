@@ -1,0 +1,68 @@
+"""The log-mel operators in plain PyTorch: their specification, and their fallback. float64 stays float64."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..features import Plan
+
+
+def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = None) -> Tensor:
+    """(..., samples) to (..., frames, plan.width). `lengths` has one entry for each clip."""
+    dtype, device = torch.float64 if waveform.dtype == torch.float64 else torch.float32, waveform.device
+    *batch, samples = waveform.shape
+    frames = plan.frame_count(samples)
+    clips = waveform.unsqueeze(0).flatten(0, -2).to(dtype) / (32768 if waveform.dtype == torch.int16 else 1)
+    if frames == 0 or len(clips) == 0:
+        return clips[:, :0].reshape(*batch, frames, plan.width)
+    own = torch.full((len(clips), 1), samples, device=device) if lengths is None else lengths.reshape(-1, 1)
+    own = own.clamp(0, samples)
+    positions = torch.arange((frames - 1) * plan.hop_length + plan.n_fft, device=device) - plan.padding[0]
+    padded = F.pad(clips, (1, 0)).gather(1, 1 + _padded_index(positions, own, plan.pad_mode))
+    framed = padded.unfold(1, plan.n_fft, plan.hop_length)
+    is_own = torch.arange(frames, device=device) < plan.frame_counts(own)
+    with torch.autocast(device.type, enabled=False):
+        window = torch.as_tensor(plan.window, dtype=dtype, device=device)
+        spectrum = torch.fft.rfft(torch.where(is_own[..., None], framed, 0) * window)
+        values = (
+            torch.view_as_real(spectrum).flatten(2) if plan.power is None else spectrum.abs() ** plan.power
+        )
+        if plan.filters is not None:
+            values = values @ torch.as_tensor(plan.filters, dtype=dtype, device=device).T
+    if log := plan.log:
+        values = log.scale * (values + log.offset).clamp(log.floor, log.ceiling).log10() + log.bias
+    return values.reshape(*batch, frames, plan.width)
+
+
+def _padded_index(positions: Tensor, lengths: Tensor, pad_mode: str) -> Tensor:
+    """The sample that each position of each clip reads, or -1 for a zero."""
+    if pad_mode == "constant":
+        return torch.where((positions >= 0) & (positions < lengths), positions, -1)
+    if pad_mode == "edge":
+        return positions.clamp(min=0).minimum(lengths - 1)
+    period = {"wrap": lengths, "reflect": 2 * lengths - 2, "symmetric": 2 * lengths}[pad_mode].clamp(min=1)
+    folded = positions % period
+    index = torch.where(folded < lengths, folded, period - folded - int(pad_mode == "symmetric"))
+    return torch.where(lengths > 0, index, -1)
+
+
+def limit_range_plain(levels: Tensor, value_range: float) -> Tensor:
+    """Raises (..., frames, mels) to at most `value_range` below each clip's peak."""
+    if levels.numel() == 0:
+        return levels
+    peak = levels.masked_fill(levels.isnan(), -torch.inf).amax((-2, -1), keepdim=True)
+    return levels.maximum(peak - value_range)
+
+
+def delta_plain(levels: Tensor, reach: int, frame_counts: Tensor | None = None) -> Tensor:
+    """The least-squares slope over time of (..., frames, mels), each clip's first and last frames repeated."""
+    frames = levels.shape[-2]
+    index = torch.arange(frames, device=levels.device)[:, None]
+    counts = index.new_full((), frames) if frame_counts is None else frame_counts.clamp(max=frames)
+    last = (counts if frame_counts is None else counts.reshape(*levels.shape[:-2], 1, 1)) - 1
+
+    def shifted(n: int) -> Tensor:
+        return levels.gather(-2, (index + n).minimum(last).clamp(min=0).expand_as(levels))
+
+    slope = sum(n * (shifted(n) - shifted(-n)) for n in range(1, reach + 1))
+    return torch.where(index <= last, slope * (3 / (reach * (reach + 1) * (2 * reach + 1))), 0)
