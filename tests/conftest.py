@@ -41,6 +41,8 @@ def pytest_generate_tests(metafunc):
         names = ["cuda_host-ascending", "cuda_host-descending"]
     else:
         names = [f"cpu_{name}" for name in _native.instruction_sets()] + ["cuda"] * torch.cuda.is_available()
+    if metafunc.definition.get_closest_marker("gpu"):
+        names = [name for name in names if name == "cuda"]
     if only := metafunc.definition.get_closest_marker("backends"):
         names = [name for name in names if name.split("_")[0] in only.args]
     metafunc.parametrize("backend", names, indirect=True)

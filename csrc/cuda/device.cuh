@@ -5,6 +5,7 @@
 // host version can check its bounds.
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "cuda/device.cuh"
@@ -52,8 +53,25 @@ struct Warp {
   unsigned char lanes[2][kWarp * kLaneBytes];  // alternating, so that a fast lane cannot overwrite
 };
 
+// A ucontext costs system calls at each switch, so it only starts a fibre; these jumps do the rest.
+struct Context {
+  void* registers[5];
+};
+
+__attribute__((noinline, no_sanitize("address"))) void jump(Context& to) {
+  __builtin_longjmp(to.registers, 1);
+}
+
+__attribute__((noinline, no_sanitize("address"))) void switch_context(Context& from, Context& to,
+                                                                      const ucontext_t* fresh = nullptr) {
+  if (__builtin_setjmp(from.registers)) return;
+  if (fresh) setcontext(fresh);
+  jump(to);
+}
+
 struct Fibre {
-  ucontext_t context;
+  Context context;
+  bool started = false;
   const std::function<bool()>* ready = nullptr;
   bool done = false;
 };
@@ -64,7 +82,7 @@ struct Block {
   std::vector<Warp> warps;
   void* memory;
   Barrier barrier{};
-  ucontext_t scheduler{};
+  Context scheduler{};
   const void* scheduler_stack = nullptr;
   size_t scheduler_stack_bytes = 0;
   int rank = 0;
@@ -84,7 +102,7 @@ void switch_to_scheduler() {
   void* saved = nullptr;
   __sanitizer_start_switch_fiber(fibre.done ? nullptr : &saved, block->scheduler_stack,
                                  block->scheduler_stack_bytes);
-  swapcontext(&fibre.context, &block->scheduler);
+  switch_context(fibre.context, block->scheduler);
   __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
 }
 
@@ -97,6 +115,14 @@ void fibre_main() {
   switch_to_scheduler();
 }
 
+const ucontext_t* start_of(int rank) {
+  thread_local ucontext_t context;
+  [[maybe_unused]] thread_local const int filled = getcontext(&context);
+  context.uc_stack = {stack_of(rank), 0, kStackBytes};
+  makecontext(&context, fibre_main, 0);
+  return &context;
+}
+
 uint3 coordinates(uint64_t index, dim3 size) {
   return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
 }
@@ -106,9 +132,10 @@ bool try_resume(int rank) {
   if (fibre.done || (fibre.ready && !(*fibre.ready)())) return false;
   block->rank = rank;
   threadIdx = coordinates(rank, blockDim);
+  const ucontext_t* fresh = std::exchange(fibre.started, true) ? nullptr : start_of(rank);
   void* saved = nullptr;
   __sanitizer_start_switch_fiber(&saved, stack_of(rank), kStackBytes);
-  swapcontext(&block->scheduler, &fibre.context);
+  switch_context(block->scheduler, fibre.context, fresh);
   __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
   return true;
 }
@@ -136,11 +163,6 @@ void run_block(int threads, size_t shared_bytes, bool descending, const std::fun
     ++state.barrier.members;
     ++state.warps[rank / kWarp].barrier.members;
     std::memset(state.warps[rank / kWarp].lanes, 0xff, sizeof(Warp::lanes));
-    ucontext_t& context = state.fibres[rank].context;
-    getcontext(&context);
-    context.uc_stack = {stack_of(rank), 0, kStackBytes};
-    makecontext(&context, fibre_main, 0);
-    context.uc_stack = {};  // or ASan clears the whole stack's shadow at every switch
   }
   while (state.barrier.members > 0) {
     bool moved = false;
