@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..ops.backend import has_kernels
 from ..ops.batch_norm import channels_last, is_unhooked
 from ..ops.bn_relu_pool import bn_relu_pool
+from ..ops.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
 from ..ops.first_layer import first_layer, is_first_layer
 
 Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
@@ -25,6 +26,8 @@ def conv_unit(
     _check_pool(pool)
     if relu and residual is None and is_first_layer(x, conv, bn, pool):
         return first_layer(x, conv, bn, pool)
+    if is_tensor_core_unit(x, conv, bn, pool):
+        return tensor_core_unit(x, conv, bn, pool, relu, residual)
     if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not has_kernels(x.device):
         return bn_relu_pool(conv(x), bn, pool, relu, residual)
     y = conv._conv_forward(channels_last(x), conv.weight, None)
