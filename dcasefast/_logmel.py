@@ -16,9 +16,9 @@ def logmel(
     """The log-mel spectrogram of a NumPy array or a tensor, as float32 of the same kind on the same device.
 
     (..., samples) becomes (..., 1 + samples // hop_length, n_mels). Samples are floats, or int16, which is
-    divided by 32768. `options` are the fields of features.LogMelSettings, and change the defaults (n_fft=1024,
-    hop_length=500, n_mels=64, fmin=50, fmax=14000 or Nyquist, decibels) or those of the named `preset`.
-    `lengths` gives each clip's own number of samples in a padded batch.
+    divided by 32768. `options` are the fields of features.LogMelSettings, and change the defaults
+    (n_fft=1024, hop_length=500, n_mels=64, fmin=50, fmax=14000 or Nyquist, decibels) or those of the named
+    `preset`. `lengths` gives each clip's own number of samples in a padded batch.
     """
     if _is_tensor(x):
         from .ops.logmel import logmel_with_options
@@ -30,7 +30,7 @@ def logmel(
 class LogMelStream(features.LogMelStream):
     """dcasefast.logmel for audio that arrives in chunks, as arrays or as tensors.
 
-    The results of `push(chunk)` and `finish()`, joined along the frame axis, equal the whole recording's features.
+    The results of `push(chunk)` and `finish()`, joined in time, equal the whole recording's features.
     """
 
     def __init__(self, sample_rate: int, *, preset: str | None = None, **options: Any) -> None:

@@ -40,7 +40,7 @@ def logmel(
 def finish(
     maps: NDArray[np.float32], settings: LogMelSettings, frame_counts: NDArray[np.int64] | None = None
 ) -> None:
-    """Applies top_db to channel 0 of (clips, channels, frames, mels), and fills the others with its deltas."""
+    """Applies top_db to channel 0 of (clips, channels, frames, mels), and fills the rest with deltas."""
     _native.cpu_kernels().logmel_finish(
         HOST_QUEUE, maps, frame_counts, settings.value_range, settings.delta_reach
     )

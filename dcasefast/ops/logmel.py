@@ -124,13 +124,13 @@ def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool)
 
 @torch.compiler.assume_constant_result
 def _prepare(key: str, device: torch.device) -> bool:
-    """Whether `device` has kernels. Under torch.compile, also copies the tables before a graph can own them."""
+    """Whether `device` has kernels. Under torch.compile, copies the tables before a graph can own them."""
     if device.type == "cuda" and has_kernels(device) and not is_in_torch_dispatch_mode():
         _on_gpu(key, device.index)
     return has_kernels(device)
 
 
-# Never freed: captured graphs and other streams may read the tables at any time, and they take a few kilobytes.
+# Never freed: captured graphs and other streams may read the tables at any time, and they are small.
 @functools.cache
 def _on_gpu(key: str, index: int) -> NativePlan:
     return Plan.with_key(key).prepare(_native.load("cuda"), lambda table: torch.from_numpy(table).cuda(index))

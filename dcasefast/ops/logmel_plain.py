@@ -55,7 +55,7 @@ def limit_range_plain(levels: Tensor, value_range: float) -> Tensor:
 
 
 def delta_plain(levels: Tensor, reach: int, frame_counts: Tensor | None = None) -> Tensor:
-    """The least-squares slope over time of (..., frames, mels), each clip's first and last frames repeated."""
+    """The least-squares slope over time of (..., frames, mels), each clip's end frames repeated."""
     frames = levels.shape[-2]
     index = torch.arange(frames, device=levels.device)[:, None]
     counts = index.new_full((), frames) if frame_counts is None else frame_counts.clamp(max=frames)
