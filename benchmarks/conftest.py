@@ -52,10 +52,10 @@ def threads():
     with contextlib.ExitStack() as restore:
 
         def limit(count):
-            restore.enter_context(threadpoolctl.threadpool_limits(count, "blas"))
             for library in filter(None, (dcasefast, sys.modules.get("torch"))):
                 restore.callback(library.set_num_threads, library.get_num_threads())
                 library.set_num_threads(count)
+            restore.enter_context(threadpoolctl.threadpool_limits(count))
 
         yield limit
 

@@ -1,0 +1,82 @@
+"""librosa.stft and the conversions to decibels."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ...errors import InputError
+from .transform import transform_for
+
+
+def stft(
+    y: np.ndarray,
+    *,
+    n_fft: int = 2048,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Any = "hann",
+    center: bool = True,
+    dtype: DTypeLike | None = None,
+    pad_mode: Any = "constant",
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The complex (..., 1 + n_fft // 2, frames) spectrum. A complex128 one is computed in double."""
+    if out is not None:
+        dtype = out.dtype
+    elif dtype is None:
+        dtype = np.complex128 if getattr(y, "dtype", None) == np.dtype(np.float64) else np.complex64
+    if (dtype := np.dtype(dtype)).kind != "c":
+        raise InputError(f"{'dtype' if out is None else 'out'} must be complex, got {dtype}")
+    transform = transform_for(window, n_fft, win_length, hop_length, center, pad_mode, None, False)
+    spectrum = transform(y, exact=dtype != np.complex64)
+    if out is None:
+        return spectrum.astype(dtype, copy=False)
+    if out.shape[:-1] != spectrum.shape[:-1] or out.shape[-1] < spectrum.shape[-1]:
+        raise InputError(f"out has shape {out.shape}, but the spectrum needs {spectrum.shape}")
+    out[..., : spectrum.shape[-1]] = spectrum
+    return out if out.shape == spectrum.shape else out[..., : spectrum.shape[-1]]
+
+
+def _without_phase(values: ArrayLike, function: str) -> np.ndarray:
+    values = np.asarray(values)
+    if values.dtype.kind != "c":
+        return values
+    warnings.warn(
+        f"{function} was called on complex input so phase information will be discarded", stacklevel=3
+    )
+    return np.abs(values)
+
+
+def power_to_db(
+    S: ArrayLike, *, ref: float | Callable[..., Any] = 1.0, amin: float = 1e-10, top_db: float | None = 80.0
+) -> Any:
+    """10 log10(S / ref), at most `top_db` below the peak of the whole array."""
+    if amin <= 0:
+        raise InputError(f"amin must be positive, got {amin}")
+    if top_db is not None and top_db < 0:
+        raise InputError(f"top_db must be at least 0, got {top_db}")
+    power = _without_phase(S, "power_to_db")
+    reference = ref(power) if callable(ref) else np.abs(ref)
+    decibels = np.asarray(np.maximum(power, amin))
+    if decibels.dtype.kind != "f":
+        decibels = decibels.astype(np.float64)
+    np.log10(decibels, out=decibels)
+    decibels *= 10
+    if np.any(shift := 10 * np.log10(np.maximum(amin, reference))):
+        decibels -= shift.astype(decibels.dtype)
+    if top_db is not None:
+        np.maximum(decibels, decibels.max() - decibels.dtype.type(top_db), out=decibels)
+    return decibels[()]
+
+
+def amplitude_to_db(
+    S: ArrayLike, *, ref: float | Callable[..., Any] = 1.0, amin: float = 1e-05, top_db: float | None = 80.0
+) -> Any:
+    """20 log10(|S| / ref), at most `top_db` below the peak of the whole array."""
+    amplitude = _without_phase(S, "amplitude_to_db")
+    reference = ref(np.abs(amplitude)) if callable(ref) else ref
+    power = np.square(amplitude, dtype=None if amplitude.dtype.kind == "f" else np.float64)
+    return power_to_db(power, ref=np.abs(reference) ** 2, amin=amin**2, top_db=top_db)
