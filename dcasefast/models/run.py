@@ -1,0 +1,148 @@
+"""The run folder: a trained model with all that it needs to score audio. Loading one never executes code."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from ..data.files import PathLike, atomic_write, write_json
+from ..errors import InputError
+from ..features import LogMelSettings
+from .cnn import CNN
+from .registry import create_model
+
+FORMAT, VERSION = "dcasefast-run", 1
+SETTINGS_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    """docs/runs.md describes each field."""
+
+    model_name: str
+    model: CNN
+    front_end: LogMelSettings
+    mean: np.ndarray  # float32 (channels, mels)
+    std: np.ndarray
+    classes: list[str]
+    single_label: bool
+    min_frames: int  # a shorter recording is repeated to this length, as in training
+    window_frames: int  # a longer recording's clip scores are combined from windows this long
+    thresholds: np.ndarray  # (classes,)
+    max_gap_seconds: float
+
+    def __post_init__(self) -> None:
+        bands = self.front_end.channels, self.front_end.n_mels
+        checks = {
+            "the scaler": self.mean.shape == self.std.shape == bands
+            and np.isfinite([self.mean, self.std]).all()
+            and (self.std > 0).all(),
+            "the thresholds": self.thresholds.shape == (len(self.classes),),
+            "the window": self.model.frames_per_step <= self.min_frames <= self.window_frames,
+        }
+        for name, holds in checks.items():
+            if not holds:
+                raise InputError(f"{name} and the model do not fit together")
+
+    def scaler(self) -> torch.Tensor:
+        """(2, channels, mels): the mean, and one over the standard deviation."""
+        return torch.from_numpy(np.stack([self.mean, 1 / self.std]))
+
+
+def save_tensors(
+    path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(on_host, metadata))
+
+
+def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """A safetensors file's tensors and metadata."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error
+
+
+def parse_versioned(text: str | bytes, origin: Path, kind: str, version: int) -> dict[str, Any]:
+    """The JSON object in `text`, which must be of format `kind` and no newer than `version`."""
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{origin} is damaged: {error}") from error
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise InputError(f"{origin} is not a {kind} file")
+    if content.get("version") not in range(1, version + 1):
+        found = content.get("version")
+        raise InputError(f"{origin} has format version {found}, but this dcasefast reads up to {version}")
+    return content
+
+
+def save_run(run: Run, folder: PathLike) -> None:
+    """Writes the settings last: a folder that has them is complete."""
+    save_tensors(Path(folder, WEIGHTS_FILE), run.model.state_dict())
+    settings = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool},
+        "classes": run.classes,
+        "single_label": run.single_label,
+        "scoring": {"min_frames": run.min_frames, "window_frames": run.window_frames},
+        "decoding": {"thresholds": run.thresholds.tolist(), "max_gap_seconds": run.max_gap_seconds},
+        "front_end": run.front_end.to_dict(),
+        "scaler": {"mean": run.mean.tolist(), "std": run.std.tolist()},
+    }
+    write_json(Path(folder, SETTINGS_FILE), settings)
+
+
+def load_run(folder: PathLike, fused: bool = True) -> Run:
+    """The run in `folder`, with its model on the CPU and in evaluation mode."""
+    path = Path(folder, SETTINGS_FILE)
+    if not Path(folder).is_dir():
+        raise InputError(f"{folder}: no such run folder")
+    if not path.is_file():
+        raise InputError(
+            f"{folder} has no {SETTINGS_FILE}: it is not a run, or its training has not finished"
+        )
+    settings = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
+    try:
+        run = _from_settings(settings, fused)
+    except KeyError as error:
+        raise InputError(f"{path} lacks the field {error}") from error
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: {error}") from error
+    weights, _ = load_tensors(Path(folder, WEIGHTS_FILE))
+    try:
+        run.model.to_empty(device="cpu").eval().load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{Path(folder, WEIGHTS_FILE)} does not hold the model of {path}") from error
+    return run
+
+
+def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
+    front_end = LogMelSettings.from_dict(settings["front_end"])
+    classes = [str(name) for name in settings["classes"]]
+    with torch.device("meta"):  # no random weights: they cost time and move the caller's generator
+        model = create_model(
+            **settings["model"], num_classes=len(classes), in_channels=front_end.channels, fused=fused
+        )
+    return Run(
+        model_name=settings["model"]["name"],
+        model=model,
+        front_end=front_end,
+        mean=np.array(settings["scaler"]["mean"], np.float32),
+        std=np.array(settings["scaler"]["std"], np.float32),
+        classes=classes,
+        single_label=bool(settings["single_label"]),
+        min_frames=int(settings["scoring"]["min_frames"]),
+        window_frames=int(settings["scoring"]["window_frames"]),
+        thresholds=np.array(settings["decoding"]["thresholds"], np.float64),
+        max_gap_seconds=float(settings["decoding"]["max_gap_seconds"]),
+    )
