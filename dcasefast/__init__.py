@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _HOME_OF = {
     "InputError": "errors",
     "LogMelStream": "_logmel",
+    "Recipe": "training.recipe",
     "create_model": "models",
     "extract": "data.extraction",
     "get_num_threads": "_native",
@@ -18,7 +19,7 @@ _HOME_OF = {
     "load_model": "inference",
     "logmel": "_logmel",
     "set_num_threads": "_native",
-    "train": "training",
+    "train": "training.job",
 }
 _SUBPACKAGES = ("compat", "data", "features", "inference", "models", "nn", "ops", "training")
 __all__ = list(_HOME_OF)

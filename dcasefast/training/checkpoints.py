@@ -1,0 +1,47 @@
+"""What a killed run continues from, as one safetensors file. Loading it never executes code."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..models.run import load_tensors, parse_versioned, save_tensors
+from .step import TrainingStep
+
+FORMAT, VERSION = "dcasefast-checkpoint", 1
+
+
+@dataclasses.dataclass
+class History:
+    losses: torch.Tensor  # one for each step of the whole run, on the model's device
+    done: int = 0
+    seconds: float = 0.0  # spent in the steps themselves
+    validations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "seconds": history.seconds,
+        "validations": history.validations,
+    }
+    save_tensors(
+        path, step.state() | {"losses": history.losses[: history.done]}, {FORMAT: json.dumps(record)}
+    )
+
+
+def load_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
+    """Puts `step` and `history` back as they were."""
+    tensors, metadata = load_tensors(path)
+    record = parse_versioned(metadata.get(FORMAT, "{}"), path, FORMAT, VERSION)
+    try:
+        step.load_state(tensors)
+        history.done = len(tensors["losses"])
+        history.losses[: history.done] = tensors["losses"]
+        history.seconds, history.validations = record["seconds"], record["validations"]
+    except (KeyError, RuntimeError) as error:
+        raise InputError(f"{path} does not belong to this run; delete it to start again") from error

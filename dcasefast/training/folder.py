@@ -1,0 +1,86 @@
+"""The run folder while it is being trained: whose it is, and what may be resumed in it."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..data.clips import ClipTable
+from ..data.files import write_json
+from ..errors import InputError
+from ..models.run import SETTINGS_FILE, parse_versioned
+
+FORMAT, VERSION = "dcasefast-training", 1
+_SAMPLED_BYTES = 4096
+
+
+class TrainingFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / "training.json"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.features = path / "features"
+        self.curves = path / "curves.png"
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / SETTINGS_FILE).exists()
+
+    def read_record(self) -> dict[str, Any]:
+        return parse_versioned(self.record_file.read_bytes(), self.record_file, FORMAT, VERSION)
+
+    def write_record(self, **fields: Any) -> None:
+        write_json(self.record_file, {"format": FORMAT, "version": VERSION, **fields})
+
+    @contextlib.contextmanager
+    def claim(self, job: dict[str, Any]) -> Iterator[None]:
+        """Holds the folder for `job`, a recipe and its data. Work for any other job is never touched."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another process is training in {self.path}") from None
+            if not self.record_file.exists():
+                if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                    raise InputError(f"{self.path} holds other files; choose a new or empty folder")
+                self.write_record(**job)
+            elif difference := _difference(self.read_record(), json.loads(json.dumps(job))):
+                if self.finished or self.checkpoint.exists():
+                    raise InputError(f"{self.path} holds a run with {difference}; choose another folder")
+                self.write_record(**job)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def tidy(self) -> None:
+        """Removes what only an unfinished run needs."""
+        shutil.rmtree(self.features, ignore_errors=True)
+        for path in (self.checkpoint, *self.path.glob(".partial-*")):
+            path.unlink(missing_ok=True)
+
+
+def _difference(stored: dict[str, Any], job: dict[str, Any]) -> str | None:
+    for name, value in job["recipe"].items():
+        if (theirs := stored.get("recipe", {}).get(name, value)) != value:
+            return "another front end" if name == "front_end" else f"{name} {theirs}, not {value}"
+    return None if stored.get("data") == job["data"] else "other audio, labels or validation fold"
+
+
+def fingerprint(root: Path, table: ClipTable) -> str:
+    """Tells data sets apart by their names, labels, sizes and a sample of each file; copies are equal."""
+    digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
+    for column in (table.targets, *(table.events or ())):
+        digest.update(column.astype("<f8").tobytes())
+    for filename in table.filenames:
+        with open(root / filename, "rb", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(size // 2)
+            digest.update(size.to_bytes(8) + file.read(_SAMPLED_BYTES))
+    return digest.hexdigest()

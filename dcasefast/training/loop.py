@@ -1,0 +1,79 @@
+"""The training loop."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from ..errors import InputError
+from .checkpoints import History, load_checkpoint, save_checkpoint
+from .recipe import Recipe
+from .step import TrainingStep
+
+VALIDATIONS = 5
+# Reading a loss makes the host wait for a GPU, which then idles until the next launch.
+_STEPS_PER_REPORT = {"cpu": 1, "cuda": 100}
+_LOSSES_IN_A_REPORT = 50
+
+
+def fit(
+    step: TrainingStep,
+    recipe: Recipe,
+    steps: int,
+    checkpoint: Path,
+    checkpoint_seconds: float,
+    validate: Callable[[], dict[str, float]] | None,
+    report: Callable[[int, dict[str, float]], None],
+) -> History:
+    """Trains to `steps`, from the checkpoint if there is one. `report` gets the steps done and figures."""
+    device = next(step.model.parameters()).device
+    history = History(torch.zeros(steps, device=device))
+    if checkpoint.exists():
+        load_checkpoint(checkpoint, step, history)
+    validation_steps = {math.ceil(steps * (part + 1) / VALIDATIONS) for part in range(VALIDATIONS)}
+    report(history.done, {})
+    saved_at = time.monotonic()
+    step.model.train()
+    with torch.enable_grad(), deterministic_mode() if recipe.deterministic else contextlib.nullcontext():
+        while history.done < steps:
+            next_validation = min(at for at in validation_steps if at > history.done)
+            end = min(history.done + _STEPS_PER_REPORT[device.type], next_validation)
+            loss = _advance(step, recipe, history, end)
+            if validate and end == next_validation:
+                history.validations.append({"step": end, **validate()})
+            if end < steps and time.monotonic() - saved_at >= checkpoint_seconds:
+                save_checkpoint(checkpoint, step, history)
+                saved_at = time.monotonic()
+            latest = history.validations[-1] if history.validations else {}
+            report(end, {"loss": loss} | {name: value for name, value in latest.items() if name != "step"})
+    return history
+
+
+def _advance(step: TrainingStep, recipe: Recipe, history: History, end: int) -> float:
+    """Trains up to step `end`, and returns the mean of the latest losses."""
+    started = time.perf_counter()
+    for index in range(history.done, end):
+        history.losses[index] = step(index, recipe.rate_at(index, len(history.losses)))
+    loss = history.losses[max(0, end - _LOSSES_IN_A_REPORT) : end].mean().item()
+    if not math.isfinite(loss):
+        raise InputError(
+            f"the loss is {loss} at step {end}: lower learning_rate, now {recipe.learning_rate:g}"
+        )
+    history.done = end
+    history.seconds += time.perf_counter() - started
+    return loss
+
+
+@contextlib.contextmanager
+def deterministic_mode() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without it torch refuses to run cuBLAS
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

@@ -1,0 +1,105 @@
+"""How to train. Importing this does not import torch."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import InputError
+from ..features import LogMelSettings
+
+CHECKPOINT_SECONDS = 30.0
+DEMO_STEPS = 200
+DEFAULT_SAMPLE_RATE = 32000
+DEFAULT_CROP_SECONDS = 2.0
+LONGEST_DEFAULT_CROP_SECONDS = 10.0
+FEWEST_DEFAULT_EXAMPLES = 19200
+DEFAULT_PASSES = 30
+_WARM_UP_SHARE = 0.1
+
+_WHOLE_NUMBERS = {"steps": (1, 10**8), "batch_size": (1, 2**16), "seed": (0, 2**63 - 1)}
+_NUMBERS = {
+    "crop_seconds": (1e-3, 3600),
+    "crop_loudness": (0, 1),
+    "learning_rate": (0, 10),
+    "weight_decay": (0, 100),
+    "mixup": (0, 1000),
+    "time_mask": (0, 1),
+    "mel_mask": (0, 1),
+    "level_shift": (0, 100),
+}
+_CHOICES = {
+    "precision": ("bf16", "fp16", "fp32"),
+    **dict.fromkeys(("balanced", "fused", "cuda_graph", "deterministic"), (True, False)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """docs/training.md describes each setting. None means that the data decides."""
+
+    model: str = "cnn9-avg"
+    front_end: LogMelSettings = dataclasses.field(default_factory=lambda: LogMelSettings(DEFAULT_SAMPLE_RATE))
+    steps: int | None = None
+    batch_size: int = 16
+    crop_seconds: float | None = None
+    crop_loudness: float = 0.5
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.05
+    mixup: float = 0.4
+    time_mask: float = 0.15
+    mel_mask: float = 0.125
+    level_shift: float = 0.3
+    balanced: bool = True
+    seed: int = 0
+    precision: str = "bf16"
+    fused: bool = True
+    cuda_graph: bool = True
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in (_WHOLE_NUMBERS | _NUMBERS).items():
+            value, whole = getattr(self, name), name in _WHOLE_NUMBERS
+            if value is None and getattr(Recipe, name) is None:
+                continue
+            if not isinstance(value, numbers.Integral if whole else numbers.Real) or not (
+                lowest <= getattr(self, name) <= highest
+            ):
+                kind = "a whole number" if whole else "a number"
+                raise InputError(f"{name} must be {kind} from {lowest} to {highest}, got {value!r}")
+            object.__setattr__(self, name, (int if whole else float)(getattr(self, name)))
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")
+        if not isinstance(self.front_end, LogMelSettings):
+            raise InputError(f"front_end must be a LogMelSettings, got {self.front_end!r}")
+
+    def replace(self, **settings: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(self)]
+        if unknown := [name for name in settings if name not in names]:
+            raise InputError(f"{unknown[0]!r} is not a training setting; they are {', '.join(names)}")
+        return dataclasses.replace(self, **settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting, ready for JSON."""
+        return vars(self) | {"front_end": self.front_end.to_dict()}
+
+    def step_count(self, clips: int) -> int:
+        return self.steps or math.ceil(max(FEWEST_DEFAULT_EXAMPLES, DEFAULT_PASSES * clips) / self.batch_size)
+
+    def crop_frames(self, lengths: np.ndarray, tags: bool, frames_per_step: int) -> int:
+        """A whole number of model steps. A tag may hold for any part of its clip, so its crops are longer."""
+        rate = self.front_end.frame_rate
+        seconds = self.crop_seconds or DEFAULT_CROP_SECONDS
+        if tags and not self.crop_seconds:
+            seconds = float(np.clip(np.median(lengths) / rate, seconds, LONGEST_DEFAULT_CROP_SECONDS))
+        return max(1, round(seconds * rate / frames_per_step)) * frames_per_step
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """The learning rate: a linear rise, then half a cosine down to zero."""
+        warm_up = math.ceil(_WARM_UP_SHARE * steps)
+        if step < warm_up:
+            return self.learning_rate * (step + 1) / warm_up
+        return self.learning_rate * (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
