@@ -1,0 +1,54 @@
+"""The `dcasefast` command. Each subcommand imports torch only when it runs, so that help comes at once."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import InputError
+from .bench import bench
+from .demo import demo
+from .doctor import doctor
+from .predict import predict
+from .train import train
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (demo, train, predict, doctor, bench):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fast audio features, sound classifiers and sound event detectors."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Runs a command. What a user can put right ends it with one line and no traceback."""
+    try:
+        app(arguments, prog_name="dcasefast")
+    except (InputError, OSError) as error:
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # torch's allocators raise RuntimeError.
+        if not isinstance(error, MemoryError) and "allocate" not in str(error):
+            raise
+        _fail(
+            f"out of memory; try a smaller batch or shorter crops ({str(error).partition(chr(10))[0]:.200})"
+        )
+
+
+def _fail(message: str) -> None:
+    sys.exit("error: " + " ".join(message.splitlines()))

@@ -1,0 +1,64 @@
+"""Progress bars, tables and warnings on the terminal. Users' names are never read as markup."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+_LOG_SECONDS = 15
+_MOST_FILES_NAMED = 10
+
+
+def figures_text(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items())
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[..., None]]:
+    """A function `(stage, done, total, figures)`. Without a terminal it prints a line now and then."""
+    from rich import console, progress
+
+    screen = console.Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description:<10}"),
+        progress.BarColumn(20),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[figures]}"),
+    )
+    bars = progress.Progress(*columns, console=screen, refresh_per_second=4, redirect_stdout=False)
+    tasks: dict[str, progress.TaskID] = {}
+    logged_at: dict[str, float] = {}
+
+    def draw(stage: str, done: float, total: int, figures: Mapping[str, float] | None = None) -> None:
+        if stage not in tasks:
+            bars.start()
+            tasks[stage] = bars.add_task(stage, total=total, completed=int(done), figures="")
+        bars.update(tasks[stage], completed=done, figures=figures_text(figures or {}))
+
+    def log(stage: str, done: float, total: int, figures: Mapping[str, float] | None = None) -> None:
+        if stage not in logged_at or done == total or time.monotonic() - logged_at[stage] > _LOG_SECONDS:
+            logged_at[stage] = time.monotonic()
+            print(f"{stage} {int(done)}/{total} {figures_text(figures or {})}".rstrip(), file=sys.stderr)
+
+    try:
+        yield draw if screen.is_terminal else log
+    finally:
+        if tasks:
+            bars.stop()
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column is aligned left and the others right."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *rest in lines:
+        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="   ")
+
+
+def warn_of_files(what: str, causes: Mapping[str, str], listed_in: Path | None = None) -> None:
+    for filename, cause in list(causes.items())[:_MOST_FILES_NAMED]:
+        print(f"{what}: {filename}: {cause}", file=sys.stderr)
+    if (more := len(causes) - _MOST_FILES_NAMED) > 0:
+        print(f"{what}: {more} more files" + (f"; see {listed_in}" if listed_in else ""), file=sys.stderr)

@@ -1,0 +1,85 @@
+"""`dcasefast train`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+from ..features import PRESETS, make_settings
+from ..training.recipe import CHECKPOINT_SECONDS, DEFAULT_SAMPLE_RATE, Recipe
+from .show import figures_text, progress_bars
+
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
+_FRONT_END_OPTIONS = ("sample_rate", "n_fft", "hop_length", "n_mels", "fmin", "fmax")
+
+
+def train(
+    context: Context,
+    audio: Annotated[Path, Argument(metavar="AUDIO", help="The folder of recordings.")],
+    labels: Annotated[Path, Option(help="A CSV or TSV sheet: file names, labels, maybe times and folds.")],
+    out: Annotated[Path, Option(help="The run folder. The same command resumes a run that was stopped.")],
+    valid_fold: Annotated[str | None, Option(help="The fold to validate on and not train on.")] = None,
+    model: Annotated[str, Option(help="cnn5, cnn9 or cnn13, with -avg or -max.")] = Recipe.model,
+    steps: Annotated[int | None, Option(help="Updates.  [default: from the number of clips]")] = None,
+    batch_size: Annotated[int, Option(help="Examples in an update.")] = Recipe.batch_size,
+    seed: Annotated[int, Option(help="Decides the initial weights and every batch.")] = Recipe.seed,
+    crop_seconds: Annotated[float | None, Option(help="An example's length.  [default: by label]")] = None,
+    crop_loudness: Annotated[
+        float, Option(help="Crops hold a frame this loud: 0 is a clip's quietest, 1 its loudest.")
+    ] = Recipe.crop_loudness,
+    learning_rate: Annotated[float, Option(help="AdamW's peak rate.")] = Recipe.learning_rate,
+    weight_decay: Annotated[float, Option(help="AdamW's decay.")] = Recipe.weight_decay,
+    mixup: Annotated[float, Option(help="Weights follow Beta(this, this); 0 mixes nothing.")] = Recipe.mixup,
+    time_mask: Annotated[float, Option(help="The widest mask, as a share of the crop.")] = Recipe.time_mask,
+    mel_mask: Annotated[float, Option(help="The widest mask, as a share of the bands.")] = Recipe.mel_mask,
+    level_shift: Annotated[
+        float, Option(help="The largest random change of level, in standard deviations.")
+    ] = Recipe.level_shift,
+    balanced: Annotated[bool, Option(help="Draw every class equally often.")] = Recipe.balanced,
+    preset: Annotated[str | None, Option(help=f"A published front end: {', '.join(PRESETS)}.")] = None,
+    sample_rate: Annotated[int | None, Option(help="Front end: the rate that audio is brought to.")] = None,
+    n_fft: Annotated[int | None, Option(help="Front end: samples in a frame.")] = None,
+    hop_length: Annotated[int | None, Option(help="Front end: samples between frames.")] = None,
+    n_mels: Annotated[int | None, Option(help="Front end: mel bands.")] = None,
+    fmin: Annotated[float | None, Option(help="Front end: the lowest frequency.")] = None,
+    fmax: Annotated[float | None, Option(help="Front end: the highest frequency.")] = None,
+    features: Annotated[Path | None, Option(help="A feature store to keep and share between runs.")] = None,
+    blank_labels: Annotated[
+        str | None, Option(help="What an empty label means: negative or unlabelled.")
+    ] = None,
+    device: Device = None,
+    precision: Annotated[str, Option(help="On a GPU: bf16, fp16 or fp32.")] = Recipe.precision,
+    cuda_graph: Annotated[bool, Option(help="On a GPU, replay the step as a graph.")] = Recipe.cuda_graph,
+    deterministic: Annotated[bool, Option(help="Repeat bit for bit on a GPU too.")] = Recipe.deterministic,
+    fused: Annotated[bool, Option(help="Use our kernels rather than stock layers.")] = Recipe.fused,
+    checkpoint_seconds: Annotated[float, Option(help="The time between checkpoints.")] = CHECKPOINT_SECONDS,
+) -> None:
+    """Train a classifier, tagger or event detector on labelled recordings."""
+    given = context.params
+    front_end: dict[str, Any] = {name: given[name] for name in _FRONT_END_OPTIONS if given[name] is not None}
+    front_end.setdefault("sample_rate", PRESETS.get(preset or "", {}).get("sample_rate", DEFAULT_SAMPLE_RATE))
+    settings = {field.name: given[field.name] for field in dataclasses.fields(Recipe) if field.name in given}
+    recipe = Recipe(front_end=make_settings(preset=preset, **front_end), **settings)
+
+    from ..training import job
+
+    with progress_bars() as progress:
+        result = job.train(
+            audio,
+            labels,
+            out,
+            valid_fold=valid_fold,
+            recipe=recipe,
+            device=device,
+            features=features,
+            blank_labels=blank_labels,  # type: ignore[arg-type]  # read_labels checks it
+            checkpoint_seconds=checkpoint_seconds,
+            progress=progress,
+        )
+    clips = {part: data["clips"] for part, data in result.record["data"].items()}
+    print(f"Trained {model} on {clips['training']} clips for {result.record['steps']} steps: {out}")
+    if valid_fold is None:
+        print("Nothing was validated: name a fold of the sheet with --valid-fold.")
+    else:
+        print(f"Fold {valid_fold}, {clips['validation']} clips: {figures_text(result.metrics)}")

@@ -1,0 +1,212 @@
+"""Our kernels beside stock PyTorch on this machine: are they right, and how fast are they."""
+
+import dataclasses
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .features import LogMelSettings
+from .inference.device import autocast, convolution_search
+from .models import create_model
+from .nn import ConvBNReLUPool, conv_chain
+from .ops.backend import kernels_for
+from .ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
+from .ops.logmel import logmel
+from .ops.logmel_plain import spectrogram_plain
+from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
+from .training.recipe import Recipe
+from .training.sampling import Sampler
+
+_TOLERANCE = 1e-3
+# Half precision flips ReLUs, so there the stock layers' own error sets the scale.
+_STOCK_ERRORS_ALLOWED = 3
+_TIMED_ROUNDS = 3
+_TIMED_FRAMES = 640
+
+Work = Callable[[], list[Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    device: torch.device
+    clips: int
+    frames: int
+    mels: int
+    precision: str = "fp32"
+    fused: bool = True
+    dtype: torch.dtype = torch.float32
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(
+            self.device, self.dtype
+        )
+
+    def place(self, module: torch.nn.Module) -> None:
+        module.to(self.device, self.dtype)
+        if self.device.type == "cuda" or not self.fused:
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def work(self, forward: Callable[[], Tensor], inputs: list[Tensor]) -> Work:
+        """Runs `forward`, and the backward pass if there are `inputs` to differentiate by."""
+        gradient = None
+
+        def run() -> list[Tensor]:
+            nonlocal gradient
+            with autocast(self.device, self.precision), torch.set_grad_enabled(bool(inputs)):
+                out = forward()
+            if not inputs:
+                return [out]
+            if gradient is None:
+                gradient = torch.empty_like(out).copy_(self.noise(*out.shape))
+            return [out, *torch.autograd.grad(out, inputs, gradient)]
+
+        return run
+
+
+def _logmel(setting: _Setting, backward: bool = False, **options: int) -> Work:
+    front_end = LogMelSettings.from_dict({"sample_rate": 32000, **options})
+    waves = setting.noise(setting.clips, setting.frames * front_end.hop_length).requires_grad_(backward)
+    return setting.work(
+        lambda: logmel(waves, front_end) if setting.fused else spectrogram_plain(waves, front_end.plan),
+        [waves] * backward,
+    )
+
+
+def _batch(setting: _Setting) -> Work:
+    clips, length = 4 * setting.clips, setting.frames + 9
+    spans = torch.stack([torch.arange(clips) * length, torch.full((clips,), length)], 1)
+    host = dataclasses.replace(setting, device=torch.device("cpu"))
+    features, scaler = host.noise(clips * length, 1, setting.mels), host.noise(2, 1, setting.mels)
+    bank = Bank(features, spans, scaler, host.noise(clips, 10), host.noise(clips * length, 10))
+    examples = Sampler(bank, Recipe(), setting.frames).block(0)[:clips]
+    arguments = bank.to(setting.device), plan_tensor(examples).to(setting.device), setting.frames
+    return lambda: list((mixup_batch if setting.fused else mixup_batch_plain)(*arguments))
+
+
+def _bn_relu_pool(setting: _Setting, pool: str) -> Work:
+    bn = torch.nn.BatchNorm2d(64)
+    setting.place(bn)
+    y = setting.noise(setting.clips, setting.frames, setting.mels, 64).permute(0, 3, 1, 2)
+    y = y.to({"bf16": torch.bfloat16, "fp16": torch.float16}.get(setting.precision, y.dtype)).requires_grad_()
+    forward = functools.partial(bn_relu_pool if setting.fused else bn_relu_pool_plain, y, bn, pool)
+    return setting.work(forward, [y, *bn.parameters()])
+
+
+def _units(setting: _Setting, widths: tuple[int, ...], kernel_size: int, training: bool = True) -> Work:
+    pairs = itertools.pairwise(widths)
+    layers = torch.nn.ModuleList(ConvBNReLUPool(*pair, kernel_size) for pair in pairs).train(training)
+    setting.place(layers)
+    pools = ["none"] * (len(layers) - 1) + ["avg"]
+    units: list = [(layer.conv, layer.bn, pool) for layer, pool in zip(layers, pools, strict=True)]
+    x = setting.noise(setting.clips, setting.frames, setting.mels, widths[0]).permute(0, 3, 1, 2)
+
+    def stock() -> Tensor:
+        return functools.reduce(lambda y, unit: bn_relu_pool_plain(unit[0](y), *unit[1:]), units, x)
+
+    inputs = list(layers.parameters()) if training else []
+    return setting.work(functools.partial(conv_chain, x, units) if setting.fused else stock, inputs)
+
+
+def _cnn9(setting: _Setting, training: bool) -> Work:
+    model = create_model("cnn9-avg", 10, fused=setting.fused).train(training)
+    setting.place(model)
+    x = setting.noise(setting.clips, 1, setting.frames, setting.mels)
+    return setting.work(lambda: model(x).clip_logits, list(model.parameters()) if training else [])
+
+
+_FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
+    "log-mel and its gradient": functools.partial(_logmel, backward=True),
+    "log-mel, FFT 400": functools.partial(_logmel, n_fft=400, hop_length=160, n_mels=32),
+    "mixup batch": _batch,
+}
+_LAYER_CHECKS: dict[str, Callable[[_Setting], Work]] = {
+    "BN-ReLU-pool, average": functools.partial(_bn_relu_pool, pool="avg"),
+    "BN-ReLU-pool, maximum": functools.partial(_bn_relu_pool, pool="max"),
+    "first layer": functools.partial(_units, widths=(1, 64), kernel_size=3),
+    "3x3 block, training": functools.partial(_units, widths=(64, 64, 128), kernel_size=3),
+    "3x3 block, inference": functools.partial(_units, widths=(64, 64, 128), kernel_size=3, training=False),
+    "5x5 unit, training": functools.partial(_units, widths=(64, 128), kernel_size=5),
+}
+_TIMED: dict[str, Callable[[_Setting], Work]] = {
+    "log-mel": _logmel,
+    "mixup batch, 4x the clips": _batch,
+    "BN-ReLU-pool, forward and backward": functools.partial(_bn_relu_pool, pool="avg"),
+    "first layer, forward and backward": functools.partial(_units, widths=(1, 64), kernel_size=3),
+    "CNN9, forward and backward": functools.partial(_cnn9, training=True),
+    "CNN9, inference": functools.partial(_cnn9, training=False),
+}
+
+
+def _seeded(build: Callable[[_Setting], Work], setting: _Setting, **changes: object) -> Work:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return build(dataclasses.replace(setting, **changes))  # type: ignore[arg-type]
+
+
+class Check(NamedTuple):
+    name: str
+    kernels: list[str]  # the ones that ran
+    error: float  # the largest relative error of any result against the twin in float64
+    tolerance: float
+
+    @property
+    def verdict(self) -> str:
+        return "NO KERNEL RAN" if not self.kernels else "ok" if self.error <= self.tolerance else "WRONG"
+
+
+def check_kernels(device: torch.device) -> Iterator[Check]:
+    """Runs each kernel on small maps of odd sizes, on a device that has kernels."""
+    kernels = kernels_for(device)
+    assert kernels is not None
+    cases = [(name, build, "fp32") for name, build in (_FLOAT32_CHECKS | _LAYER_CHECKS).items()]
+    for precision in ("bf16", "fp16") if device.type == "cuda" else ():
+        cases += [(f"{name}, {precision}", build, precision) for name, build in _LAYER_CHECKS.items()]
+    for name, build, precision in cases:
+        setting = _Setting(device, 2, 37, 26, precision)
+        exact = _seeded(build, setting, fused=False, precision="fp32", dtype=torch.float64)()
+        stock_error = _error(_seeded(build, setting, fused=False)(), exact)
+        before = kernels.launch_counts()
+        error = _error(_seeded(build, setting)(), exact)
+        ran = [kernel for kernel, count in kernels.launch_counts().items() if count > before.get(kernel, 0)]
+        yield Check(name, ran, error, max(_TOLERANCE, _STOCK_ERRORS_ALLOWED * stock_error))
+
+
+def _error(results: list[Tensor], exact: list[Tensor]) -> float:
+    pairs = zip(results, exact, strict=True)
+    return float(np.max([((result - truth).norm() / truth.norm()).item() for result, truth in pairs]))
+
+
+class Timing(NamedTuple):
+    name: str
+    ours: float  # median seconds
+    stock: float
+
+
+def time_kernels(device: torch.device, clips: int, seconds: float) -> Iterator[Timing]:
+    """Times batches of 10 s clips for about `seconds` each. Stock is eager, channels last, bf16 on a GPU."""
+    setting = _Setting(device, clips, _TIMED_FRAMES, 64, "bf16" if device.type == "cuda" else "fp32")
+    for name, build in _TIMED.items():
+        works = [_seeded(build, setting, fused=fused) for fused in (True, False)]
+        with convolution_search(True):
+            calls = [max(1, int(seconds / _TIMED_ROUNDS / _time(work, device, 1, 2))) for work in works]
+            rounds = [list(map(_time, works, [device] * 2, calls)) for _ in range(_TIMED_ROUNDS)]
+        yield Timing(name, *map(statistics.median, zip(*rounds, strict=True)))
+
+
+def _time(work: Work, device: torch.device, calls: int, warm_up_calls: int = 0) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    for _ in range(warm_up_calls):
+        work()
+    synchronize(device)
+    started = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (time.perf_counter() - started) / calls
