@@ -11,7 +11,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
 def batch_norm(channels, mode="train", **options):
-    """A layer with scales of both signs and statistics that are not the defaults. Modes: train, eval, frozen."""
+    """Scales of both signs, and statistics that are not the defaults. Modes: train, eval, frozen."""
     bn = nn.BatchNorm2d(channels, **options)
     with torch.no_grad():
         if bn.affine:
@@ -43,14 +43,31 @@ def results(function, layers, inputs, grad_out):
     return found | {f"gradient of {name}": x.grad for name, x in wanted if x.requires_grad}
 
 
+@torch.no_grad()
+def _move_off_the_kink(stock, layers, inputs):
+    """Shifts biases a little so that rounding cannot flip a ReLU. Returns the output's shape."""
+
+    def shift(name, out):
+        bias = layers.get_submodule(name).bias
+        steps = torch.linspace(0, 0.01, 8, dtype=out.dtype)
+        chosen = steps[torch.stack([(out + step).abs().amin((0, 2, 3)) for step in steps]).argmax(0)]
+        bias += chosen.to(bias)
+        return out + chosen[:, None, None]
+
+    trial = copy.deepcopy(layers).double()
+    for name, bn in trial.named_modules():
+        if isinstance(bn, nn.BatchNorm2d) and bn.affine:
+            bn.register_forward_hook(lambda _, __, out, name=name: shift(name, out))
+    return stock(trial, *inputs).shape
+
+
 def assert_matches_stock(device, fused, stock, layers, *inputs, tolerance=1e-5, skip=()):
-    """Compares fused(layers, *inputs) on `device` with stock(layers, *inputs) in float64, and returns its results."""
+    """Compares fused(layers, *inputs) on `device` with stock(...) in float64, and returns its results."""
 
     def leaves(**where):
         return [x.detach().to(**where).requires_grad_(x.requires_grad) for x in inputs]
 
-    with torch.no_grad():
-        shape = stock(copy.deepcopy(layers).double(), *leaves(dtype=torch.float64)).shape
+    shape = _move_off_the_kink(stock, layers, leaves(dtype=torch.float64))
     grad_out = torch.randn(shape).bfloat16()  # exact in every dtype
     expected = results(stock, copy.deepcopy(layers).double(), leaves(dtype=torch.float64), grad_out)
     actual = results(fused, copy.deepcopy(layers).to(device), leaves(device=device), grad_out)

@@ -1,15 +1,9 @@
 #include "common/bn_relu_pool.h"
 
-#include "bindings/batch_norm.h"
+#include "bindings/units.h"
 
 namespace dcf {
 namespace {
-
-BnReluPool describe(const Array& y, const NormalisationArrays& norm, bool relu, const std::string& pool) {
-  const MapShape shape = shape_of("y", y);
-  const void* data = checked_map("y", y, y.dtype, shape);
-  return {shape, y.dtype, data, checked(norm, shape.channels), relu, pool_named(pool)};
-}
 
 void statistics(py::handle queue, const Array& y, const StatisticsArrays& arrays) {
   const MapShape shape = shape_of("y", y);
@@ -20,7 +14,7 @@ void statistics(py::handle queue, const Array& y, const StatisticsArrays& arrays
 
 void forward(py::handle queue, const Array& y, const NormalisationArrays& norm, bool relu,
              const std::string& pool, const Array& residual, const Array& out) {
-  const BnReluPool op = describe(y, norm, relu, pool);
+  const BnReluPool op = describe_unit(y, norm, relu, pool);
   require(!residual.given || op.pool == Pool::none, "a residual", "cannot be combined with pooling");
   const void* added = residual.given ? checked_map("residual", residual, op.dtype, op.shape) : nullptr;
   void* target = checked_map("out", out, op.dtype, op.shape.pooled(op.pool));
@@ -32,7 +26,7 @@ void backward(py::handle queue, const Array& y, const NormalisationArrays& norm,
               const std::string& pool, bool batch_statistics, const Array& grad_out, const Array& out,
               const Array& grad_y, const Array& grad_residual, const Array& grad_weight,
               const Array& grad_bias) {
-  const BnReluPool op = describe(y, norm, relu, pool);
+  const BnReluPool op = describe_unit(y, norm, relu, pool);
   require(out.given == grad_residual.given, "out and grad_residual", "go together");
   require(!out.given || op.pool == Pool::none, "a residual", "cannot be combined with pooling");
   const BnReluPoolGradients gradients{

@@ -132,6 +132,10 @@ void NormalisedMap::apply(const Patch& patch, View y, View target) const {
 
 void NormalisedMap::write(const Patch& patch, View target) const { apply(patch, y_under(patch), target); }
 
+void NormalisedMap::list(const Patch& patch, Prefetcher& upcoming) const {
+  Map(op_.shape, op_.y).list(unpooled(patch, op_.pool), upcoming);
+}
+
 void NormalisedMap::add_gradient(const Patch& patch, View gradient, ChannelSums& sums, int part) const {
   const View y = y_under(patch);
   with_pool(op_.pool, [&](auto pool) {
@@ -210,6 +214,12 @@ void NormalisedGradient::write(const Patch& patch, View target) const {
       }
     });
   });
+}
+
+void NormalisedGradient::list(const Patch& patch, Prefetcher& upcoming) const {
+  const BnReluPool& op = forward_.op_;
+  Map(op.shape, op.y).list(patch, upcoming);
+  grad_out_.list(pooled(patch, op.pool), upcoming);
 }
 
 void bn_statistics(const MapShape& shape, DType, const void* y, const Statistics& statistics, const Queue&) {

@@ -27,6 +27,7 @@ class NormalisedMap final : public Activation {
   // As `write`, from values of y that are held elsewhere.
   void apply(const Patch& patch, View y, View target) const;
   void write(const Patch& patch, View target) const override;
+  void list(const Patch& patch, Prefetcher& upcoming) const override;
   ChannelSums new_sums(int parts) const override { return {parts, 2, op_.shape.channels}; }
   void add_gradient(const Patch& patch, View gradient, ChannelSums& sums, int part) const override;
   void finish(const ChannelSums& sums, float* grad_weight, float* grad_bias) const;
@@ -48,6 +49,7 @@ class NormalisedGradient final : public Source {
   NormalisedGradient(const BnReluPool& op, const BnReluPoolGradients& gradients);
 
   void write(const Patch& patch, View target) const override;
+  void list(const Patch& patch, Prefetcher& upcoming) const override;
 
  private:
   NormalisedMap forward_;

@@ -30,6 +30,7 @@ class FirstLayerMap final : public Activation {
   FirstLayerMap(const FirstLayer& op, const Queue& queue);
 
   void write(const Patch& patch, View target) const override;
+  void list(const Patch&, Prefetcher&) const override {}  // x is small enough to be in cache
   ChannelSums new_sums(int parts) const override {
     return {parts, op_.conv.taps() + 1, op_.conv.shape.channels};
   }

@@ -5,6 +5,7 @@
 
 #include "common/batch_norm.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetcher.h"
 #include "cpu/simd.h"
 
 namespace dcf {
@@ -46,6 +47,12 @@ struct Map {
     const int64_t pixel = (patch.image * shape.height + patch.top) * shape.width + patch.left;
     return {data + pixel * shape.channels + patch.first_channel, shape.width * shape.channels,
             shape.channels};
+  }
+
+  // Lists every channel of the patch's pixels.
+  void list(Patch patch, Prefetcher& upcoming) const {
+    patch.first_channel = 0;
+    upcoming.add(view(patch).data, patch.columns * shape.channels, patch.rows, shape.width * shape.channels);
   }
 };
 
@@ -131,6 +138,8 @@ class ChannelSums {
 class Source {
  public:
   virtual void write(const Patch& patch, View target) const = 0;
+  // Lists the stored maps that `write` reads.
+  virtual void list(const Patch& patch, Prefetcher& upcoming) const = 0;
 
  protected:
   ~Source() = default;

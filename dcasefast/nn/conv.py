@@ -6,12 +6,11 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..ops.backend import has_kernels
-from ..ops.batch_norm import channels_last, is_unhooked
+from ..ops.batch_norm import channels_last, is_unhooked, pool_plain
 from ..ops.bn_relu_pool import bn_relu_pool
 from ..ops.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
 from ..ops.first_layer import first_layer, is_first_layer
-
-Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
+from ..ops.winograd import Unit, chain_length, winograd_chain
 
 
 def conv_unit(
@@ -28,6 +27,11 @@ def conv_unit(
         return first_layer(x, conv, bn, pool)
     if is_tensor_core_unit(x, conv, bn, pool):
         return tensor_core_unit(x, conv, bn, pool, relu, residual)
+    if chain_length(x, [(conv, bn, pool)]):
+        if residual is None:
+            return winograd_chain(x, [(conv, bn, pool)], relu)
+        out = winograd_chain(x, [(conv, bn, "none")], relu=False) + residual
+        return pool_plain(out.relu_() if relu else out, pool)
     if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not has_kernels(x.device):
         return bn_relu_pool(conv(x), bn, pool, relu, residual)
     y = conv._conv_forward(channels_last(x), conv.weight, None)
@@ -36,8 +40,13 @@ def conv_unit(
 
 def conv_chain(x: Tensor, units: Iterable[Unit]) -> Tensor:
     """Runs (conv, bn, pool) units one after another, each with its ReLU."""
-    for conv, bn, pool in units:
-        x = conv_unit(x, conv, bn, pool)
+    remaining = list(units)
+    for _, _, pool in remaining:
+        _check_pool(pool)
+    while remaining:
+        length = chain_length(x, remaining)
+        x = winograd_chain(x, remaining[:length]) if length else conv_unit(x, *remaining[0])
+        remaining = remaining[max(length, 1) :]
     return x
 
 

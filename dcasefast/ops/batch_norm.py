@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import host_memory
 from .backend import has_kernels, runs_cuda_source
 
 
@@ -80,12 +81,9 @@ def batch_normalisation(
 
     Updates the running statistics, unless the kernel has: `updated` is what it was given.
     """
-    if updated.mean is None and _tracks(bn):
-        with torch.no_grad():
-            _track(bn, mean if conv_bias is None else mean + conv_bias, variance * (count / (count - 1)))
-    weight, bias = _affine(bn, mean)
-    # The batch's mean cancels the convolution's bias, whose gradient is therefore zero rather than missing.
-    return Normalisation(mean, variance, weight, bias if conv_bias is None else bias + 0 * conv_bias, bn.eps)
+    if updated.mean is None:
+        track(bn, conv_bias, mean, variance, count)
+    return Normalisation(mean, variance, *affine(bn, conv_bias, mean), bn.eps)
 
 
 def running_normalisation(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Normalisation:
@@ -93,7 +91,7 @@ def running_normalisation(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Norma
     mean, variance = bn.running_mean, bn.running_var
     assert mean is not None and variance is not None
     mean = mean.float() if conv_bias is None else mean.float() - conv_bias
-    return Normalisation(mean, variance.float(), *_affine(bn, mean), bn.eps)
+    return Normalisation(mean, variance.float(), *affine(bn, None, mean), bn.eps)
 
 
 def mean_gradient(wanted: bool, norm: Normalisation, grad_bias: Tensor) -> Tensor | None:
@@ -105,19 +103,24 @@ def _tracks(bn: nn.BatchNorm2d) -> bool:
     return bn.training and bn.track_running_stats and bn.running_mean is not None
 
 
-def _track(bn: Any, mean: Tensor, unbiased_variance: Tensor) -> None:
-    bn.num_batches_tracked.add_(1)
-    momentum = 1 / bn.num_batches_tracked if bn.momentum is None else bn.momentum
-    for running, batch in ((bn.running_mean, mean), (bn.running_var, unbiased_variance)):
-        running.copy_(torch.lerp(running.float(), batch.float(), momentum))
+def track(bn: Any, conv_bias: Tensor | None, mean: Tensor, variance: Tensor, count: int) -> None:
+    """Updates the running statistics, if `bn` keeps them now."""
+    if not _tracks(bn):
+        return
+    with torch.no_grad():
+        bn.num_batches_tracked.add_(1)
+        momentum = 1 / bn.num_batches_tracked if bn.momentum is None else bn.momentum
+        batch = (mean if conv_bias is None else mean + conv_bias, variance * (count / (count - 1)))
+        for running, value in zip((bn.running_mean, bn.running_var), batch, strict=True):
+            running.copy_(torch.lerp(running.float(), value.float(), momentum))
 
 
-def _affine(bn: nn.BatchNorm2d, like: Tensor) -> tuple[Tensor, Tensor]:
+def affine(bn: nn.BatchNorm2d, cancelled_bias: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias. A convolution's bias that the batch's mean cancels gets a gradient of zero."""
     weight, bias = bn.weight, bn.bias
-    return (
-        torch.ones_like(like) if weight is None else weight.float(),
-        torch.zeros_like(like) if bias is None else bias.float(),
-    )
+    weight32 = like.new_ones(bn.num_features) if weight is None else weight.float()
+    bias32 = like.new_zeros(bn.num_features) if bias is None else bias.float()
+    return weight32, bias32 if cancelled_bias is None else bias32 + 0 * cancelled_bias
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -128,9 +131,7 @@ def new_map(like: Tensor, channels: int, pool: str = "none", dtype: torch.dtype 
     """An uninitialised channels-last map with `like`'s batch and its height and width after pooling."""
     batch, _, height, width = like.shape
     shape = (batch, channels, height, width) if pool == "none" else (batch, channels, height // 2, width // 2)
-    return torch.empty(
-        shape, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last
-    )
+    return host_memory.empty(like, shape, dtype or like.dtype, channels_last=True)
 
 
 def new_channel_pair(like: Tensor, channels: int) -> tuple[Tensor, Tensor]:

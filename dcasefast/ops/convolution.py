@@ -13,9 +13,9 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 
-def keeps_size(x: Tensor, conv: nn.Conv2d) -> bool:
-    """Whether conv(x) is a valid, dense 3x3 or 5x5 convolution with stride 1 and size-keeping zero padding."""
-    if not is_unhooked(conv, nn.Conv2d) or conv.kernel_size not in ((3, 3), (5, 5)) or x.dim() != 4:
+def is_size_keeping(conv: nn.Conv2d, in_channels: int, device: torch.device) -> bool:
+    """Whether `conv` is a dense 3x3 or 5x5 convolution of such an input, with stride 1 and zero padding."""
+    if not is_unhooked(conv, nn.Conv2d) or conv.kernel_size not in ((3, 3), (5, 5)):
         return False
     margin, weight = conv.kernel_size[0] // 2, conv.weight
     return (
@@ -23,8 +23,13 @@ def keeps_size(x: Tensor, conv: nn.Conv2d) -> bool:
         and conv.padding_mode == "zeros"
         and conv.stride == conv.dilation == (1, 1)
         and conv.groups == 1
-        and weight.shape[1] == x.shape[1]
-        and weight.device == x.device
-        and x.is_floating_point()
-        and (weight.dtype == x.dtype or convolution_dtype(weight) == convolution_dtype(x))
+        and weight.shape[1] == in_channels
+        and weight.device == device
     )
+
+
+def keeps_size(x: Tensor, conv: nn.Conv2d) -> bool:
+    """Whether conv(x) is valid and size-keeping."""
+    if x.dim() != 4 or not x.is_floating_point() or not is_size_keeping(conv, x.shape[1], x.device):
+        return False
+    return conv.weight.dtype == x.dtype or convolution_dtype(conv.weight) == convolution_dtype(x)

@@ -50,10 +50,15 @@ def first_layer(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str = "non
     return convolve(x, filters, moments, *norm, pool, dtype)
 
 
-def _new_statistics(x: Tensor, filters: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    channels, in_channels, height, width = filters.shape
+def new_moments(filters: Tensor) -> Tensor:
+    """Room for the patches' mean and covariance."""
+    _, in_channels, height, width = filters.shape
     taps = in_channels * height * width
-    return x.new_empty((1 + taps, taps), dtype=torch.float64), *new_channel_pair(x, channels)
+    return filters.new_empty((1 + taps, taps), dtype=torch.float64)
+
+
+def _new_statistics(x: Tensor, filters: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return new_moments(filters), *new_channel_pair(x, filters.shape[0])
 
 
 def _first_layer_statistics(

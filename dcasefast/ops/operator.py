@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
@@ -26,16 +25,26 @@ def operator(
     registered = getattr(torch.ops.dcasefast, name).default
     differentiable = kernel
     if save and backward:
-        definition.register_autograd(backward, setup_context=save)
+
+        def gradients(ctx: Any, *grad_outputs: Any) -> Any:
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    f"dcasefast::{name} has no second derivative: use stock layers for create_graph=True"
+                )
+            return backward(ctx, *grad_outputs)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             output = kernel(*inputs)
             save(ctx, inputs, output)
             return output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(once_differentiable(backward))}
+        definition.register_autograd(gradients, setup_context=save)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
         function: Any = type(name, (torch.autograd.Function,), methods)
-        differentiable = function.apply
+        # An autograd.Function does not look inside lists.
+        differentiable = (
+            registered if list[torch.Tensor] in kernel.__annotations__.values() else function.apply
+        )
 
     def call(*inputs: Any) -> Any:
         if (

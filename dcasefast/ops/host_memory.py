@@ -1,0 +1,81 @@
+"""Reuses large blocks of host memory: malloc gives them back, and faulting them in again is slow."""
+
+import dataclasses
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SMALLEST = 1 << 18  # bytes; malloc keeps smaller blocks itself
+SLACK = 1.25  # how much larger a block may be than its use, and the whole pool than its busiest moment
+ALIGNMENT = 64
+
+
+@dataclasses.dataclass(eq=False)
+class _Block:
+    memory: np.ndarray
+    user: Callable[[], Any]  # a weak reference to the array that a tensor's storage holds
+
+
+class Pool:
+    """Lends blocks as tensors. A block is free again once its tensor and all views of it are gone."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []  # the least recently lent first
+        self._busiest = 0
+        self._lock = threading.Lock()
+
+    def take(self, shape: Sequence[int], channels_last: bool = False) -> Tensor:
+        """An uninitialised float32 tensor."""
+        size = 4 * math.prod(shape)
+        with self._lock:
+            block = self._free_block(size)
+            array = block.memory[:size].view(np.float32)
+            if channels_last:
+                array = array.reshape(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
+            else:
+                array = array.reshape(shape)
+            block.user = weakref.ref(array)
+            self._blocks.append(block)
+        return torch.from_numpy(array)
+
+    def size(self) -> int:
+        """The bytes held, lent or not."""
+        return sum(block.memory.size for block in self._blocks)
+
+    def release(self) -> None:
+        """Returns the free blocks to the system."""
+        with self._lock:
+            self._blocks = [block for block in self._blocks if block.user() is not None]
+            self._busiest = 0
+
+    def _free_block(self, size: int) -> _Block:
+        free = [block for block in self._blocks if block.user() is None]
+        if fitting := [block for block in reversed(free) if size <= block.memory.size <= size * SLACK]:
+            block = min(fitting, key=lambda block: block.memory.size)
+            self._blocks.remove(block)
+            return block
+        held = self.size() + size
+        self._busiest = max(self._busiest, held - sum(block.memory.size for block in free))
+        while held > self._busiest * SLACK:
+            held -= free[0].memory.size
+            self._blocks.remove(free.pop(0))
+        memory = np.empty(size + ALIGNMENT, np.uint8)  # NumPy also asks Linux for huge pages
+        return _Block(memory[-memory.ctypes.data % ALIGNMENT :][:size], lambda: None)
+
+
+_pool = Pool()
+release = _pool.release
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
+    """An uninitialised tensor on `like`'s device, from the pool where that helps."""
+    if like.is_cpu and type(like) is Tensor and dtype == torch.float32 and 4 * math.prod(shape) >= SMALLEST:
+        return _pool.take(shape, channels_last)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
