@@ -47,6 +47,13 @@ def compare(request, benchmark):
 
 
 @pytest.fixture
+def record(request):
+    """Keeps one time, in seconds, of a job that is too long to repeat."""
+    kept = _comparisons[request.path.stem.removeprefix("test_")]
+    return lambda case, seconds, **columns: kept.append(Comparison(case, {OURS: seconds}, columns))
+
+
+@pytest.fixture
 def threads():
     """A function that sets the threads of our kernels, torch and BLAS until the test ends."""
     with contextlib.ExitStack() as restore:

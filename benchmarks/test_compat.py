@@ -1,4 +1,4 @@
-"""Each drop-in beside its own peer, auvux-dsp and audioFlux, on one core. plot_compat.py draws the results."""
+"""Each drop-in beside its peer, auvux-dsp and audioFlux, on one core. plot_compat.py draws the results."""
 
 import functools
 import math

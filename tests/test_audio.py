@@ -81,6 +81,16 @@ def test_a_length_that_wrapped_at_4_gib_is_unwrapped(tmp_path):
         np.testing.assert_array_equal(next(reader.source_blocks(2**31))[:, 0], noise(100))
 
 
+@pytest.mark.parametrize("size", [None, 0])
+def test_packed_24_bits_from_an_offset(tmp_path, size):
+    values = np.random.default_rng(0).integers(-(2**23), 2**23, 200_001).astype("<i4")
+    (tmp_path / "a.wav").write_bytes(
+        wav_bytes(values.view("u1").reshape(-1, 4)[:, :3].tobytes(), size, 24, 3)
+    )
+    with AudioReader(tmp_path / "a.wav") as reader:
+        np.testing.assert_array_equal(np.concatenate(list(reader.source_blocks(7)))[:, 0] * 2**23, values[7:])
+
+
 @pytest.mark.parametrize("shift", [0, 8])
 def test_24_bits_in_four_bytes(tmp_path, shift):
     values = np.r_[np.zeros(300_000, int), -96, 23052, 8388607, -8360672]

@@ -264,7 +264,8 @@ def test_other_refusals_and_warnings(recordings):
 
 def test_neither_torch_nor_a_peer_is_imported(recordings):
     script = (
-        "import sys; from dcasefast.compat import librosa; librosa.feature.mfcc(y=librosa.load(sys.argv[1])[0]);"
+        "import sys; from dcasefast.compat import librosa;"
+        "librosa.feature.mfcc(y=librosa.load(sys.argv[1])[0]);"
         "assert not {'torch', 'librosa', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, recordings[0]], check=True)

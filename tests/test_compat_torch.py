@@ -227,8 +227,12 @@ def test_learnt_filters_get_their_gradient():
         {"power": None},
         {"power": 0},
         {"normalized": "yes"},
-    ]
-    + [{"pad_mode": "edge"}, {"norm": "area"}, {"mel_scale": "bark"}, {"f_min": 9000}, {"n_mels": 0}],
+        {"pad_mode": "edge"},
+        {"norm": "area"},
+        {"mel_scale": "bark"},
+        {"f_min": 9000},
+        {"n_mels": 0},
+    ],
 )
 def test_a_bad_argument_is_named(options):
     with pytest.raises(InputError, match=next(iter(options))):

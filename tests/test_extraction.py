@@ -14,6 +14,7 @@ import soundfile
 
 import dcasefast
 from dcasefast import InputError, load_audio
+from dcasefast.cli import main
 from dcasefast.data import file_features, store, writers
 from dcasefast.data.catalog import Catalog
 from dcasefast.data.store import FeatureStore
@@ -151,6 +152,7 @@ def test_memory_does_not_grow_with_the_recording(tmp_path, layout):
 
 SLOW_RUN = """
 import json, sys, time
+from dcasefast.cli import main
 from dcasefast.data import extraction, writers
 writers._COMMIT_SECONDS = 0
 read = extraction.feature_blocks
@@ -221,3 +223,27 @@ def test_a_store_from_the_future_is_refused(audio, tmp_path):
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(InputError, match="format version 2"):
         FeatureStore(tmp_path / "out")
+
+
+def test_the_command_lists_failures_and_counts_add_up(audio, tmp_path, capsys):
+    (audio / "[bold]empty.wav").touch()
+    with pytest.raises(SystemExit) as stop:
+        main(
+            [
+                "extract",
+                str(audio),
+                "--out",
+                str(tmp_path / "out"),
+                "--npy",
+                "--preset",
+                "wang",
+                "--n-mels",
+                "32",
+            ]
+        )
+    printed = capsys.readouterr()
+    assert stop.value.code == 0 and "failed: [bold]empty.wav: is empty" in printed.err
+    assert "4 recordings: 3 extracted, 0 already done, 1 failed" in printed.out
+    assert np.load(tmp_path / "out/site 2/ä.ogg.npy").shape == (25, 3, 32)
+    with pytest.raises(SystemExit, match="none of the 1 recordings"):
+        main(["extract", str(audio / "[bold]empty.wav"), "--out", str(tmp_path / "other")])

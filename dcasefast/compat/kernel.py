@@ -52,7 +52,7 @@ def can_run(waveform: Tensor, options: Options, *tables: Tensor) -> bool:
 
 
 def run(waveform: Tensor, window: Tensor, filters: Tensor | None, options: Options) -> Tensor:
-    """(..., samples) to (..., frames, bins). `filters` is (bins, mels); `window` is its tensor's first row."""
+    """Gives (..., frames, bins). `filters` is (bins, mels); only `window`'s first row counts."""
     if not torch.compiler.is_compiling():
         return spectrogram(waveform, _plan(window, filters, options))
     values = _operator(waveform, window, filters, *options)

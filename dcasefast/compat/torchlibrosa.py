@@ -164,7 +164,9 @@ class LogmelFilterBank(nn.Module):
 
     def power_to_db(self, input: Tensor) -> Tensor:
         """The whole batch shares one peak for `top_db`, as in the original."""
-        decibels = input.clamp(min=self.amin).log_().mul_(10 / math.log(10))
+        decibels = input.clamp(min=self.amin).log10_().mul_(10)
         if self.ref != 1 or self.amin > 1:
             decibels -= 10 * math.log10(max(self.amin, self.ref))
-        return decibels if self.top_db is None else decibels.clamp(min=decibels.detach().amax() - self.top_db)
+        return (
+            decibels if self.top_db is None else decibels.clamp_min_(decibels.detach().amax() - self.top_db)
+        )

@@ -1,6 +1,7 @@
 """Reading recordings, whole or block by block."""
 
 import contextlib
+import functools
 import os
 import re
 import stat
@@ -81,6 +82,7 @@ class AudioReader:
         self.path, self.mono = path, mono
         self.remark: str | None = None
         self._shift = 0
+        self._packed: wav.BareSamples | None = None
         with contextlib.ExitStack() as resources, self._naming_the_cause():
             self._sound = self._open(resources)
             self._resources = resources.pop_all()
@@ -126,6 +128,8 @@ class AudioReader:
             self.remark = "cut short" if _CUT_SHORT.search(sound.extra_info) else None
             return sound
         self.remark = layout.remark
+        if sound.subtype == "PCM_24" and not (layout.padded_24_bit or layout.big_endian):
+            self._packed = wav.BareSamples(file, layout)
         if not layout.misleading or sound.subtype not in _PLAIN_SUBTYPES:
             return sound
         self._shift = 8 if layout.padded_24_bit and wav.holds_low_24_bits(file, layout) else 0
@@ -150,14 +154,19 @@ class AudioReader:
         left = max(0, sound.frames - start) if count is None else min(count, max(0, sound.frames - start))
         buffer = np.empty((min(max(size, 1), left), sound.channels), stored_type)
         with self._naming_the_cause():
-            if start and left:
+            if self._packed:
+                self._packed.seek(3 * sound.channels * start)
+            elif start and left:
                 sound.seek(start)
-            while left and len(block := sound.read(out=buffer[:left])):
+            while left and len(block := self._read(buffer[:left])):
                 left -= len(block)
                 yield self._to_floats(block, dtype)
                 self.source_samples_read += len(block)
         if left and sound.format == "FLAC" and sound.frames < _UNKNOWN_LENGTH:
             self.remark = f"cut short: {start + self.source_samples_read} of {sound.frames} samples remain"
+
+    def _read(self, out: np.ndarray) -> np.ndarray:
+        return wav.read_packed_24_bit(self._packed, out) if self._packed else self._sound.read(out=out)
 
     def _to_floats(self, block: np.ndarray, dtype: Any) -> np.ndarray:
         scale = 1.0
@@ -167,14 +176,11 @@ class AudioReader:
         elif not np.isfinite(block).all():
             first = self.source_samples_read + int(np.isfinite(block).all(axis=1).argmin())
             raise AudioError(self.path, f"has a NaN or infinite sample at {first / self.source_rate:.3f} s")
-        if self.mono:
+        samples = block.astype(dtype)
+        if self.mono and (channels := block.shape[1]) > 1:
             # Column by column: NumPy's mean over a short last axis is ten times slower.
-            samples = block[:, :1].astype(dtype)
-            for channel in range(1, block.shape[1]):
-                samples[:, 0] += block[:, channel]
-            scale /= block.shape[1]
-        else:
-            samples = block.astype(dtype)
+            samples = functools.reduce(np.add, samples.T)[:, None]
+            scale /= channels
         if scale != 1:
             samples *= scale
         return samples

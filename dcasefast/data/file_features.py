@@ -57,7 +57,7 @@ def _features(reader: AudioReader, settings: LogMelSettings) -> Iterator[np.ndar
 
 
 def _with_fixed_floors(reader: AudioReader, settings: LogMelSettings) -> list[LogMelSettings]:
-    """Reads the recording once more for each channel's peak, and turns top_db into the floor it amounts to."""
+    """Reads the recording once more for each channel's peak, and turns top_db into a floor below that."""
     decibels = dataclasses.replace(settings, top_db=None, gain=1.0, bias=0.0, deltas=False)
     with AudioReader(reader.path, settings.sample_rate, reader.mono) as first_pass:
         ranges = [(block.min((0, 2)), block.max((0, 2))) for block in feature_blocks(first_pass, decibels)]

@@ -43,7 +43,8 @@ def with_negative_frequencies(spectrum: Tensor, n_fft: int) -> Tensor:
 
 
 def limit_range(decibels: Tensor, top_db: float) -> Tensor:
-    """The last three axes share one peak, so a 3-D batch does too."""
-    if decibels.dim() < 4:
-        return torch.maximum(decibels, decibels.amax() - top_db)
-    return torch.maximum(decibels, decibels.amax([-3, -2, -1], keepdim=True) - top_db)
+    """The last three axes share one peak, so a 3-D batch does too. May write over `decibels`."""
+    peak = decibels.amax() if decibels.dim() < 4 else decibels.amax([-3, -2, -1], keepdim=True)
+    if decibels.requires_grad:
+        return torch.maximum(decibels, peak - top_db)
+    return decibels.clamp_min_(peak.sub_(top_db))

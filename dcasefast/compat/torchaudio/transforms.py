@@ -4,7 +4,6 @@ Each forward has a stock PyTorch form, which TorchScript and export see and whic
 does not.
 """
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -190,11 +189,13 @@ class MelSpectrogram(nn.Module):
 
     @torch.jit.unused
     def _fused(self, waveform: Tensor, log: str) -> Tensor | None:
-        spectrogram, mel_scale = self.spectrogram, self.mel_scale
+        # Looking a submodule up as an attribute takes a microsecond, which shows on short clips.
+        spectrogram: Any = self._modules["spectrogram"]
+        mel_scale: Any = self._modules["mel_scale"]
         if not (_is_untouched(spectrogram, Spectrogram) and _is_untouched(mel_scale, MelScale)):
             return None
         filters = mel_scale.fb
-        fits = spectrogram.power and spectrogram.onesided and len(filters) == spectrogram.n_fft // 2 + 1
+        fits = spectrogram.power and spectrogram.onesided and filters.shape[0] == spectrogram.n_fft // 2 + 1
         return spectrogram._fused(waveform, filters, log) if fits else None
 
 
@@ -218,8 +219,7 @@ class AmplitudeToDB(nn.Module):
         self.amin, self.ref_value, self.db_multiplier = 1e-10, 1.0, 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        # torch's log is several times faster than its log10 on a CPU.
-        decibels = x.clamp(min=self.amin).log_().mul(self.multiplier / math.log(10.0))
+        decibels = x.clamp(min=self.amin).log10().mul_(self.multiplier)
         if self.db_multiplier != 0:
             decibels = decibels - self.multiplier * self.db_multiplier
         top_db = self.top_db
@@ -266,7 +266,8 @@ class MFCC(nn.Module):
 
     @torch.jit.unused
     def _fused(self, waveform: Tensor) -> Tensor | None:
-        mel, to_db = self.MelSpectrogram, self.amplitude_to_DB
+        mel: Any = self._modules["MelSpectrogram"]
+        to_db: Any = self._modules["amplitude_to_DB"]
         if not (_is_untouched(mel, MelSpectrogram) and _is_untouched(to_db, AmplitudeToDB)):
             return None
         if self.log_mels:
