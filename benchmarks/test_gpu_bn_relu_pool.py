@@ -28,7 +28,9 @@ def test_forward_and_backward(compare, block, pool):
             torch.autograd.grad(function(maps[0], bn, pool), [maps[0], *bn.parameters()], maps[1])
 
         bn = copy.deepcopy(layer)
-        return Graphed(run, rotation(lambda: (random_map(shape, dtype).requires_grad_(), random_map(out_shape, dtype))))
+        return Graphed(
+            run, rotation(lambda: (random_map(shape, dtype).requires_grad_(), random_map(out_shape, dtype)))
+        )
 
     torch.compiler.reset()
     peers = {

@@ -55,13 +55,18 @@ def peak_megabytes(step, batch):
 
 
 def random_batches():
-    return [(torch.randn(32, 1, 640, 64, device="cuda"), torch.randint(10, (32,), device="cuda")) for _ in range(4)]
+    return [
+        (torch.randn(32, 1, 640, 64, device="cuda"), torch.randint(10, (32,), device="cuda"))
+        for _ in range(4)
+    ]
 
 
 @pytest.mark.parametrize("name", ["cnn9-avg", "cnn5-avg", "cnn13-avg"])
 def test_training_step(compare, name):
     batches = random_batches()
-    peers = {f"stock {label}": Eager(training_step(name, False, dtype), batches) for label, dtype in DTYPES.items()}
+    peers = {
+        f"stock {label}": Eager(training_step(name, False, dtype), batches) for label, dtype in DTYPES.items()
+    }
     peers["stock bf16, graphed"] = Graphed(training_step(name, False), batches)
     for label, dtype in DTYPES.items() if name == "cnn9-avg" else ():
         peers[f"torch.compile {label}, graphed"] = Graphed(training_step(name, False, dtype, True), batches)
@@ -80,7 +85,9 @@ def test_training_step(compare, name):
 @pytest.mark.parametrize("batch", [64, 1])
 def test_waveform_to_scores(compare, batch):
     transforms = pytest.importorskip("torchaudio").transforms
-    mel = transforms.MelSpectrogram(32000, 1024, None, 500, 50, 14000, 0, 64, norm="slaney", mel_scale="slaney")
+    mel = transforms.MelSpectrogram(
+        32000, 1024, None, 500, 50, 14000, 0, 64, norm="slaney", mel_scale="slaney"
+    )
     stock_features = torch.nn.Sequential(mel, transforms.AmplitudeToDB()).cuda()
 
     def scorer(fused, features, dtype):
@@ -95,6 +102,9 @@ def test_waveform_to_scores(compare, batch):
         return Eager(score, clips)
 
     clips = rotation(lambda: torch.randn(batch, 320000, device="cuda"))[:8]
-    peers = {f"stock {label}": scorer(False, lambda x: stock_features(x).mT, dtype) for label, dtype in DTYPES.items()}
+    peers = {
+        f"stock {label}": scorer(False, lambda x: stock_features(x).mT, dtype)
+        for label, dtype in DTYPES.items()
+    }
     ours = scorer(True, dcasefast.nn.LogMel(sample_rate=32000), torch.bfloat16)
     compare(f"cnn9-avg waveform to scores, batch {batch}", ours, peers, clock=device_clock)

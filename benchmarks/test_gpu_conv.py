@@ -25,7 +25,9 @@ def test_passes(compare, monkeypatch, block, in_channels):
     norm = (*torch.rand(4, channels, device="cuda").add(0.5), 1e-5)
     pool = "avg" if channels == in_channels and block < 3 else "none"
     passes = {
-        "forward with statistics": lambda m: ops.convolve_with_statistics(m[0], filters, None, None, None, 0.0),
+        "forward with statistics": lambda m: ops.convolve_with_statistics(
+            m[0], filters, None, None, None, 0.0
+        ),
         "input gradient": lambda m: ops.convolve(m[1], filters, True),
         "filter gradient": lambda m: ops.filter_gradient(*m),
         "inference": lambda m: ops.infer(m[0], filters, *norm, True, pool),

@@ -40,7 +40,12 @@ def peers(rate, n_fft, hop, mels, fmax):
 
 @pytest.mark.parametrize(
     ("settings", "batch", "mode"),
-    [(PAPER, 32, Graphed), (PAPER, 32, Eager), (PAPER, 1, Eager), *((s, 512, Graphed) for s in [PAPER, *OTHERS])],
+    [
+        (PAPER, 32, Graphed),
+        (PAPER, 32, Eager),
+        (PAPER, 1, Eager),
+        *((s, 512, Graphed) for s in [PAPER, *OTHERS]),
+    ],
 )
 def test_logmel(compare, settings, batch, mode):
     rate, n_fft, hop, mels = settings
@@ -67,4 +72,6 @@ def test_forward_and_backward(compare):
     clips = rotation(lambda: torch.randn(32, 320000, device="cuda", requires_grad=True))
     others = {name: with_gradient(peer) for name, peer in peers(*PAPER, 14000).items() if name != "flashmel"}
     ours = with_gradient(dcasefast.nn.LogMel(sample_rate=32000))
-    compare("batch 32, FFT 1024, forward and backward, graphed", ours, others, seconds=0.05, clock=device_clock)
+    compare(
+        "batch 32, FFT 1024, forward and backward, graphed", ours, others, seconds=0.05, clock=device_clock
+    )

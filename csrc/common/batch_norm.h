@@ -60,6 +60,15 @@ DCF_INLINE V larger(V a, V b) {
   return b != b ? b : most;
 }
 
+#ifdef __CUDA_ARCH__
+DCF_INLINE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DCF_INLINE float relu(float value) { return larger(value, 0.0f); }
+#endif
+
 template <class V>
 DCF_INLINE V relu_gradient(V activation, V gradient) {
   return activation <= V{} ? V{} : gradient;
