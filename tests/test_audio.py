@@ -98,7 +98,7 @@ def test_24_bits_in_four_bytes(tmp_path, shift):
     np.testing.assert_array_equal(load_audio(tmp_path / "a.wav", RATE) * 2**23, values)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "ogg", "flac"])
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "ogg", "mp3", "flac"])
 def test_a_cut_file_is_never_shortened_silently(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     soundfile.write(path, noise(80_000), RATE)
@@ -107,6 +107,37 @@ def test_a_cut_file_is_never_shortened_silently(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(InputError, match="decoded") if suffix == "flac" else pytest.warns(match="cut short"):
         assert 0 < len(load_audio(path, RATE)) < 80_000
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\0" + bytes(128)])
+@pytest.mark.filterwarnings("error")
+def test_an_mp3_without_a_summary_is_read_past_its_estimated_length(tmp_path, tag):
+    path = tmp_path / "a.mp3"
+    samples = np.r_[noise(9000), np.zeros(200_000), noise(9000)]
+    soundfile.write(path, samples, 44100, bitrate_mode="VARIABLE", compression_level=0.1)
+    expected, content = load_audio(path, 44100), path.read_bytes()
+    path.write_bytes(tag + content[content.index(b"\xff\xfb", 200) :])
+    assert soundfile.info(path).frames < 100_000
+    delay = 1105  # of the encoder and decoder, which only the summary states
+    np.testing.assert_allclose(load_audio(path, 44100)[delay : delay + len(samples)], expected, atol=1e-6)
+    path.write_bytes(path.read_bytes()[:-77])  # as a captured broadcast ends
+    assert len(load_audio(path, 44100)) > len(samples) - 1152
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "ogg"])
+def test_joined_files_are_reported(tmp_path, suffix):
+    parts = [tmp_path / f"{name}.{suffix}" for name in "ab"]
+    for part in parts:
+        soundfile.write(part, noise(9000), RATE)
+    parts[0].write_bytes(b"".join(part.read_bytes() for part in parts))
+    with pytest.warns(match="only the first was read"):
+        load_audio(parts[0], RATE)
+
+
+def test_an_absurd_rate_is_refused(tmp_path):
+    soundfile.write(tmp_path / "a.wav", noise(9000), 1)
+    with pytest.raises(InputError, match="sample rate of 1 Hz"):
+        load_audio(tmp_path / "a.wav", RATE)
 
 
 def test_sound_past_a_stale_length_is_reported(tmp_path):

@@ -14,7 +14,7 @@ import soundfile
 import soxr
 
 from ..errors import InputError
-from . import wav
+from . import compressed, wav
 from .files import PathLike
 from .recordings import find_recordings
 
@@ -34,8 +34,10 @@ _INTEGER_TYPES = {
 }
 _PLAIN_SUBTYPES = {*_INTEGER_TYPES, "FLOAT", "DOUBLE", "ULAW", "ALAW"}
 _UNKNOWN_LENGTH = 1 << 62
-# How libsndfile's log shows an AIFF, AU, W64 or Ogg file that ends early.
-_CUT_SHORT = re.compile(r"(SSND|Data Size|riff) +: [1-9]\d* \(should be|lacks an end-of-stream")
+_MAX_UPSAMPLING = 1000
+# How libsndfile's log shows the declared and the true size of an AIFF, AU or W64 file.
+_WRONG_SIZE = re.compile(r"(?:SSND|Data Size|riff) +: (\d+) \(should be (\d+)")
+_SMALLEST_PLACEHOLDER = 0x7F000000
 
 
 class AudioError(InputError):
@@ -70,6 +72,15 @@ def _check_path(path: PathLike) -> None:
         raise AudioError(path, "has no header to give its sample rate and format")
 
 
+def _remark_on(file: BinaryIO, sound: soundfile.SoundFile) -> str | None:
+    if sound.format == "OGG":
+        if compressed.is_chained_ogg(file):
+            return compressed.JOINED
+        return "cut short" if "lacks an end-of-stream" in sound.extra_info else None
+    sizes = _WRONG_SIZE.search(sound.extra_info)
+    return "cut short" if sizes and int(sizes[2]) < int(sizes[1]) < _SMALLEST_PLACEHOLDER else None
+
+
 class AudioReader:
     """A recording, opened by name or from a binary file. `sample_rate=None` keeps the file's own rate.
 
@@ -81,6 +92,8 @@ class AudioReader:
             check_sample_rate(sample_rate)
         self.path, self.mono = path, mono
         self.remark: str | None = None
+        self._wanted_rate = sample_rate or 0
+        self._length_is_stated = True
         self._shift = 0
         self._packed: wav.BareSamples | None = None
         with contextlib.ExitStack() as resources, self._naming_the_cause():
@@ -120,20 +133,41 @@ class AudioReader:
             source = os.fspath(source) if os.name == "nt" else os.fsencode(source)
         else:
             file = source
-        position = file.tell()
-        layout = wav.find_layout(file)
-        file.seek(position)
         sound = resources.enter_context(_SequentialFile(source))
-        if layout is None:
-            self.remark = "cut short" if _CUT_SHORT.search(sound.extra_info) else None
-            return sound
+        if not self._wanted_rate / _MAX_UPSAMPLING <= sound.samplerate <= MAX_SAMPLE_RATE:
+            raise AudioError(
+                self.path, f"claims a sample rate of {sound.samplerate} Hz, which is out of range"
+            )
+        position = file.tell()
+        if sound.format == "MP3":
+            replacement = self._check_mp3(file)
+        elif layout := wav.find_layout(file):
+            replacement = self._check_wav(file, layout, sound)
+        else:
+            replacement, self.remark = None, _remark_on(file, sound)
+        if replacement is not None:
+            return resources.enter_context(replacement)
+        file.seek(position)
+        return sound
+
+    def _check_mp3(self, file: BinaryIO) -> soundfile.SoundFile | None:
+        layout = compressed.find_mp3_layout(file)
+        self.remark = compressed.JOINED if layout.is_joined else None
+        self._length_is_stated = layout.states_length
+        if layout.states_length:
+            return None
+        return _SequentialFile(compressed.OverstatedFile(file, layout.start))
+
+    def _check_wav(
+        self, file: BinaryIO, layout: wav.WavLayout, sound: soundfile.SoundFile
+    ) -> soundfile.SoundFile | None:
         self.remark = layout.remark
         if sound.subtype == "PCM_24" and not (layout.padded_24_bit or layout.big_endian):
             self._packed = wav.BareSamples(file, layout)
         if not layout.misleading or sound.subtype not in _PLAIN_SUBTYPES:
-            return sound
+            return None
         self._shift = 8 if layout.padded_24_bit and wav.holds_low_24_bits(file, layout) else 0
-        bare = _SequentialFile(
+        return _SequentialFile(
             wav.BareSamples(file, layout),
             format="RAW",
             subtype="PCM_32" if layout.padded_24_bit else sound.subtype,
@@ -141,7 +175,6 @@ class AudioReader:
             samplerate=sound.samplerate,
             channels=sound.channels,
         )
-        return resources.enter_context(bare)
 
     def source_blocks(
         self, start: int = 0, count: int | None = None, dtype: Any = np.float32
@@ -149,7 +182,7 @@ class AudioReader:
         """`count` samples from `start` (all by default) at the file's rate, as (samples, channels) blocks."""
         sound = self._sound
         stored_type = _INTEGER_TYPES.get(sound.subtype, dtype)
-        # A header that claims a very low rate must not make the resampled block huge.
+        # From a low rate, the resampled block is the larger one.
         size = int(_BLOCK_SAMPLES * min(1, 4 * self.source_rate / self.sample_rate)) // sound.channels
         left = max(0, sound.frames - start) if count is None else min(count, max(0, sound.frames - start))
         buffer = np.empty((min(max(size, 1), left), sound.channels), stored_type)
@@ -162,8 +195,8 @@ class AudioReader:
                 left -= len(block)
                 yield self._to_floats(block, dtype)
                 self.source_samples_read += len(block)
-        if left and sound.format == "FLAC" and sound.frames < _UNKNOWN_LENGTH:
-            self.remark = f"cut short: {start + self.source_samples_read} of {sound.frames} samples remain"
+        if left and self._length_is_stated and sound.frames < _UNKNOWN_LENGTH:
+            self.remark = f"cut short or damaged: {left} of {sound.frames} samples are missing"
 
     def _read(self, out: np.ndarray) -> np.ndarray:
         return wav.read_packed_24_bit(self._packed, out) if self._packed else self._sound.read(out=out)

@@ -29,6 +29,7 @@ class WavLayout:
 
 def find_layout(file: BinaryIO) -> WavLayout | None:
     """Where the samples really lie. None for other formats, and for headers too broken to say."""
+    file.seek(0)
     head = file.read(12)
     if head[:4] not in (b"RIFF", b"RIFX", b"RF64") or head[8:] != b"WAVE":
         return None
