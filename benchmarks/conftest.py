@@ -37,7 +37,7 @@ def compare(request, benchmark):
     def run(case, ours, peers=None, seconds=0.3, clock=None, **columns):
         times = time_in_turns({OURS: ours, **(peers or {})}, seconds, clock or wall_clock)
         kept.append(Comparison.from_times(case, times, columns))
-        if benchmark.stats is None:
+        if len(kept) == first + 1 and benchmark.enabled:
             # pytest-benchmark takes one function per test; its --benchmark-compare tracks that one over time.
             benchmark.pedantic(clock or wall_clock, (ours,), rounds=max(1, len(times[OURS]) // 4))
         return kept[-1]
