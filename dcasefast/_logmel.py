@@ -39,6 +39,6 @@ class LogMelStream(features.LogMelStream):
     def _operations_for(self, chunk: Any) -> Any:
         if not _is_tensor(chunk):
             return super()._operations_for(chunk)
-        from .ops.logmel import TensorOperations
+        from .ops.logmel_stream import operations_for
 
-        return TensorOperations
+        return operations_for(chunk.device)

@@ -80,6 +80,27 @@ def test_largest_awkward_sizes(backend, n_fft):
     check_against_float64(backend, Plan(make_window("hann", n_fft), 100, power=None), noise(n_fft))
 
 
+@pytest.mark.parametrize("n_fft", [4096, 4608, 5632, 8192, 16384])
+@pytest.mark.parametrize(
+    ("mels", "power", "bins_first"), [(37, 2, False), (80, 1, True), (0, 2, False), (0, 1.5, True)]
+)
+def test_long_frames(backend, n_fft, mels, power, bins_first):
+    """On the CPU these sizes spread one frame over the lanes."""
+    filters = mel_filters(32000, n_fft, mels, 0, 16000) if mels else None
+    plan = Plan(
+        make_window("hann", n_fft),
+        1001,
+        (n_fft // 2, n_fft // 2),
+        "reflect",
+        filters,
+        power,
+        Log(floor=1) if mels else None,
+    )
+    check_against_float64(
+        backend, plan, noise(1, 10) if backend.name == "cuda_host" else noise(2, 18000), bins_first
+    )
+
+
 @st.composite
 def plans(draw):
     n_fft = draw(st.integers(2, 96))

@@ -160,8 +160,8 @@ DCF_INLINE void fft(Complex<V> (&x)[N]) {
 
 // A real transform of length 2 M comes from the complex one, Z, of z[m] = x[2 m] + i x[2 m + 1].
 // Given low = Z[k], high = Z[(M - k) % M] and root = exp(-pi i k / M), leaves twice X[k] and twice X[M - k].
-template <class V>
-DCF_INLINE void split_real(Complex<V>& low, Complex<V>& high, Complex<float> root) {
+template <class V, class W>
+DCF_INLINE void split_real(Complex<V>& low, Complex<V>& high, const Complex<W>& root) {
   const Complex<V> even{low.re + high.re, low.im - high.im};
   const Complex<V> odd = Complex<V>{low.im + high.im, high.re - low.re} * root;
   low = even + odd;

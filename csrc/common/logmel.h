@@ -18,7 +18,7 @@ struct alignas(16) Band {
 };
 
 // For the CUDA kernels every field of a band is a multiple of 4, so zero weights may reach up to 3 places
-// past the last input. For the CPU kernels bands are tight.
+// past the last input. For the CPU kernels bands are tight, and a whole vector can be read at any weight.
 struct FilterBank {
   const Band* bands;  // null without a filter bank
   const float* weights;

@@ -1,7 +1,5 @@
 #include "cpu/frame_fft.h"
 
-#include <list>
-
 namespace dcf {
 namespace {
 
@@ -41,16 +39,6 @@ FrameFft::FrameFft(int size) : size_(size), complex_(is_even() ? size / 2 : size
   }
 }
 
-const FrameFft& FrameFft::cached(int size) {
-  constexpr size_t kCapacity = 16;
-  thread_local std::list<FrameFft> plans;
-  for (const FrameFft& plan : plans) {
-    if (plan.size_ == size) return plan;
-  }
-  if (plans.size() == kCapacity) plans.pop_back();
-  return plans.emplace_front(size);
-}
-
 template <bool Squared>
 void FrameFft::split(Vec* work, int row) const {
   if (row == 0) at(work, bin_slots_.back()) = at(work, bin_slots_[0]);
@@ -64,18 +52,25 @@ void FrameFft::split(Vec* work, int row) const {
 }
 
 template <bool Squared>
-void FrameFft::forward(const float* const (&frames)[kLanes], const float* window, Vec* work) const {
+void FrameFft::forward(const float* const (&frames)[kLanes], const float* window, Vec* work,
+                       Upcoming upcoming) const {
   if (is_even() && complex_.is_matrix()) {
     const int rows = complex_.rows(), columns = complex_.columns(), pitch = complex_.pitch();
+    upcoming.divide(ceil_div(columns, kLanes / 2) + rows);
     for (int column = 0; column < columns; column += kLanes / 2) {
       for (int row = 0; row < rows; ++row) {
         load_block(frames, window, 2 * (row * columns + column), work + row * pitch + 2 * column);
       }
+      upcoming.fetch_part();
       complex_.transform_columns(work, column, std::min(column + kLanes / 2, columns));
     }
-    for (int row = 0; row <= rows / 2; ++row) {
+    const auto transform_row = [&](int row) {
+      upcoming.fetch_part();
       complex_.transform_row(work, row);
-      if (row != 0 && 2 * row != rows) complex_.transform_row(work, rows - row);
+    };
+    for (int row = 0; row <= rows / 2; ++row) {
+      transform_row(row);
+      if (row != 0 && 2 * row != rows) transform_row(rows - row);
       split<Squared>(work, row);
     }
     return;
@@ -93,8 +88,8 @@ void FrameFft::forward(const float* const (&frames)[kLanes], const float* window
   for (const Slot slot : bin_slots_) put<Squared>(at(work, slot), at(work, slot));
 }
 
-template void FrameFft::forward<false>(const float* const (&)[kLanes], const float*, Vec*) const;
-template void FrameFft::forward<true>(const float* const (&)[kLanes], const float*, Vec*) const;
+template void FrameFft::forward<false>(const float* const (&)[kLanes], const float*, Vec*, Upcoming) const;
+template void FrameFft::forward<true>(const float* const (&)[kLanes], const float*, Vec*, Upcoming) const;
 
 void FrameFft::adjoint(Vec* spectrum, Vec* work) const {
   const int half = size_ / 2;

@@ -8,14 +8,26 @@
 
 namespace dcf {
 
+// Memory that the next frames will be read from, in an order that the hardware cannot predict. Fetching it a
+// little at a time, between pieces of arithmetic, hides the wait.
+struct Upcoming {
+  uintptr_t address = 0;
+  int64_t lines = 0;
+  static constexpr int kLineBytes = 64;
+
+  void divide(int parts) { lines = ceil_div(lines, parts); }
+  void fetch_part() {
+    for (int i = 0; i < lines; ++i, address += kLineBytes)
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+};
+
 // An even size is a complex transform of half the length, with samples 2 m and 2 m + 1 as one value.
 class FrameFft {
  public:
   explicit FrameFft(int size);
 
-  // The plan for `size`, from a small cache of the calling thread. Valid until that thread's next call.
-  static const FrameFft& cached(int size);
-
+  int size() const { return size_; }
   int workspace() const { return complex_.workspace() + 2; }  // in vectors
   const Slot* bin_slots() const { return bin_slots_.data(); }
   // What the window must be multiplied by, for both directions.
@@ -24,7 +36,7 @@ class FrameFft {
   // Leaves bin k at bin_slots()[k], or with `Squared` its squared magnitude in the real part's place.
   // Up to kLanes - 1 floats past the end of each frame and of the window are read, and ignored.
   template <bool Squared>
-  void forward(const float* const (&frames)[kLanes], const float* window, Vec* work) const;
+  void forward(const float* const (&frames)[kLanes], const float* window, Vec* work, Upcoming upcoming) const;
 
   // Takes the conjugate of each bin's gradient at bin_slots() of `spectrum`. `sample` then reads the result.
   void adjoint(Vec* spectrum, Vec* work) const;

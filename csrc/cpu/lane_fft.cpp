@@ -2,34 +2,30 @@
 
 #include <cmath>
 #include <numbers>
-#ifdef TUNE
-#include <cstdio>
-#include <cstdlib>
-#endif
 
 namespace dcf {
 namespace {
 
 // Decimation in frequency: `count` adjacent butterflies whose legs are `stride` vectors apart.
 template <int Radix>
-void twiddled_pass(Vec* data, int count, int stride, const Complex<float>* twiddles) {
+void twiddled_pass(Vec* data, int count, int64_t stride, const Complex<float>* twiddles) {
   for (int i = 0; i < count; ++i, data += 2, twiddles += Radix - 1) {
     Complex<Vec> x[Radix];
     DCF_UNROLL
-    for (int r = 0; r < Radix; ++r) x[r] = {data[r * stride], data[r * stride + 1]};
+    for (int r = 0; r < Radix; ++r) x[r] = {(data + r * stride)[0], (data + r * stride)[1]};
     fft(x);
     DCF_UNROLL
     for (int r = 0; r < Radix; ++r) {
       const Complex<Vec> value = r == 0 ? x[0] : x[r] * twiddles[r - 1];
-      data[r * stride] = value.re;
-      data[r * stride + 1] = value.im;
+      (data + r * stride)[0] = value.re;
+      (data + r * stride)[1] = value.im;
     }
   }
 }
 
 // `count` whole transforms, one after another.
 template <int Radix>
-void last_pass(Vec* data, int count, int, const Complex<float>*) {
+void last_pass(Vec* data, int count, int64_t, const Complex<float>*) {
   for (int i = 0; i < count; ++i, data += 2 * Radix) {
     Complex<Vec> x[Radix];
     DCF_UNROLL
@@ -87,20 +83,7 @@ LaneFft::LaneFft(int size) : size_(size), input_slots_(size), output_slots_(size
 
 void LaneFft::plan_matrix() {
   int remaining = size_;
-  auto chosen = factorise(size_, size_);
-#ifdef TUNE
-  if (const char* e = getenv("R")) {
-    chosen.clear();
-    char* p = (char*)e;
-    while (*p) {
-      int r = strtol(p, &p, 10);
-      for (auto& b : kButterflies)
-        if (b.radix == r) chosen.push_back(&b);
-    }
-  }
-  for (auto* b : chosen) printf("%d ", b->radix);
-#endif
-  for (const Butterfly* butterfly : chosen) {
+  for (const Butterfly* butterfly : factorise(size_, size_)) {
     const int span = remaining;
     remaining /= butterfly->radix;
     const bool is_last = remaining == 1 && !passes_.empty();

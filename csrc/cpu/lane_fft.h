@@ -45,7 +45,7 @@ class LaneFft {
   struct Pass {
     int radix;
     int butterflies;  // in each of its independent blocks
-    void (*run)(Vec* data, int count, int stride, const Complex<float>* twiddles);
+    void (*run)(Vec* data, int count, int64_t stride, const Complex<float>* twiddles);
     std::vector<Complex<float>> twiddles;
   };
 

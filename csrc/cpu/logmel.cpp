@@ -2,53 +2,142 @@
 
 #include "cpu/logmel_frames.h"
 #include "cpu/parallel.h"
+#include "cpu/wide_fft.h"
 
 namespace dcf {
 namespace {
 
-// Writes value(i), a vector over the group's frames, for each i below `width`.
-template <class Value>
-DCF_INLINE void write_frames(const FrameGroup& group, const FeatureView& out, int width, const Value& value) {
+// Writes `width` vectors over the group's frames. `values` has room for whole blocks.
+void write_frames(const FrameGroup& group, const Vec* values, int width, const FeatureView& out) {
   float* frames[kLanes];
   const int count = group.count;
   for (int lane = 0; lane < count; ++lane) frames[lane] = out.frame(group.clip[lane], group.frame[lane]);
   const int64_t stride = out.value_stride;
-  const bool lanes_adjacent = out.frame_stride == 1 && group.is_run();
-  for (int first = 0; first < width; first += kLanes) {
-    const int values = std::min(kLanes, width - first);
-    Vec block[kLanes];
-    for (int i = 0; i < kLanes; ++i) block[i] = i < values ? value(first + i) : Vec{};
-    if (stride == 1) {
+  if (stride == 1) {
+    for (int first = 0; first < width; first += kLanes) {
+      Vec block[kLanes];
+      DCF_UNROLL
+      for (int i = 0; i < kLanes; ++i) block[i] = values[first + i];
       transpose(block);
-      for (int lane = 0; lane < count; ++lane) store_first(frames[lane] + first, block[lane], values);
-    } else if (lanes_adjacent) {
-      for (int i = 0; i < values; ++i) {
-        // There are more rows than the hardware's prefetcher follows.
-        __builtin_prefetch(frames[0] + (first + i) * stride + 2 * kLanes, 1, 2);
-        store_first(frames[0] + (first + i) * stride, block[i], count);
+      DCF_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (lane < count) store_first(frames[lane] + first, block[lane], std::min(kLanes, width - first));
       }
-    } else {
-      for (int i = 0; i < values; ++i) {
-        for (int lane = 0; lane < count; ++lane) frames[lane][(first + i) * stride] = block[i][lane];
-      }
+    }
+  } else if (out.frame_stride == 1 && group.is_run()) {
+    float* row = frames[0];
+    for (int i = 0; i < width; ++i, row += stride) {
+      // There are more rows than the hardware's prefetcher follows.
+      __builtin_prefetch(row + 32, 1, 2);
+      store_first(row, values[i], count);
+    }
+  } else {
+    for (int i = 0; i < width; ++i) {
+      for (int lane = 0; lane < count; ++lane) frames[lane][i * stride] = values[i][lane];
     }
   }
 }
 
-void write_features(const LogMel& op, const FrameGroup& group, const Slot* slots, Vec* spectrum,
-                    const FeatureView& out) {
+// Each step is a short loop of its own, so that the processor overlaps many turns of it.
+void compute_features(const LogMel& op, const Slot* slots, Vec* spectrum, Vec* values) {
   const auto bin = [=](int k) { return at(spectrum, slots[k]).re; };
+  const int bins = op.bins(), width = op.width();
   if (op.is_complex()) {
-    return write_frames(group, out, op.width(),
-                        [&](int i) { return i % 2 ? at(spectrum, slots[i / 2]).im : bin(i / 2); });
+    for (int k = 0; k < bins; ++k) at(values + 2 * k, 0) = at(spectrum, slots[k]);
+    return;
   }
-  if (op.power != 2) {
-    for (int k = 0; k < op.bins(); ++k) at(spectrum, slots[k]).re = raised(bin(k), op.power);
+  if (const float power = op.power; power != 2) {
+    for (int k = 0; k < bins; ++k) at(spectrum, slots[k]).re = raised(bin(k), power);
   }
+  if (const FilterBank filters = op.filters; filters.bands) {
+    for (int i = 0; i < width; ++i) values[i] = filtered(filters, i, bin);
+  } else {
+    for (int k = 0; k < bins; ++k) values[k] = bin(k);
+  }
+  if (const Logarithm log = op.log; log.enabled) {
+    for (int i = 0; i < width; ++i) values[i] = compressed(values[i], log);
+  }
+}
+
+// Each of these returns zeros, or NaN if a frame is not finite: every sample reaches bin 0.
+Vec run_group(const LogMel& op, const FrameFft& fft, const FrameGroup& group, const FrameWorkspace& work,
+              const FeatureView& out) {
+  if (op.is_complex()) {
+    fft.forward<false>(group.samples, work.window, work.spectrum, group.upcoming);
+  } else {
+    fft.forward<true>(group.samples, work.window, work.spectrum, group.upcoming);
+  }
+  compute_features(op, fft.bin_slots(), work.spectrum, work.extra);
+  write_frames(group, work.extra, op.width(), out);
+  return at(work.spectrum, fft.bin_slots()[0]).re * 0;
+}
+
+// Filters [first, first + kLanes) over one frame's bins.
+DCF_INLINE Vec filtered_block(const FilterBank& bank, int first, const float* bins) {
+  IntVec lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  Vec sums[kLanes];
+  DCF_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    const Band& band = bank.bands[std::min(first + i, bank.size - 1)];
+    const float *weights = bank.weights + band.offset, *inputs = bins + band.first;
+    int left = band.count;
+    Vec sum{};
+    for (; left > kLanes; left -= kLanes, weights += kLanes, inputs += kLanes)
+      sum += load(weights) * load(inputs);
+    sums[i] = lanes < left ? sum + load(weights) * load(inputs) : sum;
+  }
+  return row_sums(sums);
+}
+
+Vec run_group(const LogMel& op, const WideFft& fft, const FrameGroup& group, const FrameWorkspace& work,
+              const FeatureView& out) {
   const FilterBank filters = op.filters;
   const Logarithm log = op.log;
-  write_frames(group, out, op.width(),
-               [&](int i) { return compressed(filters.bands ? filtered(filters, i, bin) : bin(i), log); });
+  const int width = op.width();
+  Upcoming upcoming = group.upcoming;
+  upcoming.divide(kLanes);
+  float poison = 0;
+  for (int lane = 0; lane < group.count; ++lane) {
+    upcoming.fetch_part();
+    float* bins = fft.squared_bins(group.samples[lane], work.window, work.spectrum);
+    poison += bins[0] * 0;
+    if (const float power = op.power; power != 2) {
+      for (int k = 0; k < op.bins(); k += kLanes) store(bins + k, raised(load(bins + k), power));
+    }
+    Vec* values = work.extra + lane;
+    for (int i = 0; i < width; i += kLanes)
+      values[i] = filters.bands ? filtered_block(filters, i, bins) : load(bins + i);
+    float* frame = out.frame(group.clip[lane], group.frame[lane]);
+    for (int i = 0; i < width; i += kLanes) {
+      values[i] = compressed(values[i], log);
+      if (out.value_stride == 1) store_first(frame + i, values[i], std::min(kLanes, width - i));
+    }
+  }
+  if (out.value_stride != 1) {
+    for (int i = 0; i < width; i += kLanes) transpose(*reinterpret_cast<Vec(*)[kLanes]>(work.extra + i));
+    write_frames(group, work.extra, width, out);
+  }
+  return broadcast(poison);
+}
+
+template <class Fft>
+bool run_frames(const LogMel& op, const FeatureView& out) {
+  const Fft& fft = cached_fft<Fft>(op.n_fft);
+  const int parts = frame_parts(op);
+  const FrameWorkspaces workspaces(op, parts, fft.workspace(), round_up(op.width(), kLanes));
+  const int64_t frames = op.clips * op.frames;
+  std::atomic<bool> finite = true;
+  parallel_for(ceil_div(frames, kLanes), parts, [&](int part, int64_t begin, int64_t end) {
+    const FrameWorkspace work = workspaces.prepare(part, fft.window_scale());
+    FrameReader reader(op, begin * kLanes, std::min(end * kLanes, frames), work.staging);
+    Vec poison{};
+    for (FrameGroup group; reader.next(group);) poison += run_group(op, fft, group, work, out);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (poison[lane] != 0) finite = false;
+    }
+  });
+  return finite;
 }
 
 void write_silence_past_lengths(const LogMel& op, const FeatureView& out) {
@@ -63,31 +152,11 @@ void write_silence_past_lengths(const LogMel& op, const FeatureView& out) {
 }  // namespace
 
 bool logmel_forward(const LogMel& op, const FeatureView& out, const Queue&) {
-  const FrameFft& fft = FrameFft::cached(op.n_fft);
-  const int parts = frame_parts(op);
-  const FrameWorkspaces workspaces(op, fft, parts, 0);
-  const int64_t frames = op.clips * op.frames;
-  std::atomic<bool> finite = true;
-  parallel_for(ceil_div(frames, kLanes), parts, [&](int part, int64_t begin, int64_t end) {
-    const FrameWorkspace work = workspaces.prepare(part);
-    FrameReader reader(op, begin * kLanes, std::min(end * kLanes, frames), work.staging);
-    Vec poison{};
-    for (FrameGroup group; reader.next(group);) {
-      if (op.is_complex()) {
-        fft.forward<false>(group.samples, work.window, work.spectrum);
-      } else {
-        fft.forward<true>(group.samples, work.window, work.spectrum);
-      }
-      // Every sample reaches bin 0, and only NaN or infinity times zero is not zero.
-      poison += at(work.spectrum, fft.bin_slots()[0]).re * 0;
-      write_features(op, group, fft.bin_slots(), work.spectrum, out);
-    }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (poison[lane] != 0) finite = false;
-    }
-  });
+  prefer_huge_pages(out.data, op.clips * op.frames * op.width());
   if (op.lengths) write_silence_past_lengths(op, out);
-  return finite;
+  // The number of frames must not sway this choice: a stream's bits would differ from the whole file's.
+  return WideFft::suits(op.n_fft) && !op.is_complex() ? run_frames<WideFft>(op, out)
+                                                      : run_frames<FrameFft>(op, out);
 }
 
 }  // namespace dcf

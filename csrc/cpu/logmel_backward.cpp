@@ -122,10 +122,11 @@ class PaddedGradient {
 }  // namespace
 
 void logmel_backward(const LogMel& op, const FeatureView& grad_out, float* grad_waveform, const Queue&) {
-  const FrameFft& fft = FrameFft::cached(op.n_fft);
+  const FrameFft& fft = cached_fft<FrameFft>(op.n_fft);
   const int parts = frame_parts(op);
   const int width = round_up(op.width(), kLanes), pitch = round_up(op.n_fft, kLanes) + kLanes;
-  const FrameWorkspaces workspaces(op, fft, parts, width + fft.workspace());
+  const FrameWorkspaces workspaces(op, parts, fft.workspace(), width + fft.workspace());
+  prefer_huge_pages(grad_waveform, op.clips * op.samples);
   PaddedGradient gradient(op, grad_waveform);
 
   // A thread owns the positions from its first frame's start to the next thread's. It repeats the earlier
@@ -135,7 +136,7 @@ void logmel_backward(const LogMel& op, const FeatureView& grad_out, float* grad_
       const int64_t frame = index - clip * op.frames;
       return frame <= 0 ? op.start : frame >= op.frames ? INT64_MAX : op.start + frame * op.hop;
     };
-    const FrameWorkspace work = workspaces.prepare(part);
+    const FrameWorkspace work = workspaces.prepare(part, fft.window_scale());
     Vec *grad = work.extra, *adjoint = grad + width;
     const int64_t repeated = std::min(begin % op.frames, (op.n_fft - 1) / op.hop);
     for (int64_t clip = begin / op.frames; clip * op.frames < end; ++clip) {
@@ -143,7 +144,7 @@ void logmel_backward(const LogMel& op, const FeatureView& grad_out, float* grad_
     }
     FrameReader reader(op, begin - repeated, end, work.staging);
     for (FrameGroup group; reader.next(group);) {
-      if (!op.is_complex()) fft.forward<false>(group.samples, work.window, work.spectrum);
+      if (!op.is_complex()) fft.forward<false>(group.samples, work.window, work.spectrum, group.upcoming);
       read_frames(group, grad_out, op.width(), grad);
       differentiate_bins(op, fft.bin_slots(), work.spectrum, grad, adjoint);
       fft.adjoint(work.spectrum, adjoint);

@@ -1,5 +1,7 @@
 #include "cpu/logmel_frames.h"
 
+#include <sys/mman.h>
+
 #include "cpu/parallel.h"
 
 namespace dcf {
@@ -42,23 +44,22 @@ void stage(const LogMel& op, int64_t clip, int64_t length, int64_t begin, int64_
 
 }  // namespace
 
-FrameWorkspaces::FrameWorkspaces(const LogMel& op, const FrameFft& fft, int parts, int64_t extra)
-    : op_(op), fft_(fft), frame_vectors_(op.n_fft / kLanes + 2) {
+FrameWorkspaces::FrameWorkspaces(const LogMel& op, int parts, int64_t spectrum, int64_t extra)
+    : op_(op), frame_vectors_(op.n_fft / kLanes + 2), spectrum_vectors_(spectrum) {
   // A page between threads, so that neither's prefetcher takes the other's lines.
   constexpr int64_t kGap = 4096 / sizeof(Vec);
-  part_vectors_ = (1 + kLanes) * frame_vectors_ + fft.workspace() + extra + kGap;
+  part_vectors_ = (1 + kLanes) * frame_vectors_ + spectrum + extra + kGap;
   thread_local std::vector<Vec> memory;
   if (std::ssize(memory) < parts * part_vectors_) memory = std::vector<Vec>(parts * part_vectors_);
   memory_ = memory.data();
 }
 
-FrameWorkspace FrameWorkspaces::prepare(int part) const {
+FrameWorkspace FrameWorkspaces::prepare(int part, float window_scale) const {
   Vec* memory = memory_ + part * part_vectors_;
   Vec* spectrum = memory + (1 + kLanes) * frame_vectors_;
   float* window = reinterpret_cast<float*>(memory);
-  const float scale = fft_.window_scale();
-  for (int n = 0; n < op_.n_fft; ++n) window[n] = op_.window[n] * scale;
-  return {window, reinterpret_cast<float*>(memory + frame_vectors_), spectrum, spectrum + fft_.workspace()};
+  for (int n = 0; n < op_.n_fft; ++n) window[n] = op_.window[n] * window_scale;
+  return {window, reinterpret_cast<float*>(memory + frame_vectors_), spectrum, spectrum + spectrum_vectors_};
 }
 
 bool FrameReader::next(FrameGroup& group) {
@@ -87,7 +88,23 @@ bool FrameReader::next(FrameGroup& group) {
   }
   if (group.count == 0) return false;
   std::fill(group.samples + group.count, group.samples + kLanes, group.samples[0]);
+  group.upcoming = {};
+  if (remaining_ > 0 && op_.sample_stride == 1 && op_.hop <= op_.n_fft) {
+    const int size = op_.dtype == DType::float32 ? 4 : op_.dtype == DType::int16 ? 2 : 8;
+    const int64_t read_until = clip_ * op_.clip_stride + op_.start + (frame_ - 1) * op_.hop + op_.n_fft;
+    group.upcoming = {reinterpret_cast<uintptr_t>(op_.waveform) + read_until * size,
+                      kLanes * op_.hop * size / Upcoming::kLineBytes};
+  }
   return true;
+}
+
+void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] int64_t count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(data), kHugePage);
+  const uintptr_t end = reinterpret_cast<uintptr_t>(data + count) / kHugePage * kHugePage;
+  if (begin + kHugePage < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 int frame_parts(const LogMel& op) {

@@ -1,16 +1,32 @@
 // What the log-mel kernel's two directions share: one frame in each vector lane, from samples to mels.
 #pragma once
 
+#include <list>
+
 #include "common/logmel.h"
 #include "cpu/frame_fft.h"
 
 namespace dcf {
+
+// The plan for `size`, from a small cache of the calling thread. Valid until that thread's next call.
+template <class Fft>
+const Fft& cached_fft(int size) {
+  constexpr size_t kCapacity = 16;
+  thread_local std::list<Fft> plans;
+  for (const Fft& plan : plans) {
+    if (plan.size() == size) return plan;
+  }
+  if (plans.size() == kCapacity) plans.pop_back();
+  return plans.emplace_front(size);
+}
 
 // Frames are numbered through the whole batch, so that short clips fill the lanes together.
 struct FrameGroup {
   int count = 0;
   int64_t clip[kLanes], frame[kLanes];
   const float* samples[kLanes];  // the lanes past `count` repeat the first
+
+  Upcoming upcoming;
 
   // Whether the lanes are consecutive frames of one clip.
   bool is_run() const { return clip[0] == clip[count - 1]; }
@@ -24,17 +40,16 @@ struct FrameWorkspace {
   Vec* extra;
 };
 
-// Memory for each of `parts` threads, with `extra` vectors for the caller's own use. The calling thread keeps
+// Memory for each of `parts` threads, with the given numbers of vectors. The calling thread keeps
 // it from call to call, since fresh pages cost more than a short clip does.
 class FrameWorkspaces {
  public:
-  FrameWorkspaces(const LogMel& op, const FrameFft& fft, int parts, int64_t extra);
-  FrameWorkspace prepare(int part) const;
+  FrameWorkspaces(const LogMel& op, int parts, int64_t spectrum, int64_t extra);
+  FrameWorkspace prepare(int part, float window_scale) const;
 
  private:
   const LogMel& op_;
-  const FrameFft& fft_;
-  int64_t frame_vectors_, part_vectors_;
+  int64_t frame_vectors_, spectrum_vectors_, part_vectors_;
   Vec* memory_;
 };
 
@@ -56,6 +71,10 @@ class FrameReader {
   int64_t clip_, frame_, remaining_;
   float* staging_;
 };
+
+// For a large result that is about to be written for the first time. Without this, page faults take longer
+// than the transforms do. NumPy asks for huge pages itself, but torch does not.
+void prefer_huge_pages(float* data, int64_t count);
 
 // How many threads `op` keeps busy.
 int frame_parts(const LogMel& op);

@@ -1,6 +1,7 @@
 // The log-mel kernel's functions of whole vectors, and the transposition between samples and frames.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "common/logmel.h"
@@ -37,28 +38,32 @@ struct Math<Vec> {
   }
 };
 
-namespace transpose_detail {
-
-// Takes runs of `Run` lanes from a and b in turn, within each group of `Group` lanes: from the groups' first
-// halves, or with `Upper` their second halves.
-template <int Run, int Group, bool Upper, int... Lane>
-DCF_INLINE Vec interleaved(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-  constexpr auto source = [](int lane) {
-    const int run = lane % Group / Run;
-    return lane / Group * Group + Upper * Group / 2 + run / 2 * Run + lane % Run + run % 2 * kLanes;
-  };
+// Lane i of the result is lane Source(i) of a and b, laid end to end.
+template <auto Source>
+DCF_INLINE Vec shuffled(Vec a, Vec b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, source(Lane)...);
+    return __builtin_shufflevector(a, b, Source(Lane)...);
 #else
-  return __builtin_shuffle(a, b, IntVec{source(Lane)...});
+    return __builtin_shuffle(a, b, IntVec{Source(Lane)...});
 #endif
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
+namespace transpose_detail {
+
+template <int Run, int Group, bool Upper>
+constexpr int interleaving(int lane) {
+  const int run = lane % Group / Run;
+  return lane / Group * Group + Upper * Group / 2 + run / 2 * Run + lane % Run + run % 2 * kLanes;
+}
+
+// Takes runs of `Run` lanes from a and b in turn, within each group of `Group` lanes. The groups' first
+// halves go to a, and their second halves to b.
 template <int Run, int Group>
 DCF_INLINE void interleave(Vec& a, Vec& b) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  const Vec lower = interleaved<Run, Group, false>(a, b, lanes);
-  b = interleaved<Run, Group, true>(a, b, lanes);
+  const Vec lower = shuffled<interleaving<Run, Group, false>>(a, b);
+  b = shuffled<interleaving<Run, Group, true>>(a, b);
   a = lower;
 }
 
@@ -87,6 +92,21 @@ DCF_INLINE void transpose(Vec (&rows)[kLanes]) {
     std::swap(rows[row + 1], rows[row + 2]);
   }
   swap_blocks<4>(rows);
+}
+
+// Lane i of the result is the sum of the lanes of rows[i]. It overwrites the rows.
+template <int Run = 1>
+DCF_INLINE Vec row_sums(Vec (&rows)[kLanes]) {
+  if constexpr (Run == kLanes) {
+    return rows[0];
+  } else {
+    DCF_UNROLL
+    for (int row = 0; row < kLanes; row += 2 * Run) {
+      transpose_detail::interleave<Run, std::max(4, 2 * Run)>(rows[row], rows[row + Run]);
+      rows[row] += rows[row + Run];
+    }
+    return row_sums<2 * Run>(rows);
+  }
 }
 
 }  // namespace dcf

@@ -18,6 +18,7 @@ MAX_FFT_SIZE = 16384
 PAD_MODES = ("constant", "reflect", "edge", "wrap", "symmetric")  # in the order of the kernels' PadMode
 _KERNEL_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int16)))
 _SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
+_WIDEST_VECTOR = 16
 HOST_QUEUE = (0, 0, functools.partial(np.empty, dtype=np.uint8))
 _LIVE_PLANS: "weakref.WeakValueDictionary[str, Plan]" = weakref.WeakValueDictionary()
 
@@ -187,4 +188,4 @@ def _banded(matrix: NDArray[np.float32], alignment: int) -> tuple[NDArray[np.int
     columns = np.arange(matrix.shape[1])
     weights = matrix[(columns >= first[:, None]) & (columns < (first + count)[:, None])]
     bands = np.stack([first, count, count.cumsum() - count, np.zeros_like(count)], axis=1)
-    return bands.astype(np.int32), weights
+    return bands.astype(np.int32), np.pad(weights, (0, _WIDEST_VECTOR if alignment == 1 else 0))

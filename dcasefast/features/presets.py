@@ -44,11 +44,15 @@ def make_settings(sample_rate: int, preset: str | None = None, **options: Any) -
     """The defaults or a preset, changed by `options`. Repeated calls share one object and its tables."""
     try:
         return _cached_settings(sample_rate, preset, **options)
-    except TypeError:  # a window array cannot be hashed
-        if hasattr(options.get("window"), "tolist"):
-            options["window"] = options["window"].tolist()
-        hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in options.items()}
-        return _cached_settings(sample_rate, preset, **hashable)
+    except TypeError:  # something cannot be hashed: a window array, or a mistake that the checks will name
+        pass
+    plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()}
+    if isinstance(plain.get("window"), list):
+        plain["window"] = tuple(plain["window"])
+    try:
+        return _cached_settings(sample_rate, preset, **plain)
+    except TypeError:
+        return _cached_settings.__wrapped__(sample_rate, preset, **options)
 
 
 @functools.lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ from .settings import LogMelSettings
 
 
 class ArrayOperations:
-    """What a stream does with its chunks. ops.logmel has the same for tensors."""
+    """What a stream does with its chunks. ops.logmel_stream has the same for tensors."""
 
     @staticmethod
     def as_samples(chunk: Any) -> Any:
@@ -23,6 +23,9 @@ class ArrayOperations:
     def empty(like: Any, shape: tuple[int, ...]) -> Any:
         return np.empty(shape, np.float32)
 
+    def result(self, features: Any) -> Any:
+        return features
+
     join: Any = staticmethod(np.concatenate)
     copy: Any = staticmethod(np.copy)
     fill: Any = staticmethod(Plan.fill)
@@ -32,7 +35,7 @@ class ArrayOperations:
 class LogMelStream:
     """The results of `push` and `finish`, joined along the frame axis, equal the whole recording's features.
 
-    Chunks are (..., samples) of any length, and are copied where they are still needed.
+    Chunks are (..., samples) of any length. They are copied, so the caller may reuse its buffer.
     """
 
     def __init__(self, settings: LogMelSettings) -> None:
@@ -46,15 +49,15 @@ class LogMelStream:
         self._reset()
 
     def _reset(self) -> None:
-        self._operations: Any = ArrayOperations
+        self._operations = ArrayOperations()
         self._samples: Any = None  # the last of those received
         self._received = 0
         self._frames_done = 0
         self._levels: Any = None  # frames whose deltas are not final, after `_context` that are
         self._context = 0
 
-    def _operations_for(self, chunk: Any) -> Any:
-        return ArrayOperations
+    def _operations_for(self, chunk: Any) -> ArrayOperations:
+        return ArrayOperations()
 
     def push(self, chunk: Any) -> Any:
         """The frames that this chunk completes, which may be none."""
@@ -69,14 +72,18 @@ class LogMelStream:
             )
             raise InputError(f"a chunk has {shapes}")
         self._received += samples.shape[-1]
-        self._samples = samples if self._samples is None else operations.join((self._samples, samples), -1)
+        self._samples = (
+            operations.copy(samples)
+            if self._samples is None
+            else operations.join((self._samples, samples), -1)
+        )
         left, right = plan.padding
         # Whole frames only, and none that the end of the recording could still drop.
         ready = plan.frame_count(self._received - max(right, 0)) if self._received > left else 0
         features = self._advance(ready, is_last=False)
         # The next frame's samples, and those that the padding at the end would mirror.
         keep = max(self._received - (ready * plan.hop_length - left), left + 1)
-        self._samples = operations.copy(self._samples[..., -keep:])
+        self._samples = self._samples[..., -keep:]
         return features
 
     def finish(self) -> Any:
@@ -95,7 +102,7 @@ class LogMelStream:
         start = self._frames_done * plan.hop_length - plan.padding[0] - (self._received - samples.shape[-1])
         self._operations.fill(plan, levels, samples, start)
         self._frames_done = frames
-        return self._with_deltas(levels, is_last) if self.settings.deltas else levels
+        return self._operations.result(self._with_deltas(levels, is_last) if self.settings.deltas else levels)
 
     def _with_deltas(self, fresh: Any, is_last: bool) -> Any:
         levels = fresh if self._levels is None else self._operations.join((self._levels, fresh), -2)

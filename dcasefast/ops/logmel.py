@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -25,7 +26,7 @@ _KERNEL_DTYPES = (torch.float32, torch.int16, torch.float64)
 
 def spectrogram(waveform: Tensor, plan: Plan, bins_first: bool = False) -> Tensor:
     """What `plan(waveform, bins_first)` is for an array, with a gradient."""
-    waveform = _as_waveform(waveform)
+    waveform = as_waveform(waveform)
     if plan.power is not None:
         return _run(waveform, None, plan, bins_first)
     bins = torch.view_as_complex(_run(waveform, None, plan, False).unflatten(-1, (plan.width // 2, 2)))
@@ -34,7 +35,7 @@ def spectrogram(waveform: Tensor, plan: Plan, bins_first: bool = False) -> Tenso
 
 def logmel(waveform: Tensor, settings: LogMelSettings, lengths: Any = None) -> Tensor:
     """What features.logmel is for an array, with a gradient."""
-    waveform = _as_waveform(waveform)
+    waveform = as_waveform(waveform)
     check_layout(waveform.shape)
     plan = settings.plan
     lengths = None if lengths is None else _flat_lengths(lengths, waveform)
@@ -50,12 +51,12 @@ def logmel(waveform: Tensor, settings: LogMelSettings, lengths: Any = None) -> T
 
     *batch, samples = waveform.shape
     shape = (plan.frame_count(samples), plan.width)
-    out = _empty(waveform, (*batch, 3, *shape) if settings.deltas else (*batch, *shape))
+    out = empty_float32(waveform, (*batch, 3, *shape) if settings.deltas else (*batch, *shape))
     levels = out.select(-3, 0) if settings.deltas else out
-    if not _fill(plan, levels, waveform, -plan.padding[0], lengths):
+    if not fill(plan, levels, waveform, -plan.padding[0], lengths):
         warn_of_spoilt_clips(levels.isfinite().flatten(-2).all(-1).numpy())
     if settings.deltas or settings.top_db is not None:
-        _finish(out.view(math.prod(batch), settings.channels, *shape), settings, counts)
+        finish(out.view(math.prod(batch), settings.channels, *shape), settings, counts)
     return out
 
 
@@ -73,7 +74,7 @@ def _traced_settings(sample_rate: int, preset: str | None, **options: Any) -> Lo
     return make_settings(sample_rate, preset, **options)
 
 
-def _as_waveform(waveform: Tensor) -> Tensor:
+def as_waveform(waveform: Tensor) -> Tensor:
     if waveform.dim() == 0:
         raise InputError("the waveform must have an axis of samples, got a single number")
     if waveform.dtype in _KERNEL_DTYPES:
@@ -95,8 +96,12 @@ def _flat_lengths(lengths: Any, waveform: Tensor) -> Tensor:
 
 
 def _is_transformed() -> bool:
-    """Whether torch.jit.trace or torch.func is at work. They can only follow the plain twins."""
-    return torch._C._get_tracing_state() is not None or torch._C._are_functorch_transforms_active()
+    """Whether torch.jit.trace, torch.func or forward-mode autograd is at work. Only the twins serve those."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def _needs_only_values(waveform: Tensor) -> bool:
@@ -114,7 +119,7 @@ def _needs_only_values(waveform: Tensor) -> bool:
 def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool) -> Tensor:
     if _needs_only_values(waveform):
         out = _empty_features(waveform, plan, bins_first)
-        _fill(plan, out, waveform, -plan.padding[0], lengths, bins_first)
+        fill(plan, out, waveform, -plan.padding[0], lengths, bins_first)
         return out
     if _prepare(plan.key, waveform.device) and (torch.compiler.is_compiling() or not _is_transformed()):
         return _logmel_operator(waveform, lengths, plan.key, bins_first)
@@ -124,7 +129,9 @@ def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool)
 
 @torch.compiler.assume_constant_result
 def _prepare(key: str, device: torch.device) -> bool:
-    """Whether `device` has kernels. Under torch.compile, copies the tables before a graph can own them."""
+    """Whether to use the operator. Under torch.compile, copies the tables before a graph can own them."""
+    if torch.compiler.is_exporting():  # the key means nothing in another process
+        return False
     if device.type == "cuda" and has_kernels(device) and not is_in_torch_dispatch_mode():
         _on_gpu(key, device.index)
     return has_kernels(device)
@@ -150,17 +157,19 @@ def _as_clips(tensor: Tensor, trailing: int) -> Tensor:
     )
 
 
-def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+def empty_float32(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
 def _empty_features(waveform: Tensor, plan: Plan, bins_first: bool) -> Tensor:
     *batch, samples = waveform.shape
     frames = plan.frame_count(samples)
-    return _empty(waveform, (*batch, plan.width, frames) if bins_first else (*batch, frames, plan.width))
+    return empty_float32(
+        waveform, (*batch, plan.width, frames) if bins_first else (*batch, frames, plan.width)
+    )
 
 
-def _fill(
+def fill(
     plan: Plan,
     out: Tensor,
     waveform: Tensor,
@@ -172,7 +181,7 @@ def _fill(
     return kernels.logmel_forward(queue, handle, _as_clips(waveform, 1), lengths, start, out, bins_first)
 
 
-def _finish(maps: Tensor, settings: LogMelSettings, frame_counts: Tensor | None = None) -> None:
+def finish(maps: Tensor, settings: LogMelSettings, frame_counts: Tensor | None = None) -> None:
     kernels, queue = launcher(maps)
     kernels.logmel_finish(queue, maps, frame_counts, settings.value_range, settings.delta_reach)
 
@@ -180,7 +189,7 @@ def _finish(maps: Tensor, settings: LogMelSettings, frame_counts: Tensor | None 
 def _logmel(waveform: Tensor, lengths: Tensor | None, plan: str, bins_first: bool) -> Tensor:
     tables = Plan.with_key(plan)
     out = _empty_features(waveform, tables, bins_first)
-    _fill(tables, out, waveform, -tables.padding[0], lengths, bins_first)
+    fill(tables, out, waveform, -tables.padding[0], lengths, bins_first)
     return out
 
 
@@ -191,7 +200,7 @@ def _logmel_backward(
         return waveform.new_zeros(waveform.shape, dtype=torch.float32)
     tables = Plan.with_key(plan)
     kernels, queue, handle = _launcher(waveform, tables)
-    out = _empty(waveform, waveform.shape)
+    out = empty_float32(waveform, waveform.shape)
     clips, grad = _as_clips(waveform, 1), _as_clips(grad, 2)
     kernels.logmel_backward(queue, handle, clips, lengths, -tables.padding[0], grad, bins_first, out)
     return out
@@ -209,27 +218,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return result.to(waveform.dtype), None, None, None
 
 
-_backward_operator = operator(_logmel_backward, lambda grad, waveform, *_: _empty(waveform, waveform.shape))
+_backward_operator = operator(
+    _logmel_backward, lambda grad, waveform, *_: empty_float32(waveform, waveform.shape)
+)
 _logmel_operator = operator(
     _logmel,
     lambda waveform, _, key, bins_first: _empty_features(waveform, Plan.with_key(key), bins_first),
     save=_save,
     backward=_backward,
 )
-
-
-class TensorOperations:
-    """features.streaming.ArrayOperations for tensors. A stream carries no gradient."""
-
-    @staticmethod
-    def as_samples(chunk: Any) -> Tensor:
-        samples = _as_waveform(torch.as_tensor(chunk))
-        if samples.requires_grad and torch.is_grad_enabled():
-            raise InputError("a stream carries no gradient: detach the chunk, or use dcasefast.logmel")
-        return samples / 32768 if samples.dtype == torch.int16 else samples
-
-    empty = staticmethod(_empty)
-    join = staticmethod(torch.cat)
-    copy = staticmethod(torch.clone)
-    fill = staticmethod(_fill)
-    finish = staticmethod(_finish)

@@ -1,5 +1,7 @@
 """The log-mel operators in plain PyTorch: their specification, and their fallback. float64 stays float64."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,7 +23,7 @@ def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = Non
     padded = F.pad(clips, (1, 0)).gather(1, 1 + _padded_index(positions, own, plan.pad_mode))
     framed = padded.unfold(1, plan.n_fft, plan.hop_length)
     is_own = torch.arange(frames, device=device) < plan.frame_counts(own)
-    with torch.autocast(device.type, enabled=False):
+    with contextlib.nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False):
         window = torch.as_tensor(plan.window, dtype=dtype, device=device)
         spectrum = torch.fft.rfft(torch.where(is_own[..., None], framed, 0) * window)
         values = (
