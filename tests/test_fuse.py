@@ -153,6 +153,17 @@ def test_channels_last_callers_get_the_layout_of_stock_layers(forward):
     assert assert_alike(*pair(model_of(projected).to(memory_format=torch.channels_last)), x.contiguous())
 
 
+@pytest.mark.parametrize(
+    "options", [{"stride": (2, 3)}, {"stride": 2, "bias": False}, {"padding": 1}, {"groups": 2}], ids=str
+)
+@pytest.mark.parametrize("height", [7, 700])
+def test_pointwise_convolutions_of_any_kind(options, height):
+    torch.manual_seed(0)
+    fused, stock = pair(nn.Sequential(nn.Conv2d(6, 8, 1, **options), nn.BatchNorm2d(8), nn.ReLU()))
+    for training in (True, False):
+        assert assert_alike(fused.train(training), stock.train(training), torch.randn(2, 6, height, 5))
+
+
 def counts_its_calls(self, x):
     self.calls += 1
     return F.relu(self.unit(x)) * self.calls

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from ...ops.convolution import convolution_dtype
-from ..conv import conv_chain, conv_unit
 from .tracing import call_layer
+from .units import run_unit, run_units
 
 _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 _ADDS, _IN_PLACE_ADDS = (operator.add, torch.add, "add"), (operator.iadd, "add_")
@@ -122,11 +121,11 @@ def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
                 if chain.add:
                     (residual,) = (node for node in chain.add.all_input_nodes if node is not bn)
                     in_place = chain.add.target in _IN_PLACE_ADDS
-                    new = graph.call_function(_run_residual_unit, (modules, x, unit, residual, in_place))
+                    new = graph.call_function(run_unit, (modules, x, unit, True, residual, in_place))
                 elif chain.relu:
-                    new = graph.call_function(_run_units, (modules, x, (unit,)))
+                    new = graph.call_function(run_units, (modules, x, (unit,)))
                 else:
-                    new = graph.call_function(_run_linear_unit, (modules, x, unit))
+                    new = graph.call_function(run_unit, (modules, x, unit, False))
             fused.append(new)
         last.replace_all_uses_with(new)
         for node in reversed(chain.nodes):
@@ -135,24 +134,4 @@ def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
 
 
 def _continues(fused: fx.Node, conv: fx.Node) -> bool:
-    return fused.target is _run_units and _follower(fused) is conv
-
-
-_Unit = tuple[int, int, str]
-
-
-def _run_units(modules: Sequence[Any], x: Tensor, units: Sequence[_Unit]) -> Tensor:
-    return conv_chain(x, [(modules[conv], modules[bn], pool) for conv, bn, pool in units])
-
-
-def _run_linear_unit(modules: Sequence[Any], x: Tensor, unit: _Unit) -> Tensor:
-    conv, bn, pool = unit
-    return conv_unit(x, modules[conv], modules[bn], pool, relu=False)
-
-
-def _run_residual_unit(
-    modules: Sequence[Any], x: Tensor, unit: _Unit, residual: Any, in_place: bool
-) -> Tensor:
-    conv, bn, pool = unit
-    residual = torch.as_tensor(residual, dtype=convolution_dtype(x) if in_place else None)
-    return conv_unit(x, modules[conv], modules[bn], pool, residual=residual)
+    return fused.target is run_units and _follower(fused) is conv

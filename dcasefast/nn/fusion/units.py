@@ -1,0 +1,49 @@
+"""What a rewritten graph calls. A unit is (conv, bn, pool), with the layers as positions in `modules`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...ops.bn_relu_pool import bn_relu_pool
+from ...ops.convolution import convolution_dtype
+from ..conv import conv_chain, conv_unit
+
+Unit = tuple[int, int, str]
+# On a CPU, torch's convolution reorders its weights on every call. On small maps that is most of its time.
+_MOST_PRODUCT_PIXELS = 1024
+
+
+def run_units(modules: Sequence[Any], x: Tensor, units: Sequence[Unit]) -> Tensor:
+    """Units in a row, each with its ReLU."""
+    chain = []
+    for unit in units:
+        conv, bn, pool = unit
+        if modules[conv].kernel_size != (1, 1):
+            chain.append((modules[conv], modules[bn], pool))
+        else:
+            x, chain = run_unit(modules, conv_chain(x, chain), unit, True), []
+    return conv_chain(x, chain)
+
+
+def run_unit(
+    modules: Sequence[Any], x: Tensor, unit: Unit, relu: bool, residual: Any = None, in_place: bool = False
+) -> Tensor:
+    """`in_place` says that the residual was added with +=, which keeps the dtype of the convolution."""
+    conv, bn, pool = modules[unit[0]], modules[unit[1]], unit[2]
+    if residual is not None:
+        residual = torch.as_tensor(residual, dtype=convolution_dtype(x) if in_place else None)
+    if not _is_small_product(x, conv):
+        return conv_unit(x, conv, bn, pool, relu, residual)
+    pixels = x if conv.stride == (1, 1) else x[:, :, :: conv.stride[0], :: conv.stride[1]]
+    y = F.linear(pixels.permute(0, 2, 3, 1), conv.weight.flatten(1)).permute(0, 3, 1, 2)
+    return bn_relu_pool(y, bn, pool, relu, residual, conv.bias)
+
+
+def _is_small_product(x: Tensor, conv: nn.Conv2d) -> bool:
+    if not (conv.kernel_size == (1, 1) and conv.padding == (0, 0) and conv.groups == 1):
+        return False
+    pixels = x.numel() // conv.in_channels // (conv.stride[0] * conv.stride[1])
+    return x.is_cpu and x.dim() == 4 and pixels <= _MOST_PRODUCT_PIXELS
