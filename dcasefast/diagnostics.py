@@ -50,7 +50,7 @@ class _Setting:
 
     def place(self, module: torch.nn.Module) -> None:
         module.to(self.device, self.dtype)
-        if self.device.type == "cuda" or not self.fused:
+        if not self.fused:
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def work(self, forward: Callable[[], Tensor], inputs: list[Tensor]) -> Work:

@@ -13,6 +13,7 @@ from tones import PITCHES, QUICK, QUICK_FLAGS, RATE, tone, write_tones
 
 import dcasefast
 from dcasefast import InputError
+from dcasefast.ops import kernel_choice
 from dcasefast.training.folder import TrainingFolder
 
 
@@ -93,6 +94,15 @@ def test_a_stopped_run_ends_as_an_unbroken_one_and_another_seed_does_not(tones, 
     torch.testing.assert_close(weights(resumed.run), weights(whole.run), rtol=0, atol=0)
     assert all(resumed.record[key] == whole.record[key] for key in ("curve", "validations"))
     assert train(tones, tmp_path / "other", seed=1).record["curve"] != whole.record["curve"]
+
+
+def test_a_resumed_run_keeps_its_choice_of_convolutions(tones, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_choice, "_choices", {"a shape": kernel_choice.CUDNN})
+    for _ in ("first start", "resumed"):
+        with pytest.raises(Stopped):
+            train(tones, tmp_path, checkpoint_seconds=0, progress=stop_after(1))
+        assert kernel_choice.choices() == {"a shape": kernel_choice.CUDNN}
+        kernel_choice.restore({})
 
 
 def test_a_killed_command_resumes_exactly(tones, tmp_path):

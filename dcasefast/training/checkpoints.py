@@ -9,6 +9,7 @@ import torch
 
 from ..errors import InputError
 from ..models.run import load_tensors, parse_versioned, save_tensors
+from ..ops import kernel_choice
 from .step import TrainingStep
 
 FORMAT, VERSION = "dcasefast-checkpoint", 1
@@ -28,6 +29,7 @@ def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
         "version": VERSION,
         "seconds": history.seconds,
         "validations": history.validations,
+        "kernel_choices": kernel_choice.choices(),
     }
     save_tensors(
         path, step.state() | {"losses": history.losses[: history.done]}, {FORMAT: json.dumps(record)}
@@ -43,5 +45,6 @@ def load_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
         history.done = len(tensors["losses"])
         history.losses[: history.done] = tensors["losses"]
         history.seconds, history.validations = record["seconds"], record["validations"]
+        kernel_choice.restore(record["kernel_choices"])
     except (KeyError, RuntimeError) as error:
         raise InputError(f"{path} does not belong to this run; delete it to start again") from error

@@ -20,7 +20,7 @@ class TrainingStep:
         self._device = batches.device
         on_gpu = self._device.type == "cuda"
         self.model = model.to(self._device)
-        if on_gpu or not recipe.fused:
+        if not recipe.fused:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._tensors = [*model.parameters(), *model.buffers()]
         self._rate = torch.zeros((), device=self._device)
