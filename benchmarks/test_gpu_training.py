@@ -1,0 +1,80 @@
+"""The batch kernel, the whole training loop and `fuse` on a GPU."""
+
+import copy
+import time
+
+import pytest
+import torch
+from comparison import OURS
+from device_timing import Eager, Graphed, device_clock, needs_gpu
+from test_mixup_batch import SHAPES, contenders
+
+import dcasefast
+from dcasefast.data.labels import read_labels
+from dcasefast.data.store import FeatureStore
+from dcasefast.data.synthetic import write_soundscapes
+from dcasefast.training.setup import new_model, prepare
+
+pytestmark = needs_gpu
+
+
+@pytest.mark.parametrize("calls", [Eager, Graphed])
+@pytest.mark.parametrize(("batch", "frames", "timed"), SHAPES[:2])
+def test_batch(compare, batch, frames, timed, calls):
+    case, work = contenders("cuda", batch, frames, timed)
+    runs = {name: calls(function, inputs[:64]) for name, (function, inputs) in work.items()}
+    compare(f"batch kernel, {case}, {calls.__name__.lower()}", runs.pop(OURS), runs, clock=device_clock)
+
+
+def test_training_loop(compare, tmp_path):
+    """The loop's time runs from its first report to its last: graph capture, validations and all."""
+    sheet, audio, features = (
+        write_soundscapes(tmp_path, 128, seconds=10),
+        tmp_path / "audio",
+        tmp_path / "store",
+    )
+    recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000)
+    reported = []
+    result = dcasefast.train(
+        audio,
+        sheet,
+        tmp_path / "run",
+        valid_fold=4,
+        recipe=recipe,
+        features=features,
+        progress=lambda stage, *_: stage == "Training" and reported.append(time.perf_counter()),
+    )
+    table, device = read_labels(sheet, audio), torch.device("cuda")
+    _, step = prepare(new_model(recipe, table), recipe, table, FeatureStore(features), device)
+    bare = Eager(lambda index: step(index, 1e-3), range(50))
+    comparison = compare("cnn9-avg step with its batch, batch 32", bare, clock=device_clock)
+    comparison.columns.update(
+        loop_steps=recipe.steps,
+        loop_share_of_bare_rate=comparison.seconds[OURS] * recipe.steps / (reported[-1] - reported[0]),
+        loop_examples_per_second=result.record["examples_per_second"],
+    )
+
+
+def test_fused_resnet50(compare, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    stock = pytest.importorskip("timm").create_model("resnet50", in_chans=1, num_classes=10)
+    stock.to("cuda", memory_format=torch.channels_last)
+    batches = [torch.randn(32, 1, 640, 64, device="cuda") for _ in range(4)]
+
+    def passes(model):
+        def run(x):
+            model.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+                model(x).float().square().mean().backward()
+
+        return run
+
+    for calls in (Eager, Graphed):
+        ours = calls(passes(dcasefast.nn.fuse(copy.deepcopy(stock), verbose=False)), batches)
+        peers = {"stock bf16": calls(passes(copy.deepcopy(stock)), batches)}
+        compare(
+            f"resnet50 forward and backward, batch 32, {calls.__name__.lower()}",
+            ours,
+            peers,
+            clock=device_clock,
+        )
