@@ -1,4 +1,5 @@
 import copy
+import importlib
 import inspect
 import pickle
 
@@ -279,8 +280,9 @@ def test_torchlibrosa(torchlibrosa, framing, filters):
 
 
 def test_torchlibrosa_checkpoints(torchlibrosa, backend):
+    stft = importlib.import_module("dcasefast.compat.torchlibrosa.stft")
     for name in ("Spectrogram", "LogmelFilterBank"):
-        assert parameters(getattr(our_torchlibrosa.stft, name)) == parameters(getattr(torchlibrosa, name))
+        assert parameters(getattr(stft, name)) == parameters(getattr(torchlibrosa, name))
     peer = front_end(torchlibrosa, {"n_fft": 64, "window": "hamming"}, {"n_mels": 8, "fmin": 900})
     module = front_end(our_torchlibrosa, {"n_fft": 64}, {"n_mels": 8}).to(backend.device)
     waveform = noise(2, 200)

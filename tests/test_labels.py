@@ -27,7 +27,7 @@ def events_of(table):
     [
         "filename,fold,category\n0012,1,NA\nb c,2,sea waves\n",
         '\ufeff"File Name";"FOLD";"Label"\r\n"0012";1,0;"NA"\r\n;;\r\n"b c";02;"sea waves"\r\n',
-        "Survey, by file\n\nclass\tfname\tfold\t\n NA \t0012\t1e0\t\nsea\xa0waves\tb c\t2.0\n\n",
+        "Survey, by file\n\nclass\tfname\tfold\t\n NA \t0012\t1e0\t\nsea\xa0waves\tb c\t2.0\n\n```",
         "sep=,\r,file,fold,target,category\r0,0012,1,7,NA\r,file,fold,target,category\r1,b c,2,3,sea waves",
         "slice_file_name,start,end,fold,classID,class\n0012,50,54,1,3,NA\nb c,1,5,2,4,sea waves\n",
     ],

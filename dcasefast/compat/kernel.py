@@ -88,14 +88,15 @@ def _plan(window: Tensor, filters: Tensor | None, options: Options) -> Plan:
         tables = [table.detach() for table in (window, filters) if table is not None]
         taps = tables[0].flatten()[: window.shape[-1]]
         plan = _plan_of_values(options, *(table.cpu().numpy().tobytes() for table in (taps, *tables[1:])))
-    _recent[key] = plan, tables
+    if not any(table.is_inference() for table in tables):
+        _recent[key] = plan, tables
     return plan
 
 
 @functools.lru_cache(_PLANS_KEPT)
 def _plan_of_values(options: Options, window: bytes, filters: bytes | None = None) -> Plan:
     taps = np.frombuffer(window, np.float32).astype(np.float64)
-    energy = {"none": 1, "window": taps @ taps, "frame_length": options.n_fft}[options.normalized]
+    energy = {"none": 1, "window": float(taps @ taps), "frame_length": options.n_fft}[options.normalized]
     taps = padded_window(taps / np.sqrt(energy), len(taps), options.n_fft)
     matrix = (
         None if filters is None else np.frombuffer(filters, np.float32).reshape(options.n_fft // 2 + 1, -1).T

@@ -122,6 +122,8 @@ class AudioReader:
             raise AudioError(self.path, error.strerror or str(error)) from error
         except soundfile.LibsndfileError as error:
             cause = error.error_string.removeprefix("Error : ").rstrip(".") or "the file is damaged"
+            # libsndfile says this of any file that its MP3 decoder cannot start on.
+            cause = "no valid MP3 frames" if cause.startswith("File does not exist") else cause
             raise AudioError(self.path, f"cannot be decoded ({cause})") from error
 
     def _open(self, resources: contextlib.ExitStack) -> soundfile.SoundFile:

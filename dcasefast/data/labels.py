@@ -46,7 +46,9 @@ def read_labels(
     sheet = read_sheet(sheet_path, (*_LABEL_COLUMNS, *_ONSET_COLUMNS, *_OFFSET_COLUMNS, *_FOLD_COLUMNS))
     label_column = sheet.column(_LABEL_COLUMNS)
     if label_column is None:
-        raise InputError(f"{sheet.path} needs a 'label' column; it has {', '.join(map(repr, sheet.titles))}")
+        raise InputError(
+            f"{sheet.path} needs a 'label' column; it has {', '.join(map(repr, sheet.titles)):.200}"
+        )
     if not sheet.rows:
         raise InputError(f"{sheet.path} has a header but no rows")
     file_column = sheet.column(FILE_COLUMNS) or 0

@@ -94,8 +94,8 @@ def _parse(path: Path, text: str, above: int, separator: str) -> Sheet:
                 line, f"there are more cells than titles; put quotes around a value that holds {separator!r}"
             )
         cells = cells[: len(titles)] + [""] * (len(titles) - len(cells))
-        # Sheets that were joined end to end repeat their header.
-        if any(cells) and cells != titles:
+        # Sheets that were joined end to end repeat their header; those copied from a chat end in a fence.
+        if any(cells) and cells != titles and cells[0] != "```":
             sheet.rows.append((line, cells))
     return sheet
 

@@ -4,7 +4,6 @@ import abc
 import io
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +17,7 @@ from .catalog import (
     MANIFEST,
     Catalog,
     Entry,
+    index_files,
     new_shard_name,
     read_manifest,
     write_index,
@@ -205,6 +205,6 @@ def _discard_features(folder: Path, layout: str) -> None:
         for filename in Catalog(folder).row_of:
             if ".." not in Path(filename).parts and not Path(filename).is_absolute():
                 _npy_path(folder, filename).unlink(missing_ok=True)
-    for name in (INDEX_FOLDER, SHARD_FOLDER):
-        if (folder / name).exists():
-            shutil.rmtree(folder / name)
+    # The index goes first, so that an interruption leaves no entry without its features.
+    for path in (*index_files(folder), *(folder / SHARD_FOLDER).glob("[0-9]*-*.f32")):
+        path.unlink()

@@ -1,7 +1,6 @@
 """librosa.feature's mel spectrogram, MFCC and deltas."""
 
 import functools
-import numbers
 from typing import Any
 
 import numpy as np
@@ -67,7 +66,7 @@ def _liftered_dct(
 ) -> np.ndarray:
     if not lifter >= 0:
         raise InputError(f"lifter must be at least 0, got {lifter}")
-    if not isinstance(n_mfcc, numbers.Integral) or n_mfcc < 1:
+    if not isinstance(n_mfcc, int | np.integer) or n_mfcc < 1:
         raise InputError(f"n_mfcc must be a positive integer, got {n_mfcc!r}")
     matrix = dct_matrix(n_mfcc, bands, dct_type, norm)
     if lifter:
@@ -110,7 +109,7 @@ def delta(
         raise InputError(f"width must be an odd integer of at least 3, got {width}")
     if mode == "interp" and width > data.shape[axis]:
         raise InputError(f"width={width} cannot exceed the {data.shape[axis]} frames when mode is 'interp'")
-    if not isinstance(order, numbers.Integral) or order < 1:
+    if not isinstance(order, int | np.integer) or order < 1:
         raise InputError(f"order must be a positive integer, got {order!r}")
     if kwargs.pop("deriv", order) != order:
         raise InputError("deriv is set by order; pass that instead")

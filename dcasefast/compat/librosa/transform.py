@@ -1,7 +1,6 @@
 """librosa's framing arguments as a plan for the kernel, made once for each set of arguments."""
 
 import functools
-import numbers
 import warnings
 from typing import Any
 
@@ -19,13 +18,13 @@ _NUMPY_PAD_MODES = ("linear_ramp", "empty")
 def padded_window(window: Any, win_length: int, n_fft: int) -> np.ndarray:
     """A window in any of librosa's forms, centred in `n_fft` values."""
     for name, value in (("n_fft", n_fft), ("win_length", win_length)):
-        if not isinstance(value, numbers.Integral) or value < 1:
+        if not isinstance(value, int | np.integer) or value < 1:
             raise InputError(f"{name} must be a positive integer, got {value!r}")
     if win_length > n_fft:
         raise InputError(f"win_length must be at most n_fft, got {win_length} and {n_fft}")
     if callable(window):
         taps = np.asarray(window(win_length))
-    elif isinstance(window, str | tuple | numbers.Real):
+    elif isinstance(window, str | tuple) or np.isscalar(window):
         taps = make_window(window, win_length)  # type: ignore[arg-type]
     else:
         taps = np.asarray(window)
@@ -55,7 +54,7 @@ class Transform:
             padded_window(window, win_length, n_fft) if isinstance(window, str) else np.frombuffer(window)
         )
         self.hop_length = win_length // 4 if hop_length is None else hop_length
-        if not isinstance(self.hop_length, numbers.Integral) or self.hop_length < 1:
+        if not isinstance(self.hop_length, int | np.integer) or self.hop_length < 1:
             raise InputError(f"hop_length must be a positive integer, got {self.hop_length!r}")
         if center and not callable(pad_mode) and pad_mode not in _KERNEL_PAD_MODES + _NUMPY_PAD_MODES:
             modes = ", ".join(_KERNEL_PAD_MODES + _NUMPY_PAD_MODES)
@@ -67,10 +66,9 @@ class Transform:
         self.kernel_pads = pad_mode in _KERNEL_PAD_MODES
         self.plan = None
         if n_fft <= MAX_FFT_SIZE:
-            padding = ((self.margin,) * 2, pad_mode) if self.kernel_pads else ((0, 0), "constant")
-            self.plan = Plan(
-                self.window, self.hop_length, *padding, self.filters, power, Log() if decibels else None
-            )
+            margin, mode = (self.margin, pad_mode) if self.kernel_pads else (0, "constant")
+            log = Log() if decibels else None
+            self.plan = Plan(self.window, self.hop_length, (margin, margin), mode, self.filters, power, log)
 
     def __call__(self, y: Any, exact: bool = False) -> np.ndarray:
         """(..., bins, frames) in single precision; in double, without the kernel, if `exact`."""
@@ -93,7 +91,7 @@ class Transform:
         if not self.margin:
             return y
         # 'empty' leaves the values open; zeros keep them finite.
-        mode = "constant" if self.pad_mode == "empty" else self.pad_mode
+        mode: Any = "constant" if self.pad_mode == "empty" else self.pad_mode
         return np.pad(y, [(0, 0)] * (y.ndim - 1) + [(self.margin, self.margin)], mode)
 
     def _with_numpy(self, y: np.ndarray) -> np.ndarray:

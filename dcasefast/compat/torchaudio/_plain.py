@@ -22,7 +22,8 @@ def mel_filters(
         raise InputError(f"f_min must be below f_max, got {f_min} and {f_max}")
     if n_mels < 1:
         raise InputError(f"n_mels must be at least 1, got {n_mels}")
-    mels = torch.linspace(*hz_to_mel([f_min, f_max], mel_scale).tolist(), n_mels + 2)
+    lowest, highest = hz_to_mel([f_min, f_max], mel_scale).tolist()
+    mels = torch.linspace(lowest, highest, n_mels + 2)
     if mel_scale == "htk":
         edges = 700 * (10 ** (mels / 2595) - 1)
     else:
