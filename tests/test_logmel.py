@@ -193,7 +193,7 @@ def decibel_errors(backend, waveforms):
 
 def test_tones_are_no_worse_than_torchaudio(backend):
     time = torch.arange(2000 if backend.name == "cuda_host" else 16000, dtype=torch.float64) / 32000
-    hz = torch.tensor([100, 440, 1000, 3333.3, 7900, 12345.6])
+    hz = torch.from_numpy(np.r_[440, 1000, np.geomspace(60, 13900, 60)])
     ours, theirs = decibel_errors(backend, torch.sin(2 * torch.pi * hz[:, None] * time).float())
     assert ours <= theirs
 
