@@ -82,6 +82,11 @@ def test_a_bad_waveform_is_refused(kind, waveform, message):
         dcasefast.logmel(kind(waveform), 16000)
 
 
+def test_a_ragged_list_is_pointed_to_lengths():
+    with pytest.raises(InputError, match="lengths"):
+        dcasefast.logmel([noise(900), noise(800)], 16000)
+
+
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
 def test_a_clip_with_nan_is_named(kind):
     waveform = noise(3, 2000)

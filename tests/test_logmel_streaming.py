@@ -60,6 +60,8 @@ def test_what_cannot_be_streamed_is_refused():
         dcasefast.LogMelStream(16000, preset="whisper")
     with pytest.raises(InputError, match="wrap"):
         dcasefast.LogMelStream(16000, pad_mode="wrap")
+    with pytest.raises(InputError, match="transpose"):
+        dcasefast.LogMelStream(16000).push(noise(160, 1))
     with pytest.raises(InputError, match="gradient"):
         dcasefast.LogMelStream(16000).push(torch.zeros(9, requires_grad=True))
 

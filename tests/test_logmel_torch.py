@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,3 +126,18 @@ def test_a_worker_forked_after_threaded_work_does_not_hang():
     options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
     (actual,) = torch.utils.data.DataLoader([waveform], None, collate_fn=in_two_threads, **options)
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP hangs")
+def test_a_child_that_is_the_first_to_load_the_kernels_does_not_hang():
+    program = """
+import multiprocessing, numpy, torch
+def frames():
+    import dcasefast
+    return len(dcasefast.logmel(numpy.zeros(320000), 32000))
+torch.set_num_threads(2)
+torch.zeros(1 << 20).exp()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(frames).get(30) == 641
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

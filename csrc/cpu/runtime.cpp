@@ -2,14 +2,31 @@
 
 #include <pthread.h>
 
+#include <fstream>
+#include <sstream>
+
 #include "common/portable.h"
 #include "cpu/parallel.h"
 
 namespace dcf {
 namespace {
 
+// This module loads at its first use, which may be after a fork, in a child of a parent that ran torch's
+// threads.
+bool was_forked_before_loading() {
+  std::string status, skipped;
+  std::getline(std::ifstream("/proc/self/stat"), status);
+  // The flags are the seventh field after the command's name. Without /proc they stay zero.
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  for (int field = 0; field < 6; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  return flags & kForkedWithoutExec;
+}
+
 // GNU OpenMP's workers do not survive fork(): a parallel region in the child would wait for them forever.
-bool is_forked_child = false;
+bool is_forked_child = was_forked_before_loading();
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
 }  // namespace

@@ -14,7 +14,6 @@ from .plan import HOST_QUEUE, as_waveform
 from .settings import LogMelSettings
 
 _MOST_CHANNELS = 64
-_FEWEST_SAMPLES = 256
 _CLIPS_NAMED = 5
 
 
@@ -48,7 +47,7 @@ def finish(
 
 def check_layout(shape: Sequence[int]) -> None:
     """Refuses (samples, channels), as soundfile returns it, which would pass for a batch of tiny clips."""
-    if len(shape) > 1 and 0 < shape[-1] <= _MOST_CHANNELS and shape[-2] >= _FEWEST_SAMPLES:
+    if len(shape) > 1 and 0 < shape[-1] <= _MOST_CHANNELS < shape[-2]:
         raise InputError(
             f"the waveform's shape is {tuple(shape)}, but samples must be the last axis: transpose it"
         )

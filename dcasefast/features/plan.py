@@ -167,7 +167,10 @@ class Plan:
 
 def as_waveform(waveform: ArrayLike) -> NDArray[Any]:
     """An array that the kernels can read, copied only if it has to be."""
-    samples = np.asarray(waveform)
+    try:
+        samples = np.asarray(waveform)
+    except ValueError:
+        raise InputError("the clips differ in length: pad them into one array and pass `lengths`") from None
     if samples.ndim == 0:
         raise InputError(f"the waveform must be an array of samples, got {type(waveform).__name__}")
     if samples.dtype in _KERNEL_DTYPES and samples.flags.aligned:

@@ -61,22 +61,17 @@ class LogMelStream:
 
     def push(self, chunk: Any) -> Any:
         """The frames that this chunk completes, which may be none."""
+        operations = self._operations_for(chunk) if self._samples is None else self._operations
+        plan, samples = self.settings.plan, operations.as_samples(chunk)
         if self._samples is None:
-            self._operations = self._operations_for(chunk)
-        operations, plan = self._operations, self.settings.plan
-        samples = operations.as_samples(chunk)
-        check_layout(samples.shape)
-        if self._samples is not None and samples.shape[:-1] != self._samples.shape[:-1]:
-            shapes = (
-                f"{tuple(samples.shape[:-1])} channels, but the stream has {tuple(self._samples.shape[:-1])}"
-            )
-            raise InputError(f"a chunk has {shapes}")
+            check_layout(samples.shape)
+            self._operations, self._samples = operations, operations.copy(samples)
+        elif samples.shape[:-1] == self._samples.shape[:-1]:
+            self._samples = operations.join((self._samples, samples), -1)
+        else:
+            given, expected = tuple(samples.shape[:-1]), tuple(self._samples.shape[:-1])
+            raise InputError(f"a chunk has {given} channels, but the stream has {expected}")
         self._received += samples.shape[-1]
-        self._samples = (
-            operations.copy(samples)
-            if self._samples is None
-            else operations.join((self._samples, samples), -1)
-        )
         left, right = plan.padding
         # Whole frames only, and none that the end of the recording could still drop.
         ready = plan.frame_count(self._received - max(right, 0)) if self._received > left else 0

@@ -1,6 +1,5 @@
 """Spectrograms and log-mel features of tensors. The plain twins are in logmel_plain.py."""
 
-import functools
 import math
 from collections.abc import Mapping
 from types import ModuleType
@@ -22,6 +21,8 @@ from .logmel_plain import delta_plain, limit_range_plain, spectrogram_plain
 from .operator import operator
 
 _KERNEL_DTYPES = (torch.float32, torch.int16, torch.float64)
+# Never freed: captured graphs and other streams may read the tables at any time, and they are small.
+_GPU_PLANS: dict[tuple[str, int], NativePlan] = {}
 
 
 def spectrogram(waveform: Tensor, plan: Plan, bins_first: bool = False) -> Tensor:
@@ -85,7 +86,8 @@ def as_waveform(waveform: Tensor) -> Tensor:
 
 
 def _flat_lengths(lengths: Any, waveform: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling() and not (isinstance(lengths, Tensor) and not lengths.is_cpu):
+    is_traced = torch.compiler.is_compiling() or _is_transformed()
+    if not is_traced and (not isinstance(lengths, Tensor) or lengths.is_cpu):
         return torch.from_numpy(checked_lengths(lengths, waveform.shape)).to(waveform.device)
     # Reading these would stall the device or break the graph, so the kernels clamp them instead.
     lengths = torch.as_tensor(lengths, device=waveform.device)
@@ -137,10 +139,12 @@ def _prepare(key: str, device: torch.device) -> bool:
     return has_kernels(device)
 
 
-# Never freed: captured graphs and other streams may read the tables at any time, and they are small.
-@functools.cache
 def _on_gpu(key: str, index: int) -> NativePlan:
-    return Plan.with_key(key).prepare(_native.load("cuda"), lambda table: torch.from_numpy(table).cuda(index))
+    if (key, index) not in _GPU_PLANS:
+        plan, kernels = Plan.with_key(key), _native.load("cuda")
+        # If two threads race, both use the first entry.
+        _GPU_PLANS.setdefault((key, index), plan.prepare(kernels, lambda t: torch.from_numpy(t).cuda(index)))
+    return _GPU_PLANS[key, index]
 
 
 def _launcher(waveform: Tensor, plan: Plan) -> tuple[ModuleType, Any, object]:
