@@ -1,10 +1,13 @@
 """Runs units of convolution, batch norm, ReLU and pooling beside their float64 stock layers."""
 
 import copy
+import itertools
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from dcasefast.nn import conv_chain
 
 POOLS = {"none": lambda x: x, "avg": lambda x: F.avg_pool2d(x, 2), "max": lambda x: F.max_pool2d(x, 2)}
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -26,6 +29,23 @@ def batch_norm(channels, mode="train", **options):
 def unit(in_channels, channels, size=3, mode="train", bias=False, **options):
     conv = nn.Conv2d(in_channels, channels, size, padding=size // 2, bias=bias)
     return nn.ModuleList([conv, batch_norm(channels, mode, **options)])
+
+
+def chain(channels, size=3, mode="train", **options):
+    return nn.ModuleList(unit(a, b, size, mode, **options) for a, b in itertools.pairwise(channels))
+
+
+def fused_chain(pools):
+    return lambda layers, x: conv_chain(x, [(*pair, pool) for pair, pool in zip(layers, pools, strict=True)])
+
+
+def stock_chain(pools):
+    def run(layers, x):
+        for (conv, bn), pool in zip(layers, pools, strict=True):
+            x = POOLS[pool](bn(conv(x)).relu())
+        return x
+
+    return run
 
 
 def relative_error(actual, expected):
@@ -71,7 +91,10 @@ def assert_matches_stock(device, fused, stock, layers, *inputs, tolerance=1e-5, 
     grad_out = torch.randn(shape).bfloat16()  # exact in every dtype
     expected = results(stock, copy.deepcopy(layers).double(), leaves(dtype=torch.float64), grad_out)
     actual = results(fused, copy.deepcopy(layers).to(device), leaves(device=device), grad_out)
-    for name in expected.keys() - set(skip):
-        assert actual[name].shape == expected[name].shape, name
-        assert relative_error(actual[name], expected[name].double()) <= tolerance, name
+    assert all(actual[name].shape == expected[name].shape for name in expected)
+    errors = {
+        name: relative_error(actual[name], expected[name].double()) for name in expected if name not in skip
+    }
+    too_large = {name: f"{error:.1e}" for name, error in errors.items() if not error <= tolerance}
+    assert not too_large, too_large
     return actual

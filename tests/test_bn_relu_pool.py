@@ -135,8 +135,6 @@ def test_a_subclass_keeps_its_own_forward(backend):
 
 @pytest.mark.parametrize(("pool", "with_residual"), [("max", False), ("none", True)])
 def test_opcheck(backend, pool, with_residual):
-    if backend.name in ("cpu_avx2", "cpu_avx512"):
-        pytest.skip("registration is the same for every instruction set")
     bn, y = batch_norm(4).to(backend.device), torch.randn(2, 4, 4, 5, device=backend.device)
     running = (bn.running_mean, bn.running_var, bn.num_batches_tracked, 0.1)
     torch.library.opcheck(torch.ops.dcasefast.bn_statistics, (y, *running))

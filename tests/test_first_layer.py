@@ -93,8 +93,6 @@ def test_half_precision_parameters(backend):
 
 
 def test_opcheck(backend):
-    if backend.name in ("cpu_avx2", "cpu_avx512"):
-        pytest.skip("registration is the same for every instruction set")
     conv, bn = unit(2, 4).to(backend.device)
     x = torch.randn(2, 2, 4, 5, device=backend.device)
     arguments = (x, conv.weight.detach(), bn.running_mean, bn.running_var, bn.num_batches_tracked, 0.1)

@@ -1,41 +1,35 @@
 import copy
-import itertools
 
 import pytest
 import torch
-from conv_reference import POOLS, assert_matches_stock, relative_error, unit
+from conv_reference import (
+    POOLS,
+    assert_matches_stock,
+    chain,
+    fused_chain,
+    relative_error,
+    results,
+    stock_chain,
+    unit,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch.utils._pytree import tree_map_only
 
-from dcasefast.nn import conv_chain, conv_unit
+from dcasefast.nn import conv_unit
 
 pytestmark = pytest.mark.backends("cpu")
 
 
-def chain(channels, size=3, mode="train", **options):
-    return nn.ModuleList(unit(a, b, size, mode, **options) for a, b in itertools.pairwise(channels))
-
-
-def fused(pools):
-    return lambda layers, x: conv_chain(x, [(*pair, pool) for pair, pool in zip(layers, pools, strict=True)])
-
-
-def stock(pools):
-    def run(layers, x):
-        for (conv, bn), pool in zip(layers, pools, strict=True):
-            x = POOLS[pool](bn(conv(x)).relu())
-        return x
-
-    return run
-
-
 def check(backend, layers, x, pools, **options):
+    options["tolerance"] = 1e-5 * len(layers)
     with backend.launches("winograd_forward", "winograd_backward"):
-        found = assert_matches_stock(backend.device, fused(pools), stock(pools), layers, x, **options)
+        found = assert_matches_stock(
+            backend.device, fused_chain(pools), stock_chain(pools), layers, x, **options
+        )
     with backend.launches("winograd_inference"), torch.no_grad():
-        expected = stock(pools)(copy.deepcopy(layers).eval().double(), x.double())
-        assert relative_error(fused(pools)(layers.eval(), x), expected) < 1e-5
+        expected = stock_chain(pools)(copy.deepcopy(layers).eval().double(), x.double())
+        assert relative_error(fused_chain(pools)(layers.eval(), x), expected) < 1e-5
     return found
 
 
@@ -69,9 +63,9 @@ def threads(request):
     [
         ((5, 8, 70, 50), 70),
         ((1, 130, 12, 8), 200),
-        ((3, 70, 2, 2), 65),
-        ((2, 16, 8, 2), 16),
-        ((2, 9, 1, 37), 3),
+        ((3, 70, 3, 3), 65),
+        ((2, 16, 8, 5), 16),
+        ((2, 9, 3, 37), 3),
         ((2, 20, 8, 8), 9),
     ],
 )
@@ -114,7 +108,6 @@ def test_random_chains(backend, data):
         chain(channels, data.draw(st.sampled_from([3, 5]))),
         torch.randn(shape),
         pools,
-        tolerance=2e-5,
     )
 
 
@@ -154,3 +147,59 @@ def test_residual(backend):
             unit(8, 8),
             *inputs,
         )
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 2, 2), (2, 16, 8, 2), (1, 9, 1, 7), (3, 5, 1, 1)])
+def test_maps_smaller_than_a_tile(backend, shape):
+    check_linear(backend, shape, 20, 3)
+
+
+def test_results_repeat_bit_for_bit(backend, threads):
+    layers, pools = chain((1, 32, 80, 130)), ("none", "max", "none")
+    x, grad_out = torch.randn(3, 1, 50, 40), torch.randn(3, 130, 25, 20)
+    first = results(fused_chain(pools), copy.deepcopy(layers), [x], grad_out)
+    fused_chain(pools)(
+        copy.deepcopy(layers), x * torch.nan
+    ).sum().backward()  # leaves NaN in the reused memory
+    again = results(fused_chain(pools), layers, [x], grad_out)
+    assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+@torch.no_grad()
+def test_every_change_of_the_parameters_is_noticed(backend):
+    layers, x, pools = chain((1, 8, 8), mode="eval"), torch.randn(1, 1, 8, 8), ("none", "avg")
+    for value in (layers[1][0].weight, layers[1][1].weight, layers[1][1].running_var):
+        fused_chain(pools)(layers, x)
+        value.data.numpy()[...] *= 2
+        torch.testing.assert_close(fused_chain(pools)(layers, x), stock_chain(pools)(layers, x))
+
+
+@torch.inference_mode()
+def test_nan_stays_in_its_clip(backend):
+    layers, x, pools = chain((1, 9, 9), mode="eval"), torch.randn(3, 1, 7, 7), ("none", "none")
+    x[1, 0, 6, 6] = torch.nan
+    assert fused_chain(pools)(layers, x).isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+def test_two_graphs_at_once_and_a_second_backward_pass(backend):
+    layers, pools = chain((1, 32, 32)), ("none", "avg")
+    weight, x = layers[0][0].weight, torch.randn(2, 1, 48, 32)
+    loss = fused_chain(pools)(layers, x).square().sum()
+    first = torch.autograd.grad(loss, weight, retain_graph=True)[0]
+    fused_chain(pools)(layers, -x).sum().backward()
+    assert torch.equal(torch.autograd.grad(loss, weight)[0], first)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_opcheck(backend, mode):
+    layers = chain((6, 8, 8) if mode == "eval" else (1, 8, 8), mode=mode)
+    x = torch.randn(2, layers[0][0].in_channels, 6, 5, requires_grad=mode == "eval")
+    names = ("running_mean", "running_var") * (mode == "eval") + ("weight", "bias")
+    norms = [getattr(bn, name) for _, bn in layers for name in names]
+    arguments = (x, [conv.weight for conv, _ in layers], norms, [1e-5, 1e-5], "none max", True)
+    torch.library.opcheck(torch.ops.dcasefast.winograd_chain, arguments)
+    if mode == "eval":
+        with torch.no_grad():
+            torch.library.opcheck(
+                torch.ops.dcasefast.winograd_inference, tree_map_only(torch.Tensor, torch.detach, arguments)
+            )

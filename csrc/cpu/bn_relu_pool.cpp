@@ -5,36 +5,80 @@
 namespace dcf {
 namespace {
 
-// A vector of channels from each pixel of a patch. It prefetches the patch below, which usually comes next.
-struct Reader {
-  View view;
-  int64_t ahead;
-  int lanes;
+constexpr int kMostChannels = 512;  // whose running sums are kept at once
 
-  DCF_INLINE Reader(View patch, int64_t rows, int64_t channel, int lanes)
-      : view{patch.data + channel, patch.row_stride, patch.pixel_stride},
-        ahead(rows * patch.row_stride),
-        lanes(lanes) {}
+// Up to four pixels that share each load of the per-channel constants: a pooling window, or some of a row.
+template <Pool pool, int count>
+struct Group {
+  static constexpr Pool kPool = pool;
+  static constexpr int kCount = count;
+  int64_t row, column;  // after pooling
 
-  DCF_INLINE Vec operator()(int64_t row, int64_t column) const {
-    const float* source = view.at(row, column);
-    __builtin_prefetch(source + ahead, 0, 2);
-    return load_first(source, lanes);
+  DCF_INLINE float* input(View map, int i) const {
+    return pool == Pool::none ? map.at(row, column + i) : map.at(2 * row + i / 2, 2 * column + i % 2);
   }
+  DCF_INLINE float* output(View map, int i = 0) const { return map.at(row, column + i); }
 };
 
-template <Pool pool>
-constexpr int kSide = pool == Pool::none ? 1 : 2;
-
-template <class Body>
-DCF_INLINE void for_each_pixel(const Patch& patch, const Body& body) {
-  const int64_t rows = patch.rows, columns = patch.columns;
+// Calls body(group, channel, lanes) nearly in the order of memory, which doubles the speed on large maps.
+template <Pool pool, class Body>
+DCF_INLINE void for_each_group(int64_t rows, int64_t columns, int64_t channels, const Body body) {
+  const auto visit = [&](auto group) __attribute__((always_inline)) {
+    int64_t channel = 0;
+    for (; channel + kLanes <= channels; channel += kLanes) body(group, channel, kLanes);
+    if (channel < channels) body(group, channel, channels - channel);
+  };
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) body(row, column);
+    int64_t column = 0;
+    if constexpr (pool == Pool::none) {
+      for (; column + 4 <= columns; column += 4) visit(Group<pool, 4>{row, column});
+    }
+    for (; column < columns; ++column) visit(Group<pool, pool == Pool::none ? 1 : 4>{row, column});
   }
 }
 
-// target = combine(first, second), over whole maps.
+// Calls body(first, count) for ranges of at most kMostChannels.
+template <class Body>
+DCF_INLINE void for_each_range(int64_t channels, const Body& body) {
+  for (int64_t first = 0; first < channels; first += kMostChannels) {
+    body(first, std::min<int64_t>(kMostChannels, channels - first));
+  }
+}
+
+DCF_INLINE View from_channel(View view, int64_t channel) {
+  return {view.data + channel, view.row_stride, view.pixel_stride};
+}
+
+// For each pixel of the group: y - mean, and the activation before pooling.
+template <class Group>
+DCF_INLINE void activate(Group group, const ChannelConstants& norm, View y, int64_t channel, int lanes,
+                         Vec (&centred)[4], Vec (&values)[4]) {
+  DCF_UNROLL
+  for (int i = 0; i < group.kCount; ++i) {
+    centred[i] = load_first(group.input(y, i) + channel, lanes) - norm.mean;
+    values[i] = centred[i] * norm.scale + norm.bias;
+    values[i] = values[i] < norm.floor ? norm.floor : values[i];
+  }
+}
+
+// For each pixel of the group: y - mean, and the gradient at batch norm's output.
+template <class Group>
+DCF_INLINE void share_gradient(Group group, const ChannelConstants& norm, View y, View gradient,
+                               int64_t channel, int lanes, Vec (&centred)[4], Vec (&shares)[4]) {
+  Vec values[4];
+  activate(group, norm, y, channel, lanes, centred, values);
+  if constexpr (group.kPool != Pool::none) {
+    unpool_gradient(group.kPool, values, load_first(group.output(gradient) + channel, lanes), shares);
+  }
+  DCF_UNROLL
+  for (int i = 0; i < group.kCount; ++i) {
+    if constexpr (group.kPool == Pool::none)
+      shares[i] = load_first(group.output(gradient, i) + channel, lanes);
+    shares[i] = values[i] <= norm.floor ? Vec{} : shares[i];
+  }
+}
+
+// target = combine(first, second), for a patch that has every channel.
 template <class Combine>
 void combine_maps(const Patch& patch, View first, View second, View target, const Combine& combine) {
   for (int64_t row = 0; row < patch.rows; ++row) {
@@ -48,21 +92,32 @@ void combine_maps(const Patch& patch, View first, View second, View target, cons
 
 }  // namespace
 
-// Sums are taken about the patch's first value, so that a large mean costs no precision.
-void Moments::add(const Patch& patch, View values, int part) {
-  const double count = patch.rows * patch.columns;
-  for_each_vector(patch.channels, [&](int64_t channel, int lanes) {
-    const Reader read(values, patch.rows, channel, lanes);
-    const Vec pivot = read(0, 0);
-    Vec sum{}, squares{};
-    for_each_pixel(patch, [&](int64_t row, int64_t column) {
-      const Vec offset = read(row, column) - pivot;
-      sum += offset;
-      squares += offset * offset;
+// Sums are taken about the patch's first pixel, so that a large mean costs no precision.
+void Moments::add(const Patch& patch, View all_values, int part) {
+  for_each_range(patch.channels, [&](int64_t first, int64_t channels) {
+    const View values = from_channel(all_values, first);
+    Vec sums[kMostChannels / kLanes][2];
+    std::fill_n(sums[0], 2 * ceil_div(channels, kLanes), Vec{});
+    for_each_group<Pool::none>(
+        patch.rows, patch.columns, channels, [&sums, values](auto group, size_t channel, int lanes) {
+          const Vec pivot = load_first(values.data + channel, lanes);
+          auto [sum, squares] = sums[channel / kLanes];
+          DCF_UNROLL
+          for (int i = 0; i < group.kCount; ++i) {
+            const Vec offset = load_first(group.input(values, i) + channel, lanes) - pivot;
+            sum += offset;
+            squares += offset * offset;
+          }
+          sums[channel / kLanes][0] = sum, sums[channel / kLanes][1] = squares;
+        });
+    for_each_vector(channels, [&](int64_t channel, int lanes) {
+      const DoubleVec pivot = widen(load_first(values.data + channel, lanes)),
+                      sum = widen(sums[channel / kLanes][0]);
+      const DoubleVec total = pivot * static_cast<double>(patch.rows * patch.columns) + sum;
+      const int64_t index = patch.first_channel + first + channel;
+      sums_.add(part, 0, index, total);
+      sums_.add(part, 1, index, pivot * (total + sum) + widen(sums[channel / kLanes][1]));
     });
-    const DoubleVec total = widen(pivot) * count + widen(sum);
-    sums_.add(part, 0, patch.first_channel + channel, total);
-    sums_.add(part, 1, patch.first_channel + channel, widen(pivot) * (total + widen(sum)) + widen(squares));
   });
 }
 
@@ -74,59 +129,32 @@ void Moments::record(const Statistics& statistics) const {
   }
 }
 
-// One vector of channels' constants. Without ReLU the floor is minus infinity.
-struct NormalisedMap::Channels {
-  Vec mean, scale, bias, floor;
-
-  DCF_INLINE Vec activate(Vec centred) const {
-    const Vec value = centred * scale + bias;
-    return value < floor ? floor : value;
+NormalisedMap::NormalisedMap(const BnReluPool& op)
+    : op_(op), constants_(ceil_div(op.shape.channels, kLanes)) {
+  for (int64_t channel = 0; channel < op.shape.channels; ++channel) {
+    ChannelConstants& constants = constants_[channel / kLanes];
+    const int lane = channel % kLanes;
+    constants.mean[lane] = op.norm.mean[channel];
+    constants.scale[lane] = op.norm.scale(channel);
+    constants.bias[lane] = op.norm.bias[channel];
+    constants.floor[lane] = op.relu ? 0.0f : -std::numeric_limits<float>::infinity();
   }
-
-  // For each pixel under one output: y - mean, and the gradient at batch norm's output.
-  template <Pool pool>
-  DCF_INLINE void backward(const Reader& y, int64_t row, int64_t column, Vec gradient, Vec (&centred)[4],
-                           Vec (&shares)[4]) const {
-    constexpr int side = kSide<pool>;
-    Vec window[4];
-    DCF_UNROLL
-    for (int i = 0; i < side * side; ++i) {
-      centred[i] = y(side * row + i / 2, side * column + i % 2) - mean;
-      window[i] = activate(centred[i]);
-    }
-    shares[0] = gradient;
-    if constexpr (pool != Pool::none) unpool_gradient(pool, window, gradient, shares);
-    DCF_UNROLL
-    for (int i = 0; i < side * side; ++i) shares[i] = window[i] <= floor ? Vec{} : shares[i];
-  }
-};
-
-NormalisedMap::NormalisedMap(const BnReluPool& op) : op_(op), scale_(op.shape.channels) {
-  for (int64_t channel = 0; channel < op.shape.channels; ++channel) scale_[channel] = op.norm.scale(channel);
-}
-
-DCF_INLINE NormalisedMap::Channels NormalisedMap::channels_at(int64_t channel, int lanes) const {
-  return {load_first(op_.norm.mean + channel, lanes), load_first(&scale_[channel], lanes),
-          load_first(op_.norm.bias + channel, lanes),
-          broadcast(op_.relu ? 0.0f : -std::numeric_limits<float>::infinity())};
 }
 
 void NormalisedMap::apply(const Patch& patch, View y, View target) const {
+  const ChannelConstants* constants = &constants_[patch.first_channel / kLanes];
   with_pool(op_.pool, [&](auto pool) {
-    for_each_vector(patch.channels, [&, target](int64_t channel, int lanes) {
-      constexpr int side = kSide<pool>;
-      const Channels norm = channels_at(patch.first_channel + channel, lanes);
-      const Reader read(y, side * patch.rows, channel, lanes);
-      for_each_pixel(patch, [&](int64_t row, int64_t column) {
-        Vec window[4];
-        DCF_UNROLL
-        for (int i = 0; i < side * side; ++i) {
-          window[i] = norm.activate(read(side * row + i / 2, side * column + i % 2) - norm.mean);
-        }
-        if constexpr (pool != Pool::none) window[0] = pool_window(pool, window);
-        store_first(target.at(row, column) + channel, window[0], lanes);
-      });
-    });
+    for_each_group<pool>(patch.rows, patch.columns, patch.channels,
+                         [=](auto group, size_t channel, int lanes) {
+                           Vec centred[4], values[4];
+                           activate(group, constants[channel / kLanes], y, channel, lanes, centred, values);
+                           if constexpr (group.kPool != Pool::none)
+                             values[0] = pool_window(group.kPool, values);
+                           DCF_UNROLL
+                           for (int i = 0; i < (group.kPool == Pool::none ? group.kCount : 1); ++i) {
+                             store_first(group.output(target, i) + channel, values[i], lanes);
+                           }
+                         });
   });
 }
 
@@ -136,28 +164,28 @@ void NormalisedMap::list(const Patch& patch, Prefetcher& upcoming) const {
   Map(op_.shape, op_.y).list(unpooled(patch, op_.pool), upcoming);
 }
 
-void NormalisedMap::add_gradient(const Patch& patch, View gradient, ChannelSums& sums, int part) const {
-  const View y = y_under(patch);
-  with_pool(op_.pool, [&](auto pool) {
-    for_each_vector(patch.channels, [&](int64_t channel, int lanes) {
-      constexpr int side = kSide<pool>;
-      const Channels norm = channels_at(patch.first_channel + channel, lanes);
-      const Reader read_y(y, side * patch.rows, channel, lanes);
-      const Reader read_gradient(gradient, patch.rows, channel, lanes);
-      Vec plain[side]{}, weighted[side]{};
-      for_each_pixel(patch, [&](int64_t row, int64_t column) {
-        Vec centred[4], shares[4];
-        norm.backward<pool>(read_y, row, column, read_gradient(row, column), centred, shares);
-        DCF_UNROLL
-        for (int i = 0; i < side * side; ++i) {
-          plain[i % 2] += shares[i];
-          weighted[i % 2] += shares[i] * centred[i];
-        }
-      });
-      if constexpr (side == 2) plain[0] += plain[1], weighted[0] += weighted[1];
-      sums.add(part, 0, patch.first_channel + channel, widen(plain[0]));
-      sums.add(part, 1, patch.first_channel + channel, widen(weighted[0]));
+void NormalisedMap::add_gradient(const Patch& patch, View all_gradients, ChannelSums& totals,
+                                 int part) const {
+  for_each_range(patch.channels, [&](int64_t first, int64_t channels) {
+    const View y = from_channel(y_under(patch), first), gradient = from_channel(all_gradients, first);
+    const ChannelConstants* constants = &constants_[(patch.first_channel + first) / kLanes];
+    Vec sums[kMostChannels / kLanes][2];
+    std::fill_n(sums[0], 2 * ceil_div(channels, kLanes), Vec{});
+    with_pool(op_.pool, [&](auto pool) {
+      for_each_group<pool>(
+          patch.rows, patch.columns, channels, [=, &sums](auto group, size_t channel, int lanes) {
+            Vec centred[4], shares[4];
+            share_gradient(group, constants[channel / kLanes], y, gradient, channel, lanes, centred, shares);
+            auto [plain, weighted] = sums[channel / kLanes];
+            DCF_UNROLL
+            for (int i = 0; i < group.kCount; ++i) plain += shares[i], weighted += shares[i] * centred[i];
+            sums[channel / kLanes][0] = plain, sums[channel / kLanes][1] = weighted;
+          });
     });
+    for (int64_t channel = 0; channel < channels; channel += kLanes) {
+      for (int kind : {0, 1})
+        totals.add(part, kind, patch.first_channel + first + channel, widen(sums[channel / kLanes][kind]));
+    }
   });
 }
 
@@ -169,51 +197,44 @@ void NormalisedMap::finish(const ChannelSums& sums, float* grad_weight, float* g
 }
 
 NormalisedGradient::NormalisedGradient(const BnReluPool& op, const BnReluPoolGradients& gradients)
-    : forward_(op),
-      grad_out_(op.shape.pooled(op.pool), gradients.grad_out),
-      slope_(op.shape.channels),
-      offset_(op.shape.channels) {
+    : forward_(op), grad_out_(op.shape.pooled(op.pool), gradients.grad_out) {
   if (!gradients.batch_statistics) return;
   for (int64_t channel = 0; channel < op.shape.channels; ++channel) {
     const MomentGradient moments(op.norm, channel, gradients.grad_weight[channel],
                                  gradients.grad_bias[channel], op.shape.pixels());
-    slope_[channel] = moments.slope;
-    offset_[channel] = moments.offset;
+    forward_.constants_[channel / kLanes].slope[channel % kLanes] = moments.slope;
+    forward_.constants_[channel / kLanes].offset[channel % kLanes] = moments.offset;
   }
 }
 
 void NormalisedGradient::write(const Patch& patch, View target) const {
   const BnReluPool& op = forward_.op_;
-  const Patch outputs = pooled(patch, op.pool);
+  const Patch outputs = pooled(patch, op.pool), covered = unpooled(outputs, op.pool);
   const View y = Map(op.shape, op.y).view(patch), gradient = grad_out_.view(outputs);
+  const ChannelConstants* constants = &forward_.constants_[patch.first_channel / kLanes];
   with_pool(op.pool, [&](auto pool) {
-    for_each_vector(patch.channels, [&, target](int64_t channel, int lanes) {
-      constexpr int side = kSide<pool>;
-      const int64_t first = patch.first_channel + channel;
-      const NormalisedMap::Channels norm = forward_.channels_at(first, lanes);
-      const Vec slope = load_first(&slope_[first], lanes), offset = load_first(&offset_[first], lanes);
-      const Reader read_y(y, patch.rows, channel, lanes),
-          read_gradient(gradient, outputs.rows, channel, lanes);
-      const auto put = [&](int64_t row, int64_t column, Vec centred, Vec share) {
-        store_first(target.at(row, column) + channel, norm.scale * share + (slope * centred + offset), lanes);
-      };
-      for_each_pixel(outputs, [&](int64_t row, int64_t column) {
-        Vec centred[4], shares[4];
-        norm.backward<pool>(read_y, row, column, read_gradient(row, column), centred, shares);
-        DCF_UNROLL
-        for (int i = 0; i < side * side; ++i) {
-          put(side * row + i / 2, side * column + i % 2, centred[i], shares[i]);
-        }
-      });
-      // Pooling drops an odd last row or column, but they are part of the statistics.
-      for (int64_t row = 0; row < patch.rows; ++row) {
-        const int64_t dropped = row < side * outputs.rows ? side * outputs.columns : 0;
-        for (int64_t column = dropped; column < patch.columns; ++column) {
-          put(row, column, read_y(row, column) - norm.mean, Vec{});
-        }
-      }
-    });
+    for_each_group<pool>(
+        outputs.rows, outputs.columns, patch.channels, [=](auto group, size_t channel, int lanes) {
+          const ChannelConstants norm = constants[channel / kLanes];
+          Vec centred[4], shares[4];
+          share_gradient(group, norm, y, gradient, channel, lanes, centred, shares);
+          DCF_UNROLL
+          for (int i = 0; i < group.kCount; ++i) {
+            const Vec value = norm.scale * shares[i] + (norm.slope * centred[i] + norm.offset);
+            store_first(group.input(target, i) + channel, value, lanes);
+          }
+        });
   });
+  // Pooling drops an odd last row or column, but they are part of the statistics.
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    for (int64_t column = row < covered.rows ? covered.columns : 0; column < patch.columns; ++column) {
+      for_each_vector(patch.channels, [&](int64_t channel, int lanes) {
+        const ChannelConstants& norm = constants[channel / kLanes];
+        const Vec centred = load_first(y.at(row, column) + channel, lanes) - norm.mean;
+        store_first(target.at(row, column) + channel, norm.slope * centred + norm.offset, lanes);
+      });
+    }
+  }
 }
 
 void NormalisedGradient::list(const Patch& patch, Prefetcher& upcoming) const {

@@ -19,6 +19,13 @@ class Moments {
   ChannelSums sums_;
 };
 
+// For one vector of channels.
+struct ChannelConstants {
+  Vec mean, scale, bias;
+  Vec floor;          // zero, or minus infinity without ReLU
+  Vec slope, offset;  // of a MomentGradient
+};
+
 // pool(relu(batch_norm(y))). Patches are in its own coordinates, after pooling.
 class NormalisedMap final : public Activation {
  public:
@@ -34,13 +41,11 @@ class NormalisedMap final : public Activation {
 
  private:
   friend class NormalisedGradient;
-  struct Channels;
 
-  Channels channels_at(int64_t channel, int lanes) const;
   View y_under(const Patch& patch) const { return Map(op_.shape, op_.y).view(unpooled(patch, op_.pool)); }
 
   BnReluPool op_;
-  std::vector<float> scale_;
+  std::vector<ChannelConstants> constants_;
 };
 
 // The gradient of y, from those of the output, weight and bias. Patches start at even rows and columns.
@@ -54,7 +59,6 @@ class NormalisedGradient final : public Source {
  private:
   NormalisedMap forward_;
   Map grad_out_;
-  std::vector<float> slope_, offset_;
 };
 
 }  // namespace dcf

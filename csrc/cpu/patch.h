@@ -100,6 +100,14 @@ void for_each_patch(const MapShape& shape, int parts, const Body& body) {
   });
 }
 
+DCF_INLINE float lane_sum(Vec value) {
+  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+  Quad quads[kLanes / 4], sum{};
+  std::memcpy(quads, &value, sizeof(value));
+  for (const Quad quad : quads) sum += quad;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 using DoubleVec = double __attribute__((vector_size(kLanes * sizeof(double)), aligned(alignof(double))));
 
 DCF_INLINE DoubleVec widen(Vec value) { return __builtin_convertvector(value, DoubleVec); }

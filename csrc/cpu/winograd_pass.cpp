@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kLine = 64 / sizeof(float);
 constexpr int64_t kStagedColumns = 16;  // of the result, handed on at once while they are in L1
 constexpr int64_t kStagedRow = kStagedColumns * kChannelBlock;
-constexpr int64_t kLongestSum = 2048;  // tiles; the rounding errors of transformed sums are magnified later
+constexpr int64_t kLongestSum = 768;  // tiles; the rounding errors of transformed sums are magnified later
 
 // Sets of panels, one after another. The extra line keeps positions out of each other's cache sets.
 struct PanelSets {

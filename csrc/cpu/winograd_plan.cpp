@@ -11,7 +11,7 @@ namespace {
 // Transformed filters are four times the size of the filters, so only a narrow layer's stay in L3. A wide
 // layer's are made in L2 just before use, for a block of tiles large enough to repay that.
 constexpr int64_t kMostKeptBytes = 7 << 20;
-constexpr int64_t kTilesInCache = 24, kTilesPerFilterTransform = 72;
+constexpr int64_t kTilesInCache = 24, kTilesPerFilterTransform = 96;
 
 }  // namespace
 
@@ -21,6 +21,8 @@ WinogradPlan::WinogradPlan(const MapShape& output, const Filters& filters) : sha
   WinogradPlan candidate = *this;
   for (const Tiling& option : tilings()) {
     if (option.size != filters.size) continue;
+    // With eight points on both axes, the filters' gradient errs by over 1e-5 of its largest value in places.
+    if (filters.is_flipped && option.positions() == kMostPoints * kMostPoints) continue;
     candidate.tiling = &option;
     candidate.tiles_down = ceil_div(shape.height, option.rows);
     candidate.tiles_across = ceil_div(shape.width, option.columns);
@@ -46,7 +48,9 @@ void WinogradPlan::choose_blocks() {
 double WinogradPlan::cost() const {
   constexpr double kTileTransform = 0.1, kFilterTransform = 5;
   const double share = ceil_div(tiles(), tile_parts), blocks = ceil_div(channel_blocks(), channel_parts);
-  const double filter_passes = keeps_filters ? 1 : std::ceil(share / block_tiles);
+  // Going backwards, threads that share channels have their own copies of the filters' gradient to add up.
+  const double filter_passes =
+      (keeps_filters ? 1 : std::ceil(share / block_tiles)) + 2 * (filters.is_flipped && tile_parts > 1);
   return tiling->positions() * (depth_blocks() * blocks * (share + kFilterTransform * filter_passes) +
                                 kTileTransform * share * (depth_blocks() + blocks));
 }

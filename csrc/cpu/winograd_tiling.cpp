@@ -5,7 +5,7 @@
 namespace dcf {
 namespace {
 
-// Values laid out as a grid. The compiler would keep every element's address if it could see the steps.
+// Values laid out as a grid. The barrier stops the compiler from keeping every element's address in memory.
 template <class Float>
 struct Grid {
   Float* data;
@@ -94,7 +94,7 @@ struct Transforms {
                                   expand_tile, project_tile, expand_filter, project_filter};
 };
 
-// Eight points on both axes would err by up to 1e-5 in places; these stay several times below that.
+// Larger tiles would round too coarsely: 6x6 for 3x3 filters errs by 1e-5 of the largest output in places.
 constexpr Tiling kTilings[] = {Transforms<3, 6, 4>::kTiling, Transforms<3, 4, 4>::kTiling,
                                Transforms<3, 4, 2>::kTiling, Transforms<3, 2, 2>::kTiling,
                                Transforms<5, 4, 2>::kTiling, Transforms<5, 4, 4>::kTiling};

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..ops.backend import has_kernels
-from ..ops.batch_norm import channels_last, is_unhooked, pool_plain
+from ..ops.batch_norm import can_use_kernels, channels_last, is_unhooked, pool_plain
 from ..ops.bn_relu_pool import bn_relu_pool
 from ..ops.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
 from ..ops.first_layer import first_layer, is_first_layer
@@ -32,7 +31,7 @@ def conv_unit(
             return winograd_chain(x, [(conv, bn, pool)], relu)
         out = winograd_chain(x, [(conv, bn, "none")], relu=False) + residual
         return pool_plain(out.relu_() if relu else out, pool)
-    if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not has_kernels(x.device):
+    if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not can_use_kernels(x.device):
         return bn_relu_pool(conv(x), bn, pool, relu, residual)
     y = conv._conv_forward(channels_last(x), conv.weight, None)
     return bn_relu_pool(y, bn, pool, relu, residual, conv.bias)

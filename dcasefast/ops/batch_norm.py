@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from . import host_memory
 from .backend import has_kernels, runs_cuda_source
@@ -43,9 +44,21 @@ def is_unhooked(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
+def can_use_kernels(device: torch.device) -> bool:
+    """torch.jit.trace, torch.func's transforms and forward-mode differentiation need stock operators."""
+    return has_kernels(device) and (
+        torch.compiler.is_compiling()
+        or not (
+            torch.jit.is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
+        )
+    )
+
+
 def is_fusable(bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, on: Tensor, pool: str) -> bool:
     """Whether the kernels take a map like this on `on`'s device. The twins do the rest, errors included."""
-    if len(shape) != 4 or not is_unhooked(bn, nn.BatchNorm2d) or not has_kernels(on.device):
+    if len(shape) != 4 or not is_unhooked(bn, nn.BatchNorm2d) or not can_use_kernels(on.device):
         return False
     if dtype != torch.float32 and not (
         dtype in (torch.float16, torch.bfloat16) and runs_cuda_source(on.device)
@@ -58,7 +71,6 @@ def is_fusable(bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, on:
         and batch * height * width > 1
         and (pool == "none" or (height > 1 and width > 1))
         and (state is None or state.device == on.device)
-        and not torch.jit.is_tracing()
     )
 
 

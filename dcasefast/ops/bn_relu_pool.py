@@ -137,7 +137,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     out, y, *values = ctx.saved_tensors
     grad_y, grad_weight, grad_bias, *rest = normalise_backward(y, out, grad_out, *values, *ctx.settings)
-    grad_mean = mean_gradient(ctx.needs_input_grad[1], Normalisation(*values, ctx.settings[0]), grad_bias)
+    grad_mean = mean_gradient(
+        ctx.needs_input_grad[1], Normalisation._make([*values, ctx.settings[0]]), grad_bias
+    )
     return grad_y, grad_mean, None, grad_weight, grad_bias, None, None, None, None, rest[0] if rest else None
 
 

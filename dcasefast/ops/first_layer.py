@@ -129,7 +129,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     x, filters, moments, *values = ctx.saved_tensors
-    norm, wants_x = Normalisation(*values, ctx.eps), ctx.needs_input_grad[0]
+    norm, wants_x = Normalisation._make([*values, ctx.eps]), ctx.needs_input_grad[0]
     gradients = convolve_backward(x, filters, wants_x, grad_out, moments, *norm, ctx.pool)
     grad_filters, grad_weight, grad_bias = gradients[:3]
     grad_x, grad_mean = (

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 SMALLEST = 1 << 18  # bytes; malloc keeps smaller blocks itself
-SLACK = 1.25  # how much larger a block may be than its use, and the whole pool than its busiest moment
+SLACK = 1.25  # how much larger a block may be than a lasting use, and the pool than its busiest moment
+SPARE = 32 << 20  # bytes that the pool may hold beyond that
 ALIGNMENT = 64
 
 
@@ -30,16 +31,14 @@ class Pool:
         self._busiest = 0
         self._lock = threading.Lock()
 
-    def take(self, shape: Sequence[int], channels_last: bool = False) -> Tensor:
-        """An uninitialised float32 tensor."""
+    def take(self, shape: Sequence[int], channels_last: bool = False, brief: bool = False) -> Tensor:
+        """An uninitialised float32 tensor. A `brief` one may take up a block of any size."""
         size = 4 * math.prod(shape)
+        _, *inner = shape
+        strides = (4 * math.prod(inner), 4, 4 * inner[0] * inner[2], 4 * inner[0]) if channels_last else None
         with self._lock:
-            block = self._free_block(size)
-            array = block.memory[:size].view(np.float32)
-            if channels_last:
-                array = array.reshape(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
-            else:
-                array = array.reshape(shape)
+            block = self._free_block(size, math.inf if brief else size * SLACK)
+            array = np.ndarray(shape, np.float32, block.memory, strides=strides)
             block.user = weakref.ref(array)
             self._blocks.append(block)
         return torch.from_numpy(array)
@@ -54,15 +53,15 @@ class Pool:
             self._blocks = [block for block in self._blocks if block.user() is not None]
             self._busiest = 0
 
-    def _free_block(self, size: int) -> _Block:
+    def _free_block(self, size: int, largest: float) -> _Block:
         free = [block for block in self._blocks if block.user() is None]
-        if fitting := [block for block in reversed(free) if size <= block.memory.size <= size * SLACK]:
+        if fitting := [block for block in reversed(free) if size <= block.memory.size <= largest]:
             block = min(fitting, key=lambda block: block.memory.size)
             self._blocks.remove(block)
             return block
         held = self.size() + size
         self._busiest = max(self._busiest, held - sum(block.memory.size for block in free))
-        while held > self._busiest * SLACK:
+        while held > self._busiest * SLACK + SPARE:
             held -= free[0].memory.size
             self._blocks.remove(free.pop(0))
         memory = np.empty(size + ALIGNMENT, np.uint8)  # NumPy also asks Linux for huge pages
@@ -73,9 +72,11 @@ _pool = Pool()
 release = _pool.release
 
 
-def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
+def empty(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False, brief: bool = False
+) -> Tensor:
     """An uninitialised tensor on `like`'s device, from the pool where that helps."""
     if like.is_cpu and type(like) is Tensor and dtype == torch.float32 and 4 * math.prod(shape) >= SMALLEST:
-        return _pool.take(shape, channels_last)
+        return _pool.take(shape, channels_last, brief)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)

@@ -46,6 +46,8 @@ def chain_length(x: Tensor, units: Sequence[Unit]) -> int:
         # The first layer's own operator has the input's gradient.
         if channels <= MAX_IN_CHANNELS and (length > 0 or x.requires_grad):
             break
+        if _is_mostly_padding(batch, height, width, conv.kernel_size[0]):
+            break
         channels = conv.out_channels
         if not is_fusable(bn, (batch, channels, height, width), x.dtype, x, pool):
             break
@@ -83,6 +85,11 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
     return out
 
 
+def _is_mostly_padding(batch: int, height: int, width: int, size: int) -> bool:
+    """Torch skips the taps that fall on padding, and wins there unless reading the filters takes longer."""
+    return (height <= size // 2 or width <= size // 2) and (size == 5 or batch * height * width >= 64)
+
+
 def _learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
     return any(
         value is not None and value.requires_grad for value in (conv.weight, conv.bias, bn.weight, bn.bias)
@@ -97,8 +104,8 @@ def _learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
 class _Stage(NamedTuple):
     filters: Tensor
     norm: Normalisation
-    pool: str
     relu: bool
+    pool: str
 
 
 def _stages(
@@ -109,25 +116,14 @@ def _stages(
     relu: bool,
     statistics: Sequence[Tensor] = (),
 ) -> Iterator[_Stage]:
-    for index, pool in enumerate(pools.split()):
-        if statistics:
-            mean, variance, weight, bias = (
-                *statistics[2 * index : 2 * index + 2],
-                *norms[2 * index : 2 * index + 2],
-            )
-        else:
-            mean, variance, weight, bias = norms[4 * index : 4 * index + 4]
-        is_first_layer = filters[index].shape[1] <= MAX_IN_CHANNELS
+    for index, (weight, pool) in enumerate(zip(filters, pools.split(), strict=True)):
+        pair = slice(2 * index, 2 * index + 2)
+        values = [*statistics[pair], *norms[pair]] if statistics else norms[4 * index : 4 * index + 4]
         dense = (
-            filters[index]
-            if _is_channels_last(filters[index]) and not is_first_layer
-            else filters[index].contiguous()
+            weight if _is_channels_last(weight) and weight.shape[1] > MAX_IN_CHANNELS else weight.contiguous()
         )
         yield _Stage(
-            dense,
-            Normalisation(mean, variance, weight, bias, eps[index]),
-            pool,
-            relu or index < len(filters) - 1,
+            dense, Normalisation._make([*values, eps[index]]), relu or index < len(filters) - 1, pool
         )
 
 
@@ -147,46 +143,40 @@ def _map_shapes(
         yield before, (batch, weight.shape[0], height, width)
 
 
-def _new_map(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return host_memory.empty(x, shape, torch.float32, channels_last=True)
+def _new_map(x: Tensor, shape: Sequence[int], brief: bool = False) -> Tensor:
+    return host_memory.empty(x, shape, torch.float32, channels_last=True, brief=brief)
 
 
 def _launcher(x: Tensor) -> tuple[ModuleType, Queue]:
     kernels = kernels_for(x.device)
     assert kernels is not None
-    return kernels, (0, 0, lambda size: host_memory.empty(x, [-(-size // 4)], torch.float32))
+    return kernels, (0, 0, lambda size: host_memory.empty(x, [-(-size // 4)], torch.float32, brief=True))
 
 
-def _inputs(
-    x: Tensor, stages: list[_Stage], kept: Sequence[Tensor], batch_statistics: bool
-) -> list[tuple[Any, ...]]:
-    """What each unit's convolution reads, as the kernels take it. A first layer has none."""
-    outputs = [(y, stage.norm, stage.pool) for stage, y in zip(stages, kept, strict=False)]
+def _first_input(x: Tensor, first: _Stage, moments: Tensor | None) -> tuple[Any, ...]:
+    """What the first Winograd convolution reads, as the kernels take it: x, or a first layer over it."""
     if x.shape[1] > MAX_IN_CHANNELS:
-        return [(channels_last(x),), *outputs]
-    first = stages[0]
-    return [
-        (),
-        (x.contiguous(), first.filters, kept[0] if batch_statistics else None, first.norm, first.pool),
-        *outputs[1:],
-    ]
+        return (channels_last(x),)
+    return x.contiguous(), first.filters, moments, first.norm, first.pool
+
+
+def _inputs(x: Tensor, stages: list[_Stage], kept: list[Tensor]) -> list[tuple[Any, ...]]:
+    """What each unit's convolution reads in training. A first layer has nothing here."""
+    first = _first_input(x, stages[0], kept[0] if len(kept) > len(stages) else None)
+    outputs = [(y, stage.norm, stage.pool) for stage, y in zip(stages, kept, strict=False)]
+    return [first, *outputs] if x.shape[1] > MAX_IN_CHANNELS else [(), first, *outputs[1:]]
 
 
 def _winograd_inference(
     x: Tensor, filters: list[Tensor], norms: list[Tensor], eps: list[float], pools: str, relu: bool
 ) -> Tensor:
     kernels, queue = _launcher(x)
-    source: tuple[Any, ...] = ()
-    for stage, (_, shape) in zip(
-        _stages(filters, norms, eps, pools, relu), _map_shapes(x, filters, pools), strict=True
-    ):
-        if not source and x.shape[1] <= MAX_IN_CHANNELS:
-            source = (x.contiguous(), stage.filters, None, stage.norm, stage.pool)
-            continue
-        out = _new_map(x, shape)
-        kernels.winograd_inference(
-            queue, source or (channels_last(x),), stage.filters, stage.norm, stage.relu, stage.pool, out
-        )
+    stages = list(_stages(filters, norms, eps, pools, relu))
+    shapes = [shape for _, shape in _map_shapes(x, filters, pools)]
+    source = _first_input(x, stages[0], None)
+    for index in range(x.shape[1] <= MAX_IN_CHANNELS, len(stages)):
+        out = _new_map(x, shapes[index], brief=index < len(stages) - 1)
+        kernels.winograd_inference(queue, source, *stages[index], out)
         source = (out,)
     return out
 
@@ -218,7 +208,7 @@ def _winograd_chain(
     out, *kept = _new_results(x, filters, norms, eps, pools, relu)
     statistics = kept[len(filters) :]
     stages = list(_stages(filters, norms, eps, pools, relu, statistics))
-    for stage, source, y in zip(stages, _inputs(x, stages, kept, bool(statistics)), kept, strict=False):
+    for stage, source, y in zip(stages, _inputs(x, stages, kept), kept, strict=False):
         measured = (stage.norm.mean, stage.norm.variance, None, None, None, 0.0) if statistics else None
         if source:
             kernels.winograd_forward(queue, source, stage.filters, y, measured)
@@ -259,7 +249,7 @@ def _winograd_chain_backward(
     kernels, queue = _launcher(x)
     statistics = kept[len(filters) :]
     stages = list(_stages(filters, norms, eps, pools, relu, statistics))
-    sources = _inputs(x, stages, kept, bool(statistics))
+    sources = _inputs(x, stages, kept)
     gradients = _new_gradients(x, filters, wants_x, wants_filters)
     triples = [gradients[3 * index : 3 * index + 3] for index in range(len(stages))]
     gradient: Tensor | None = channels_last(grad_out)
@@ -268,7 +258,8 @@ def _winograd_chain_backward(
         if index == 0:
             grad_input = gradients[-1] if wants_x else None
         else:
-            grad_input = new_map(y, stage.filters.shape[1]) if sources[index - 1] else None
+            shape = (y.shape[0], stage.filters.shape[1], *y.shape[2:])
+            grad_input = _new_map(x, shape, brief=True) if sources[index - 1] else None
         unit = (stage.filters, y, stage.norm, stage.relu, stage.pool, bool(statistics), gradient)
         own = (triples[index][0] if wants_filters else None, *triples[index][1:])
         # Each pass also gives the gradients of the batch norm before it, which the next pass starts from.
