@@ -5,7 +5,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,13 +24,15 @@ from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
 from .training.recipe import Recipe
 from .training.sampling import Sampler
 
-_TOLERANCE = 1e-3
-# Half precision flips ReLUs, so there the stock layers' own error sets the scale.
+# Of values and of gradients. One ReLU that rounding flips can move a gradient of these sizes by 1e-2.
+_TOLERANCES = np.array([1e-4, 2e-2])
+# In lower precision, the stock layers' own error sets the scale.
 _STOCK_ERRORS_ALLOWED = 3
 _TIMED_ROUNDS = 3
 _TIMED_FRAMES = 640
 
-Work = Callable[[], list[Tensor]]
+Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # values, gradients
+Work = Callable[[], Results]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,21 +53,21 @@ class _Setting:
     def place(self, module: torch.nn.Module) -> None:
         module.to(self.device, self.dtype)
         if not self.fused:
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
 
-    def work(self, forward: Callable[[], Tensor], inputs: list[Tensor]) -> Work:
+    def work(self, forward: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Work:
         """Runs `forward`, and the backward pass if there are `inputs` to differentiate by."""
         gradient = None
 
-        def run() -> list[Tensor]:
+        def run() -> Results:
             nonlocal gradient
             with autocast(self.device, self.precision), torch.set_grad_enabled(bool(inputs)):
                 out = forward()
             if not inputs:
-                return [out]
+                return [out], []
             if gradient is None:
                 gradient = torch.empty_like(out).copy_(self.noise(*out.shape))
-            return [out, *torch.autograd.grad(out, inputs, gradient)]
+            return [out], torch.autograd.grad(out, inputs, gradient)
 
         return run
 
@@ -87,7 +89,7 @@ def _batch(setting: _Setting) -> Work:
     bank = Bank(features, spans, scaler, host.noise(clips, 10), host.noise(clips * length, 10))
     examples = Sampler(bank, Recipe(), setting.frames).block(0)[:clips]
     arguments = bank.to(setting.device), plan_tensor(examples).to(setting.device), setting.frames
-    return lambda: list((mixup_batch if setting.fused else mixup_batch_plain)(*arguments))
+    return lambda: ((mixup_batch if setting.fused else mixup_batch_plain)(*arguments), [])
 
 
 def _bn_relu_pool(setting: _Setting, pool: str) -> Work:
@@ -153,12 +155,18 @@ def _seeded(build: Callable[[_Setting], Work], setting: _Setting, **changes: obj
 class Check(NamedTuple):
     name: str
     kernels: list[str]  # the ones that ran
-    error: float  # the largest relative error of any result against the twin in float64
-    tolerance: float
+    errors: np.ndarray  # of the values and of the gradients, relative to the twin in float64
+    tolerances: np.ndarray
 
     @property
     def verdict(self) -> str:
-        return "NO KERNEL RAN" if not self.kernels else "ok" if self.error <= self.tolerance else "WRONG"
+        return (
+            "NO KERNEL RAN"
+            if not self.kernels
+            else "ok"
+            if (self.errors <= self.tolerances).all()
+            else "WRONG"
+        )
 
 
 def check_kernels(device: torch.device) -> Iterator[Check]:
@@ -171,16 +179,18 @@ def check_kernels(device: torch.device) -> Iterator[Check]:
     for name, build, precision in cases:
         setting = _Setting(device, 2, 37, 26, precision)
         exact = _seeded(build, setting, fused=False, precision="fp32", dtype=torch.float64)()
-        stock_error = _error(_seeded(build, setting, fused=False)(), exact)
+        stock_errors = _errors(_seeded(build, setting, fused=False)(), exact)
         before = kernels.launch_counts()
-        error = _error(_seeded(build, setting)(), exact)
+        errors = _errors(_seeded(build, setting)(), exact)
         ran = [kernel for kernel, count in kernels.launch_counts().items() if count > before.get(kernel, 0)]
-        yield Check(name, ran, error, max(_TOLERANCE, _STOCK_ERRORS_ALLOWED * stock_error))
+        yield Check(name, ran, errors, np.maximum(_TOLERANCES, _STOCK_ERRORS_ALLOWED * stock_errors))
 
 
-def _error(results: list[Tensor], exact: list[Tensor]) -> float:
-    pairs = zip(results, exact, strict=True)
-    return float(np.max([((result - truth).norm() / truth.norm()).item() for result, truth in pairs]))
+def _errors(results: Results, exact: Results) -> np.ndarray:
+    def relative(result: Tensor, truth: Tensor) -> float:
+        return float(((result - truth).norm() / truth.norm()).detach())
+
+    return np.array([np.max([0, *map(relative, *pair)]) for pair in zip(results, exact, strict=True)])
 
 
 class Timing(NamedTuple):

@@ -31,10 +31,11 @@ def doctor() -> None:
         checks = list(check_kernels(device))
         failures += sum(check.verdict != "ok" for check in checks)
         rows = [
-            [check.name, f"{check.error:.0e}", f"{check.tolerance:.0e}", check.verdict] for check in checks
+            [check.name, *(f"{error:.0e}" if error else "" for error in check.errors), check.verdict]
+            for check in checks
         ]
         print()
-        print_table([f"Against float64, on {device}", "error", "limit", ""], rows)
+        print_table([f"Error against float64, {device}", "values", "gradients", ""], rows)
     if failures:
         sys.exit(f"error: {failures} checks failed; do not trust this installation's results")
     print("\nAll kernels agree with their twins.")
