@@ -21,8 +21,10 @@ def run(*arguments):
 def test_train_then_predict(tmp_path, capsys):
     audio, sheet = write_tones(tmp_path)
     flags = ["--labels", sheet, "--out", tmp_path / "run", "--valid-fold", 1, "--steps", 25, *QUICK_FLAGS]
+    (audio / "07.wav").write_bytes((audio / "07.wav").read_bytes()[:-1000])
     assert run("train", audio, *flags) == 0
-    assert "Fold 1, 6 clips: accuracy 1.000" in capsys.readouterr().out
+    shown = capsys.readouterr()
+    assert "Fold 1, 6 clips: accuracy 1.000" in shown.out and "warning: 07.wav" in shown.err
     (audio / "[bold]empty.wav").touch()
     assert run("predict", tmp_path / "run", audio, "--out", tmp_path / "out") == 0
     shown = capsys.readouterr()

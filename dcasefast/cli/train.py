@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 
 from ..features import PRESETS, make_settings
 from ..training.recipe import CHECKPOINT_SECONDS, DEFAULT_SAMPLE_RATE, Recipe
-from .show import figures_text, progress_bars
+from .show import figures_text, progress_bars, warn_of_files
 
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
 _FRONT_END_OPTIONS = ("sample_rate", "n_fft", "hop_length", "n_mels", "fmin", "fmax")
@@ -77,8 +77,10 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
             progress=progress,
         )
+    warn_of_files("warning", result.record["remarks"])
+    steps = result.record["recipe"]["steps"]
     clips = {part: data["clips"] for part, data in result.record["data"].items()}
-    print(f"Trained {model} on {clips['training']} clips for {result.record['steps']} steps: {out}")
+    print(f"Trained {model} on {clips['training']} clips for {steps} steps: {out}")
     if valid_fold is None:
         print("Nothing was validated: name a fold of the sheet with --valid-fold.")
     else:

@@ -18,6 +18,7 @@ from .recipe import DEMO_STEPS, Recipe
 
 _CLIPS, _FOLD = 120, 4
 _RECIPE = Recipe(batch_size=8, crop_seconds=1, mixup=0, time_mask=0, mel_mask=0)
+_TRUE_COLOUR, _DETECTED_COLOUR = "0.82", "C1"
 _MARKER = ".dcasefast-demo"
 
 
@@ -74,18 +75,17 @@ def _draw(path: Path, audio: Path, clip: ClipTable, predictor: Predictor, predic
     extent = (0, times[-1], 0, features.shape[2])
     top.imshow(features[:, 0].T, origin="lower", aspect="auto", extent=extent, cmap="magma")
     top.set(title=f"{filename}, which the model has not trained on", ylabel="Mel band")
-    true_style, found_style = {"color": "0.82"}, {"color": "C1"}
     for label, (lane, name) in enumerate(zip(lanes, clip.classes, strict=True)):
         for onset, offset in np.stack([events.onset, events.offset], 1)[events.label == label]:
-            lane.fill_between([onset, offset], 0, 1, **true_style)
+            lane.fill_between([onset, offset], 0, 1, color=_TRUE_COLOUR)
         for event in predictions.events:
             if (event.filename, event.label) == (filename, name):
-                lane.fill_between([event.onset, event.offset], 0.4, 0.6, **found_style)
+                lane.fill_between([event.onset, event.offset], 0.4, 0.6, color=_DETECTED_COLOUR)
         lane.plot(times, scores[:, label], color="C0", drawstyle="steps-post")
         lane.set(ylim=(-0.08, 1.08), yticks=[0, 1])
         lane.set_ylabel(name, rotation=0, ha="right", va="center")
     lanes[-1].set_xlabel("Seconds")
-    keys = [Patch(**true_style), Patch(**found_style), Line2D([], [], color="C0")]
+    keys = [Patch(color=_TRUE_COLOUR), Patch(color=_DETECTED_COLOUR), Line2D([], [], color="C0")]
     figure.legend(
         keys, ["true event", "detected event", "score"], loc="outside lower center", ncols=3, frameon=False
     )

@@ -64,21 +64,19 @@ def train(
     if not root.is_dir():
         raise InputError(f"{audio}: no such folder of recordings")
     training, validation = _split(read_labels(labels, root, blank_labels=blank_labels), valid_fold, labels)
+    steps = recipe.step_count(len(training))
     model = new_model(recipe, training)
     data = {
         name: {"clips": len(table), "fingerprint": fingerprint(root, table)}
         for name, table in (("training", training), ("validation", validation))
     }
-    job = {"recipe": recipe.to_dict(), "data": data}
+    job = {"recipe": recipe.replace(steps=steps).to_dict(), "data": data}
     folder = TrainingFolder(Path(out))
     with folder.claim(job):
         if not folder.finished:
             filenames = training.filenames + validation.filenames
-            store = _features(root, filenames, recipe, features, folder, progress)
+            store, remarks = _features(root, filenames, recipe, features, folder, progress)
             run, step = prepare(model, recipe, training, store, chosen_device)
-            if len(validation) and run.single_label and not validation.single_label:
-                raise InputError(f"{labels}: each training clip has one label, but not each validation clip")
-            steps = recipe.step_count(len(training))
             check = functools.partial(validate, run, validation, store, recipe.precision)
             history = fit(
                 step,
@@ -94,9 +92,9 @@ def train(
             folder.write_record(
                 **job,
                 device=str(chosen_device),
-                steps=steps,
                 crop_frames=run.min_frames,
                 examples_per_second=steps * recipe.batch_size / history.seconds,
+                remarks=remarks,
                 validations=history.validations,
                 curve=loss_curve(losses),
             )
@@ -117,6 +115,10 @@ def _split(table: ClipTable, valid_fold: int | str | None, sheet: PathLike) -> t
         raise InputError(f"{sheet} has no annotated clip in fold {valid_fold}")
     if training.events is None and (training.targets == training.targets[0]).all():
         raise InputError(f"{sheet} gives every training clip the same labels, so there is nothing to learn")
+    if training.single_label and not validation.single_label:
+        raise InputError(
+            f"{sheet} gives each training clip one label, but not each clip of fold {valid_fold}"
+        )
     return training, validation
 
 
@@ -127,7 +129,8 @@ def _features(
     shared_store: PathLike | None,
     folder: TrainingFolder,
     progress: Progress,
-) -> FeatureStore:
+) -> tuple[FeatureStore, dict[str, str]]:
+    """The store, and the faults of files that were read all the same."""
     path = folder.features if shared_store is None else shared_store
     report = extract(
         root,
@@ -140,4 +143,4 @@ def _features(
     if report.failed:
         (filename, cause), others = next(iter(report.failed.items())), len(report.failed) - 1
         raise InputError(f"{root / filename}: {cause}" + (f" ({others} more files failed)" if others else ""))
-    return FeatureStore(path)
+    return FeatureStore(path), report.remarks

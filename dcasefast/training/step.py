@@ -1,5 +1,7 @@
 """One update of the weights: batch, forward, backward and optimiser. On a GPU it is one graph launch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,7 @@ class TrainingStep:
         on_gpu = self._device.type == "cuda"
         self.model = model.to(self._device)
         if not recipe.fused:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         self._tensors = [*model.parameters(), *model.buffers()]
         self._rate = torch.zeros((), device=self._device)
         self._optimiser = _adam(model, self._rate, recipe.weight_decay, capturable=on_gpu)
@@ -97,7 +99,7 @@ class TrainingStep:
 
 def _adam(model: nn.Module, rate: Tensor, weight_decay: float, capturable: bool) -> torch.optim.AdamW:
     parameters = list(model.parameters())
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
         {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
     ]

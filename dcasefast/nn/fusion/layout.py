@@ -57,16 +57,14 @@ def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence
 def _aliases(node: fx.Node) -> bool:
     if node.target is F.dropout:
         # Its mask follows the order in memory, so only an idle one is indifferent.
-        return node.kwargs["training"] is False or node.kwargs["p"] == 0
+        return bool(node.kwargs["training"] is False or node.kwargs["p"] == 0)
     return bool(node.args) and (
         node.target in _ALIASING or (node.target in _COPYING and bool(node.kwargs.get("inplace")))
     )
 
 
 def _describes(node: fx.Node) -> bool:
-    return (
-        node.args[1] if node.target is getattr else node.op == "call_method" and node.target
-    ) in _DESCRIPTIONS
+    return (node.args[1] if node.target is getattr else node.target) in _DESCRIPTIONS
 
 
 def _stock_is_channels_last(modules: Sequence[nn.Conv2d], x: Tensor, convs: Sequence[int]) -> bool:

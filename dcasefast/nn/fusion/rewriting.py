@@ -108,14 +108,14 @@ def _pool_kind(node: fx.Node) -> str | None:
 
 def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
     """Returns the nodes that take the chains' place. Units in a row become one call."""
-    fused = []
+    fused: list[fx.Node] = []
     for chain in chains:
         (conv, bn, *_), last = chain.nodes, chain.nodes[-1]
         modules, _, x = conv.args
         unit = (chain.conv, chain.bn, chain.pool)
-        if chain.relu and not chain.add and fused and x is fused[-1] and _continues(fused[-1], conv):
+        if chain.relu and not chain.add and fused and _continues(fused[-1], conv):
             new = fused[-1]
-            new.update_arg(2, (*new.args[2], unit))
+            new.update_arg(2, (*new.args[2], unit))  # type: ignore[misc]
         else:
             with graph.inserting_before(last):
                 if chain.add:
