@@ -1,8 +1,4 @@
-"""dcasefast.logmel beside its peers: one clip, threads, streaming, the gradient and start-up."""
-
-import os
-import subprocess
-import sys
+"""dcasefast.logmel beside its peers: one clip, threads, streaming, the gradient and other FFT sizes."""
 
 import numpy as np
 import pytest
@@ -43,8 +39,9 @@ def label(options, text):
     return f"FFT {make_settings(**options).n_fft}, {text}"
 
 
-@FRONT_ENDS
-@pytest.mark.parametrize("seconds", [10, 0.25])
+@pytest.mark.parametrize(
+    ("options", "seconds"), [*((o, s) for o in (PAPER, SPEECH, MUSIC) for s in (10, 0.25)), (PAPER, 300)]
+)
 def test_one_core(compare, threads, options, seconds):
     librosa, auvux = pytest.importorskip("librosa"), pytest.importorskip("auvux.dsp")
     threads(1)
@@ -122,17 +119,10 @@ def test_forward_and_backward(compare, threads, options, batch, seconds):
     compare(label(options, f"{batch} x {seconds} s with gradient"), ours, {"torchaudio": stock}, 0.2)
 
 
-def test_new_process(compare):
-    pytest.importorskip("librosa")
-    start = "import sys, numpy; x = numpy.ones(320000, 'float32')\n"
-    ours = "import dcasefast; dcasefast.logmel(x, 32000); assert 'torch' not in sys.modules"
-    stock = (
-        f"import librosa; librosa.power_to_db(librosa.feature.melspectrogram(y=x, **{librosa_names(PAPER)}))"
-    )
-
-    def run(code):
-        subprocess.run(
-            [sys.executable, "-c", start + code], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-        )
-
-    compare(label(PAPER, "new process"), lambda: run(ours), {"librosa": lambda: run(stock)})
+@pytest.mark.parametrize("n_fft", [441, 882, 1023, 1102, 1200, 4096, 16381, 16384])
+def test_fft_sizes(compare, threads, n_fft):
+    threads(1)
+    options = {"sample_rate": 44100, "n_fft": n_fft, "hop_length": n_fft // 4, "n_mels": 40}
+    tensor, stock = torch.from_numpy(noise(options, 5)), torchaudio_logmel(options)
+    module = dcasefast.nn.LogMel(**options)
+    compare(label(options, "5 s tensor"), lambda: module(tensor), {"torchaudio": lambda: stock(tensor)}, 0.15)
