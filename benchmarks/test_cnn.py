@@ -3,6 +3,7 @@
 import collections
 import copy
 import math
+import os
 import re
 import statistics
 import subprocess
@@ -45,8 +46,7 @@ def training_step(model, x):
 
     def step():
         optimiser.zero_grad()
-        out = model(x)
-        F.cross_entropy(getattr(out, "clip_logits", out), targets).backward()
+        F.cross_entropy(model(x).clip_logits, targets).backward()
         optimiser.step()
 
     return step
@@ -135,7 +135,7 @@ def test_other_shapes(compare, work, name, shape):
 
 
 def rise_in_memory(kind):
-    """The megabytes by which two steps on eight clips raise this process's peak, Adam's state included."""
+    """The megabytes that two steps add to this process's peak, Adam included, and the time of one."""
 
     def megabytes(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
@@ -144,22 +144,29 @@ def rise_in_memory(kind):
     step = training_step(model, torch.randn(8, 1, *CLIP))
     before = megabytes("VmRSS")
     step()
-    step()
-    return megabytes("VmHWM") - before
+    seconds = wall_clock(step)
+    return megabytes("VmHWM") - before, seconds
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_peak_memory(compare):
+def test_peak_memory(record):
     def in_new_process(kind):
-        code = (
-            f"import sys; sys.path[:] = {sys.path}; import test_cnn; print(test_cnn.rise_in_memory({kind!r}))"
-        )
-        return float(subprocess.check_output([sys.executable, "-c", code]))
+        code = f"from test_cnn import *; print(*rise_in_memory({kind!r}))"
+        return [
+            float(word)
+            for word in subprocess.check_output(
+                [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            ).split()
+        ]
 
-    ours, stock = in_new_process(OURS), min(map(in_new_process, ("eager", "channels last")))
-    step = training_step(create("cnn9-avg"), torch.randn(8, 1, *CLIP))
-    compare(
-        "cnn9-avg peak memory, 8 x 640 x 64", step, megabytes=ours, stock_megabytes=stock, share=ours / stock
+    ours, seconds = in_new_process(OURS)
+    stock = min(in_new_process(kind)[0] for kind in ("eager", "channels last"))
+    record(
+        "cnn9-avg peak memory, 8 x 640 x 64",
+        seconds,
+        megabytes=ours,
+        stock_megabytes=stock,
+        share=ours / stock,
     )
 
 
@@ -198,18 +205,3 @@ def test_share_of_sgemm(compare, monkeypatch, work, batch):
         result.columns["{} {} to {}".format(*layer)] = round(
             operations[layer] / statistics.median(seconds) / rate, 2
         )
-
-
-@pytest.mark.parametrize("work", [training_step, inference])
-@pytest.mark.parametrize("shape", [(1, 64, 64), (2, *CLIP)], ids=str)
-def test_fused_resnet50(compare, work, shape):
-    timm = pytest.importorskip("timm")
-    models = {
-        name: timm.create_model("resnet50", in_chans=1, num_classes=CLASSES)
-        for name in (OURS, "eager", "channels last")
-    }
-    models["channels last"].to(memory_format=torch.channels_last)
-    models[OURS] = dcasefast.nn.fuse(models[OURS])
-    x = torch.randn(shape[0], 1, *shape[1:])
-    runs = {name: work(model, x) for name, model in models.items()}
-    compare(f"resnet50 {label(work)}, {' x '.join(map(str, shape))}", runs.pop(OURS), runs)

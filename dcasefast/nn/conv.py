@@ -33,7 +33,12 @@ def conv_unit(
         return pool_plain(out.relu_() if relu else out, pool)
     if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not can_use_kernels(x.device):
         return bn_relu_pool(conv(x), bn, pool, relu, residual)
-    y = conv._conv_forward(channels_last(x), conv.weight, None)
+    weight = conv.weight
+    # Torch copies filters to the map's layout on every call, which for a small map is the larger copy.
+    keeps_filters = (
+        x.is_cpu and x.numel() < weight.numel() and conv.kernel_size != (1, 1) and weight.is_contiguous()
+    )
+    y = conv._conv_forward(x.contiguous() if keeps_filters else channels_last(x), weight, None)
     return bn_relu_pool(y, bn, pool, relu, residual, conv.bias)
 
 

@@ -124,7 +124,10 @@ def track(bn: Any, conv_bias: Tensor | None, mean: Tensor, variance: Tensor, cou
         momentum = 1 / bn.num_batches_tracked if bn.momentum is None else bn.momentum
         batch = (mean if conv_bias is None else mean + conv_bias, variance * (count / (count - 1)))
         for running, value in zip((bn.running_mean, bn.running_var), batch, strict=True):
-            running.copy_(torch.lerp(running.float(), value.float(), momentum))
+            if running.dtype == value.dtype:
+                running.lerp_(value, momentum)
+            else:
+                running.copy_(torch.lerp(running.float(), value.float(), momentum))
 
 
 def affine(bn: nn.BatchNorm2d, cancelled_bias: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:

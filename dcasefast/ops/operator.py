@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
@@ -33,26 +34,47 @@ def operator(
                 )
             return backward(ctx, *grad_outputs)
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = kernel(*inputs)
-            save(ctx, inputs, output)
-            return output
-
         definition.register_autograd(gradients, setup_context=save)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-        function: Any = type(name, (torch.autograd.Function,), methods)
-        # An autograd.Function does not look inside lists.
-        differentiable = (
-            registered if list[torch.Tensor] in kernel.__annotations__.values() else function.apply
-        )
+        takes_lists = list[Tensor] in kernel.__annotations__.values()
+        differentiable = (_list_function if takes_lists else _function)(name, kernel, save, gradients)
 
     def call(*inputs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or is_in_torch_dispatch_mode()
-            or type(inputs[0]) is not torch.Tensor
-        ):
+        if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or type(inputs[0]) is not Tensor:
             return registered(*inputs)
         return differentiable(*inputs) if torch.is_grad_enabled() else kernel(*inputs)
 
     return call
+
+
+Function = Callable[..., Any]
+
+
+def _function(name: str, kernel: Function, save: Function, backward: Function) -> Function:
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = kernel(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    return function.apply
+
+
+def _list_function(name: str, kernel: Function, save: Function, backward: Function) -> Function:
+    """For lists of tensors in and out. An autograd.Function only sees tensors passed one by one."""
+    is_list = [kind == list[Tensor] for kind in kernel.__annotations__.values()]
+
+    def flat(values: Sequence[Any]) -> list[Any]:
+        return [
+            item
+            for value, many in zip(values, is_list, strict=False)
+            for item in (value if many else [value])
+        ]
+
+    apply = _function(
+        name,
+        lambda inputs, *_: tuple(kernel(*inputs)),
+        lambda ctx, arguments, output: save(ctx, arguments[0], output),
+        lambda ctx, *grad_outputs: (None, *flat(backward(ctx, grad_outputs))),
+    )
+    return lambda *inputs: apply(inputs, *flat(inputs))
