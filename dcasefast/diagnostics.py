@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .features import LogMelSettings
+from .features import LogMelSettings, mel_filters
 from .inference.device import autocast, convolution_search
 from .models import create_model
 from .nn import ConvBNReLUPool, conv_chain
@@ -81,6 +81,24 @@ def _logmel(setting: _Setting, backward: bool = False, **options: int) -> Work:
     )
 
 
+def _logmel_by_stft(setting: _Setting) -> Work:
+    """The twin takes any settings, and is slower for it than what people write."""
+    front_end = LogMelSettings(32000)
+    n_fft, hop = front_end.n_fft, front_end.hop_length
+    waves = setting.noise(setting.clips, setting.frames * hop)
+    window = torch.hann_window(n_fft, device=waves.device)
+    bands = mel_filters(
+        32000, n_fft, front_end.n_mels, front_end.fmin, front_end.highest_frequency, "slaney", "slaney"
+    )
+    filters = torch.tensor(bands.T).to(waves)
+
+    def stock() -> Tensor:
+        bins = torch.stft(waves, n_fft, hop, window=window, return_complex=True).mT
+        return ((bins.real.square() + bins.imag.square()) @ filters).clamp_(1e-10).log10_().mul_(10)
+
+    return lambda: ([logmel(waves, front_end) if setting.fused else stock()], [])
+
+
 def _batch(setting: _Setting) -> Work:
     clips, length = 4 * setting.clips, setting.frames + 9
     spans = torch.stack([torch.arange(clips) * length, torch.full((clips,), length)], 1)
@@ -137,7 +155,7 @@ _LAYER_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "5x5 unit, training": functools.partial(_units, widths=(64, 128), kernel_size=5),
 }
 _TIMED: dict[str, Callable[[_Setting], Work]] = {
-    "log-mel": _logmel,
+    "log-mel": _logmel_by_stft,
     "mixup batch, 4x the clips": _batch,
     "BN-ReLU-pool, forward and backward": functools.partial(_bn_relu_pool, pool="avg"),
     "first layer, forward and backward": functools.partial(_units, widths=(1, 64), kernel_size=3),

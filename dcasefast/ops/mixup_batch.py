@@ -1,6 +1,6 @@
 """A training batch in one pass over the feature bank: crop, scale, mix inputs and targets, mask."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -84,15 +84,8 @@ def mixup_batch_plain(bank: Bank, plan: Tensor, frames: int) -> Batch:
     return Batch(inputs.transpose(1, 2).contiguous(), clip_targets, frame_targets)
 
 
-def _allocate(
-    features: Tensor,
-    spans: Tensor,
-    scaler: Tensor,
-    clip_targets: Tensor,
-    frame_targets: Tensor | None,
-    plan: Tensor,
-    frames: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _allocate(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    features, _, _, clip_targets, frame_targets, plan, frames = arguments
     (_, channels, mels), batch, classes = features.shape, plan.shape[0], clip_targets.shape[-1]
     return (
         features.new_empty((batch, channels, frames, mels)),
