@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ import soundfile
 import dcasefast
 from dcasefast import InputError, load_audio
 from dcasefast.cli import main
-from dcasefast.data import file_features, store, writers
+from dcasefast.data import extraction, file_features, store, writers
 from dcasefast.data.catalog import Catalog
 from dcasefast.data.store import FeatureStore
 from dcasefast.features import LogMelSettings, logmel, make_settings
@@ -153,14 +154,14 @@ def test_memory_does_not_grow_with_the_recording(tmp_path, layout):
 SLOW_RUN = """
 import json, sys, time
 from dcasefast.cli import main
-from dcasefast.data import extraction, writers
+from dcasefast.data import extraction, workers, writers
 writers._COMMIT_SECONDS = 0
-read = extraction.feature_blocks
+read = workers.feature_blocks
 def hang_in_the_middle(reader, settings):
     for block in read(reader, settings):
         yield block
         time.sleep(60 * reader.path.endswith("ogg"))
-extraction.feature_blocks = hang_in_the_middle
+workers.feature_blocks = hang_in_the_middle
 extraction.extract(*sys.argv[1:3], layout=sys.argv[3], workers=1, **json.loads(sys.argv[4]))
 """
 
@@ -177,6 +178,38 @@ def test_a_killed_run_resumes(audio, tmp_path, layout):
     report = dcasefast.extract(audio, out, SETTINGS, layout=layout)
     assert (report.extracted, report.reused) == (1, 2) and not list(out.rglob(".partial*"))
     assert_current(audio, out, "a.wav", "a.flac", "site 2/ä.ogg")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_workers_in_processes(audio, tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(extraction, "_FEWEST_FOR_PROCESSES", 1)
+    monkeypatch.setattr(extraction, "Worker", None)
+    (audio / "empty.wav").touch()
+    report = dcasefast.extract(audio, tmp_path / "out", SETTINGS, layout=layout, workers=2)
+    assert (report.extracted, report.failed) == (3, {"empty.wav": "is empty"})
+    assert_current(audio, tmp_path / "out", "a.wav", "a.flac", "site 2/ä.ogg")
+    record(audio / "new/b.wav")
+    (tmp_path / "out/new").touch()
+    if layout == "npy":
+        with pytest.raises(InputError, match="stopped: File exists"):
+            dcasefast.extract(audio, tmp_path / "out", SETTINGS, layout=layout, workers=2)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_workers_in_processes_end_with_their_parent(audio, tmp_path, ending):
+    soundfile.write(audio / "z.wav", np.zeros(0), 16000)
+    os.truncate(audio / "z.wav", 10**11)
+    script = (
+        "import signal, sys; from dcasefast.data import extraction as e; e._FEWEST_FOR_PROCESSES = 1;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "e.extract(*sys.argv[1:], workers=2, progress=lambda done, _: done == 3 and print(flush=True))"
+    )
+    command = [sys.executable, "-c", script, audio, tmp_path / "out"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        run.stdout.readline()
+        run.send_signal(ending)
+        run.communicate(timeout=30)  # the workers hold stderr open
+    assert len(FeatureStore(tmp_path / "out")) == 3
 
 
 def test_a_full_disk_keeps_finished_work(audio, tmp_path, monkeypatch):

@@ -4,29 +4,31 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from .. import _native
 from ..errors import InputError
 from ..features import PRESETS, LogMelSettings, make_settings
-from .audio import AudioError, AudioReader
 from .catalog import Catalog, Entry
-from .file_features import feature_blocks, file_features
+from .file_features import file_features
 from .files import PathLike
 from .recordings import Recordings, find_recordings
-from .writers import WRITERS, Writer, prepare_folder
+from .workers import ProcessWorker, Task, Worker, stamp
+from .writers import WRITERS, prepare_folder
 
 __all__ = ["Report", "extract", "file_features"]
 
 Progress = Callable[[float, int], None]
 MAX_WORKERS = 1024
 _PROGRESS_SECONDS = 0.1
+# Below this, threads lose less to the GIL than processes take to start.
+_FEWEST_FOR_PROCESSES = 2000
+_BATCH = 16
 
 
 @dataclasses.dataclass
@@ -85,10 +87,16 @@ def extract(
     try:
         description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
         prepare_folder(folder, description, recordings.filenames, overwrite)
-        job = _Job(recordings, folder, settings, mono, WRITERS[layout])
+        catalog = Catalog(folder)
+        task = Task(
+            os.path.realpath(recordings.root), folder, layout, catalog.next_generation, settings, mono
+        )
+        job = _Job(recordings.filenames, catalog, task)
         job.run(workers, progress or (lambda done, total: None))
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}; finished work is kept") from error
+        raise InputError(
+            f"extracting to {folder} stopped: {error.strerror}; finished work is kept"
+        ) from error
     job.report.failed = dict(sorted(job.report.failed.items()))
     job.report.remarks = dict(sorted(job.report.remarks.items()))
     return job.report
@@ -106,107 +114,68 @@ def _chosen(audio: PathLike | Iterable[PathLike], filenames: Iterable[str]) -> R
     return Recordings(root or find_recordings(audio).root, names)
 
 
-def _stamp(path: str) -> tuple[int, int]:
-    """What changes when a file does. A file that cannot be looked at is reported when it is opened."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return -1, -1
-    return status.st_size, status.st_mtime_ns
-
-
 class _Job:
-    """Threads are enough: decoding, resampling, the kernel and writing all release the GIL."""
-
-    def __init__(
-        self, recordings: Recordings, folder: Path, settings: LogMelSettings, mono: bool, writer: type[Writer]
-    ) -> None:
+    def __init__(self, filenames: list[str], catalog: Catalog, task: Task) -> None:
         self.report = Report()
-        self._root = os.path.realpath(recordings.root)
-        self._folder, self._settings, self._mono, self._writer_type = folder, settings, mono, writer
-        self._catalog = Catalog(folder)
-        self._total = len(recordings.filenames)
-        self._waiting = collections.deque(name for name in recordings.filenames if not self._reuse(name))
-        self._readers: set[AudioReader] = set()
+        self._catalog, self._task, self._total = catalog, task, len(filenames)
+        self._waiting = collections.deque(name for name in filenames if not self._reuse(name))
         self._lock = threading.Lock()
-        self._stopping = False
 
     def _reuse(self, filename: str) -> bool:
-        catalog = self._catalog
+        catalog, root, folder = self._catalog, self._task.root, self._task.folder
         if (row := catalog.row_of.get(filename)) is None:
             return False
         entry, shard = catalog.entry(row), catalog.shard_of_row[row]
-        if _stamp(os.path.join(self._root, filename)) != (entry.source_bytes, entry.source_mtime_ns):
+        if stamp(os.path.join(root, filename)) != (entry.source_bytes, entry.source_mtime_ns):
             namesake = os.path.join(catalog.roots[shard], filename)
-            if catalog.roots[shard] != self._root and os.path.exists(namesake):
+            if catalog.roots[shard] != root and os.path.exists(namesake):
                 raise InputError(
-                    f"{self._folder} holds the features of {namesake}, which those of another {filename!r} "
+                    f"{folder} holds the features of {namesake}, which those of another {filename!r} "
                     "would replace; choose another folder, or pass --overwrite to discard them"
                 )
             return False
-        if not self._writer_type.is_intact(self._folder, catalog.shards[shard], filename, entry):
+        if not WRITERS[self._task.layout].is_intact(folder, catalog.shards[shard], filename, entry):
             return False
         self.report.reused += 1
         self.report._tally(filename, entry, catalog.remarks[row])
         return True
 
-    def run(self, workers: int, progress: Progress) -> None:
-        with concurrent.futures.ThreadPoolExecutor(workers, "extract") as pool:
+    def run(self, count: int, progress: Progress) -> None:
+        count = min(count, len(self._waiting))
+        in_processes = count > 1 and len(self._waiting) >= _FEWEST_FOR_PROCESSES
+        workers: list[Worker | ProcessWorker] = []
+        running = set()
+        with concurrent.futures.ThreadPoolExecutor(max(count, 1), "extract") as pool:
             try:
-                running = {pool.submit(self._work) for _ in range(min(workers, len(self._waiting)))}
+                for _ in range(count):
+                    workers.append(ProcessWorker(self._task) if in_processes else Worker(self._task))
+                    running.add(pool.submit(self._feed, workers[-1], _BATCH if in_processes else 1, count))
                 while running:
-                    with self._lock:
-                        done = self.report.total + sum(reader.fraction_read for reader in self._readers)
-                    progress(done, self._total)
-                    finished, running = concurrent.futures.wait(running, _PROGRESS_SECONDS)
-                    for worker in finished:
-                        worker.result()
+                    progress(self.report.total + sum(worker.fraction_done for worker in workers), self._total)
+                    finished, running = concurrent.futures.wait(running, _PROGRESS_SECONDS, "FIRST_EXCEPTION")
+                    for future in finished:
+                        future.result()
             finally:
-                self._stopping = True
+                with self._lock:
+                    self._waiting.clear()
+                for worker in workers:
+                    worker.stop()
         progress(self._total, self._total)
 
-    def _work(self) -> None:
-        _native.set_num_threads(1)
-        writer = self._writer_type(self._folder, self._root, self._catalog.next_generation)
-        with contextlib.closing(writer):
-            while filename := self._next_filename():
-                try:
-                    self._extract(filename, writer)
-                except AudioError as error:
-                    with self._lock:
-                        self.report.failed[filename] = error.cause
-                    # Features outlive a recording that is merely gone, as when its disk is not mounted.
-                    if filename in self._catalog.row_of and os.path.exists(
-                        os.path.join(self._root, filename)
-                    ):
-                        writer.withdraw(filename)
-
-    def _next_filename(self) -> str | None:
-        with self._lock:
-            return self._waiting.popleft() if self._waiting and not self._stopping else None
-
-    def _extract(self, filename: str, writer: Writer) -> None:
-        path = os.path.join(self._root, filename)
-        # Taken before reading, so that a file that is still being recorded counts as changed next time.
-        stamp = _stamp(path)
-        with AudioReader(path, self._settings.sample_rate, self._mono) as reader:
-            stored = writer.write(filename, self._blocks(reader, writer))
-        source = reader.source_samples_read, reader.source_rate, reader.source_channels
-        entry = Entry(stored.offset, *stored.shape, *source, *stamp)
-        writer.record(filename, entry, reader.remark or "")
-        with self._lock:
-            self.report.extracted += 1
-            self.report._tally(filename, entry, reader.remark or "")
-
-    def _blocks(self, reader: AudioReader, writer: Writer) -> Iterator[np.ndarray]:
-        with self._lock:
-            self._readers.add(reader)
-        try:
-            for block in feature_blocks(reader, self._settings):
-                if self._stopping:
-                    raise concurrent.futures.CancelledError
-                writer.commit_if_due()
-                yield block
-        finally:
-            with self._lock:
-                self._readers.remove(reader)
+    def _feed(self, worker: Worker | ProcessWorker, largest_batch: int, workers: int) -> None:
+        with contextlib.closing(worker):
+            while True:
+                with self._lock:
+                    # Batches shrink towards the end, so that the workers finish together.
+                    size = min(largest_batch, math.ceil(len(self._waiting) / (4 * workers)))
+                    filenames = [self._waiting.popleft() for _ in range(size)]
+                if not filenames:
+                    return
+                outcomes = worker.run([(name, name in self._catalog.row_of) for name in filenames])
+                with self._lock:
+                    for filename, (entry, note) in zip(filenames, outcomes, strict=True):
+                        if entry is None:
+                            self.report.failed[filename] = note
+                        else:
+                            self.report.extracted += 1
+                            self.report._tally(filename, entry, note)

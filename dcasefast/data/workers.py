@@ -1,0 +1,173 @@
+"""The workers of `extract`. Each turns batches of recordings into features, through a writer of its own."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _native
+from ..features import LogMelSettings
+from .audio import AudioError, AudioReader
+from .catalog import Entry
+from .file_features import feature_blocks
+from .writers import WRITERS
+
+
+class Task(NamedTuple):
+    root: str
+    folder: Path
+    layout: str
+    generation: int
+    settings: LogMelSettings
+    mono: bool
+
+
+Batch = list[tuple[str, bool]]  # file names, and whether the folder has older features for each
+Outcome = tuple[Entry | None, str]  # what was stored and any remark, or None and the cause
+
+
+def stamp(path: str) -> tuple[int, int]:
+    """What changes when a file does. A file that cannot be looked at is reported when it is opened."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return -1, -1
+    return status.st_size, status.st_mtime_ns
+
+
+class Worker:
+    """Works on the calling thread. Decoding, resampling, the kernel and writing all release the GIL."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._writer = WRITERS[task.layout](task.folder, task.root, task.generation)
+        self._stopping = False
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it hands
+        # each recording's buffers back to the system, and the page faults add a third to the time.
+        np.empty(16 << 20, np.uint8)
+        self.fraction_done = 0.0  # of the recording in hand
+
+    def run(self, batch: Batch) -> list[Outcome]:
+        _native.set_num_threads(1)
+        return [self._extract(*item) for item in batch]
+
+    def stop(self) -> None:
+        """Makes `run` raise CancelledError soon. For other threads to call."""
+        self._stopping = True
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _extract(self, filename: str, is_stale: bool) -> Outcome:
+        path = os.path.join(self._task.root, filename)
+        # Taken before reading, so that a file that is still being recorded counts as changed next time.
+        before = stamp(path)
+        try:
+            with AudioReader(path, self._task.settings.sample_rate, self._task.mono) as reader:
+                stored = self._writer.write(filename, self._blocks(reader))
+        except AudioError as error:
+            # Features outlive a recording that is merely gone, as when its disk is not mounted.
+            if is_stale and os.path.exists(path):
+                self._writer.withdraw(filename)
+            return None, error.cause
+        finally:
+            self.fraction_done = 0.0
+        source = reader.source_samples_read, reader.source_rate, reader.source_channels
+        outcome = Entry(stored.offset, *stored.shape, *source, *before), reader.remark or ""
+        self._writer.record(filename, *outcome)
+        return outcome
+
+    def _blocks(self, reader: AudioReader) -> Iterator[np.ndarray]:
+        for block in feature_blocks(reader, self._task.settings):
+            if self._is_cancelled():
+                raise CancelledError
+            self.fraction_done = reader.fraction_read
+            self._writer.commit_if_due()
+            yield block
+
+    def _is_cancelled(self) -> bool:
+        return self._stopping
+
+
+class ProcessWorker:
+    """A Worker in a child process, for jobs of so many files that threads would queue for the GIL.
+
+    multiprocessing would either fork a parent that may hold torch's threads, or run its script again.
+    """
+
+    fraction_done = 0.0
+
+    def __init__(self, task: Task) -> None:
+        script = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {__name__} import serve; serve()"
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C reaches the parent alone, which stops its workers
+        )
+        self._send((task, os.getpid()))
+
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # the reply tells what became of the child
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _ask(self, batch: Batch | None) -> list[Outcome]:
+        assert self._process.stdout
+        self._send(batch)
+        try:
+            reply = pickle.load(self._process.stdout)
+        except EOFError:
+            raise ChildProcessError(0, f"a worker ended with status {self._process.wait()}") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def run(self, batch: Batch) -> list[Outcome]:
+        return self._ask(batch)
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process:
+            self._ask(None)
+
+
+class _ChildWorker(Worker):
+    def __init__(self, task: Task, parent: int) -> None:
+        super().__init__(task)
+        self._parent = parent
+        signal.signal(signal.SIGTERM, lambda *_: self.stop())
+
+    def _is_cancelled(self) -> bool:
+        return self._stopping or os.getppid() != self._parent
+
+
+def serve() -> None:
+    """A ProcessWorker's child: answers each batch, and publishes its work after None or when orphaned."""
+    with contextlib.suppress(EOFError, BrokenPipeError), open(1, "wb") as replies:
+        worker = _ChildWorker(*pickle.load(sys.stdin.buffer))
+        with contextlib.closing(worker):
+            while True:
+                batch = pickle.load(sys.stdin.buffer)
+                try:
+                    reply: object = worker.run(batch or [])
+                    if batch is None:
+                        worker.close()
+                except Exception as error:
+                    reply = error
+                pickle.dump(reply, replies)
+                replies.flush()
