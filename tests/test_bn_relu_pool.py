@@ -37,6 +37,11 @@ def test_a_map_that_is_split_between_threads(backend, pool):
     check(backend, batch_norm(24), torch.randn(2, 24, 11, 67), pool=pool)
 
 
+@pytest.mark.backends("cpu")
+def test_a_map_that_is_written_past_the_cache(backend):
+    check(backend, batch_norm(528), torch.randn(1, 63, 65, 528).permute(0, 3, 1, 2), relu=False)
+
+
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("pool", POOLS)

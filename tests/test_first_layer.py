@@ -40,6 +40,13 @@ def test_a_map_of_many_tiles(backend, pool, size):
     check(backend, unit(1, 16, size), torch.randn(2, 1, 35, 67, requires_grad=True), pool)
 
 
+@pytest.mark.backends("cpu")
+@torch.no_grad()
+def test_a_map_that_is_written_past_the_cache(backend):
+    (conv, bn), x = unit(1, 80, mode="eval"), torch.randn(1, 1, 420, 63)
+    torch.testing.assert_close(conv_unit(x, conv, bn), bn(conv(x)).relu())
+
+
 def test_frozen_batch_norm_and_no_input_gradient(backend):
     check(backend, unit(1, 16, mode="frozen"), torch.randn(2, 1, 6, 6), "avg")
 

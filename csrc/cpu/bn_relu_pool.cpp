@@ -31,7 +31,9 @@ DCF_INLINE void for_each_group(int64_t rows, int64_t columns, int64_t channels, 
   for (int64_t row = 0; row < rows; ++row) {
     int64_t column = 0;
     if constexpr (pool == Pool::none) {
-      for (; column + 4 <= columns; column += 4) visit(Group<pool, 4>{row, column});
+      // Taking four wide pixels in turn would defeat the processor's prefetcher.
+      for (; channels <= kChannelBlock && column + 4 <= columns; column += 4)
+        visit(Group<pool, 4>{row, column});
     }
     for (; column < columns; ++column) visit(Group<pool, pool == Pool::none ? 1 : 4>{row, column});
   }
@@ -152,7 +154,7 @@ void NormalisedMap::apply(const Patch& patch, View y, View target) const {
                              values[0] = pool_window(group.kPool, values);
                            DCF_UNROLL
                            for (int i = 0; i < (group.kPool == Pool::none ? group.kCount : 1); ++i) {
-                             store_first(group.output(target, i) + channel, values[i], lanes);
+                             target.put(group.output(target, i) + channel, values[i], lanes);
                            }
                          });
   });
@@ -221,7 +223,7 @@ void NormalisedGradient::write(const Patch& patch, View target) const {
           DCF_UNROLL
           for (int i = 0; i < group.kCount; ++i) {
             const Vec value = norm.scale * shares[i] + (norm.slope * centred[i] + norm.offset);
-            store_first(group.input(target, i) + channel, value, lanes);
+            target.put(group.input(target, i) + channel, value, lanes);
           }
         });
   });

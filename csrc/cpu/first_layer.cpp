@@ -124,8 +124,9 @@ void FirstLayerMap::write(const Patch& area, View view) const {
             DCF_UNROLL
             for (int v = 0; v < kStripVectors; ++v) {
               const int64_t channel = strip + v * kLanes;
-              store_first(target.at(row, column + i) + channel, values[v][i],
-                          lanes_from(channel, patch.channels));
+              if (channel >= patch.channels) break;
+              target.put(target.at(row, column + i) + channel, values[v][i],
+                         lanes_from(channel, patch.channels));
             }
           }
         }

@@ -30,9 +30,21 @@ struct Patch {
 struct View {
   float* data;
   int64_t row_stride, pixel_stride;
+  bool bypasses_cache = false;  // only for whole, aligned vectors
 
   DCF_INLINE float* at(int64_t row, int64_t column) const {
     return data + row * row_stride + column * pixel_stride;
+  }
+
+  DCF_INLINE void put(float* target, Vec value, int lanes) const {
+#ifdef __AVX__
+    // The locked instruction that ends a parallel region, or takes the GIL, makes these stores visible.
+    if (bypasses_cache) {
+      asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Vec*>(target)) : "v"(value));
+      return;
+    }
+#endif
+    store_first(target, value, lanes);
   }
 };
 
@@ -164,8 +176,16 @@ class Activation : public Source {
 };
 
 inline void write_map(const Source& source, const Map& target) {
-  for_each_patch(target.shape, map_parts(target.shape),
-                 [&](int, const Patch& patch) { source.write(patch, target.view(patch)); });
+  // A map too large to stay in cache need not be read into it first.
+  const MapShape& shape = target.shape;
+  const bool bypasses_cache = shape.pixels() * shape.channels * sizeof(float) >= 8 << 20 &&
+                              shape.channels % kLanes == 0 &&
+                              reinterpret_cast<uintptr_t>(target.data) % sizeof(Vec) == 0;
+  for_each_patch(shape, map_parts(shape), [&](int, const Patch& patch) {
+    View view = target.view(patch);
+    view.bypasses_cache = bypasses_cache;
+    source.write(patch, view);
+  });
 }
 
 inline ChannelSums gradient_sums(const Activation& activation, const Map& gradient) {
