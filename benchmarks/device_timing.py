@@ -48,7 +48,7 @@ class Graphed(Eager):
 
 
 def device_clock(calls):
-    """Seconds per input. An untimed round goes first, so that the timed one does not start on an idle card."""
+    """Seconds per input. An untimed round goes first, so that the card is not idle at the start."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     calls()
     start.record()

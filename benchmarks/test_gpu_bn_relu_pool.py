@@ -40,6 +40,6 @@ def test_forward_and_backward(compare, block, pool):
     }
     ours = passes(bn_relu_pool, torch.bfloat16)
     comparison = compare(f"{shape}, pool {pool}", ours, peers, seconds=0.05, clock=device_clock)
-    # Four passes read the map and one writes its gradient; the output is written once, its gradient read twice.
+    # Four passes read the map and one writes its gradient. The output moves once, and its gradient twice.
     y, grad_out = ours.inputs[0]
     note_memory_share(comparison, 5 * y.nbytes + 3 * grad_out.nbytes)

@@ -27,7 +27,7 @@ def peers(rate, n_fft, hop, mels, fmax):
         from torchaudio.transforms import MelSpectrogram
 
         found["torchaudio"] = MelSpectrogram(rate, **options, **slaney).cuda()
-    if importlib.util.find_spec("nnAudio"):
+    if importlib.util.find_spec("nnAudio") and n_fft == PAPER[1]:
         from nnAudio.features import MelSpectrogram
 
         found["nnAudio"] = MelSpectrogram(rate, **options, fmin=50, fmax=fmax, verbose=False).cuda()

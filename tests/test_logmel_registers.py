@@ -10,7 +10,7 @@ from dcasefast.features.plan import PAD_MODES
 from dcasefast.ops.logmel import spectrogram
 from dcasefast.ops.logmel_plain import spectrogram_plain
 
-SIZES = [256, 400, 512, 1024, 1200, 2048]
+SIZES = [256, 400, 512, 800, 882, 1024, 1200, 2048]
 pytestmark = pytest.mark.backends("cuda")
 
 
@@ -46,6 +46,13 @@ def test_any_options(backend, n_fft, hop, extra, dtype, step, **options):
     generator = torch.Generator().manual_seed(hop)
     whole = (3000 * torch.randn(2, (n_fft + extra) * step + 1, generator=generator)).to(backend.device, dtype)
     check(backend, whole[:, 1::step], n_fft, hop, **options)
+
+
+@pytest.mark.parametrize("n_fft", SIZES)
+def test_every_bin_without_filters(backend, n_fft):
+    waveform, plan = torch.randn(2, 3 * n_fft), Plan(make_window("hann", n_fft), 301, power=1)
+    found = spectrogram(waveform.to(backend.device), plan).cpu().double()
+    torch.testing.assert_close(found, spectrogram_plain(waveform.double(), plan), rtol=0, atol=3e-5)
 
 
 def test_nan_stays_in_its_frames(backend):

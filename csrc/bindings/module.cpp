@@ -50,6 +50,19 @@ DType torch_dtype(py::handle type) {
   return found->second;
 }
 
+py::object call(py::handle object, py::handle method) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+std::vector<int64_t> integers(const py::tuple& tuple) {
+  std::vector<int64_t> values(tuple.size());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i));
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return values;
+}
+
 bool is_dense(const Array& array, const std::vector<int>& fastest_axis_first) {
   int64_t stride = 1;
   for (const int axis : fastest_axis_first) {
@@ -79,10 +92,15 @@ Array Array::from(py::handle object) {
       view.strides.push_back(array.strides(axis) / array.itemsize());
     }
   } else {
-    view.data = reinterpret_cast<void*>(object.attr("data_ptr")().cast<uintptr_t>());
-    view.dtype = torch_dtype(object.attr("dtype"));
-    view.shape = object.attr("shape").cast<std::vector<int64_t>>();
-    view.strides = object.attr("stride")().cast<std::vector<int64_t>>();
+    // Names made once: a step reads a few hundred tensors.
+    static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
+                            dtype = PyUnicode_InternFromString("dtype"),
+                            shape = PyUnicode_InternFromString("shape"),
+                            stride = PyUnicode_InternFromString("stride");
+    view.data = PyLong_AsVoidPtr(call(object, data_ptr).ptr());
+    view.dtype = torch_dtype(py::getattr(object, dtype));
+    view.shape = integers(py::getattr(object, shape));
+    view.strides = integers(call(object, stride));
   }
   return view;
 }

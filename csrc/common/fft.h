@@ -68,6 +68,11 @@ DCF_INLINE constexpr int first_prime_power(int n) {
   return power;
 }
 
+// On a GPU a fused multiply-add costs what an addition does. Radix-2 butterflies whose rotations end on a
+// product then take the fewest instructions: six each.
+template <class V>
+constexpr bool kFusesProducts = std::is_same_v<V, float>;
+
 // a * exp(-2 pi i K / N). Quarter turns cost nothing: their signs fold into the next additions.
 template <int K, int N, class V>
 DCF_INLINE Complex<V> rotated(const Complex<V>& a) {
@@ -85,6 +90,10 @@ DCF_INLINE Complex<V> rotated(const Complex<V>& a) {
     return {(a.re + a.im) * c, (a.im - a.re) * c};
   else if constexpr (8 * K % N == 0)
     return {(a.re - a.im) * c, (a.im + a.re) * c};
+  else if constexpr (kFusesProducts<V> && c * c > s * s)
+    return {(a.re + a.im * (s / c)) * c, (a.im - a.re * (s / c)) * c};
+  else if constexpr (kFusesProducts<V>)
+    return {(a.re * (c / s) + a.im) * s, (a.im * (c / s) - a.re) * s};
   else
     return {a.re * c + a.im * s, a.im * c - a.re * s};
 }
@@ -136,7 +145,10 @@ DCF_INLINE void fft(Complex<V> (&x)[N]) {
   } else if constexpr (N > 1) {
     // Coprime factors need no twiddles between them, only another order (Good and Thomas).
     constexpr bool kCoprime = first_prime_power(N) != N;
-    constexpr int kRadix = kCoprime ? first_prime_power(N) : first_radix(N), kLength = N / kRadix;
+    constexpr int kRadix = kCoprime                          ? first_prime_power(N)
+                           : kFusesProducts<V> && N % 2 == 0 ? 2
+                                                             : first_radix(N),
+                  kLength = N / kRadix;
     static_assert(N % kRadix == 0 && kRadix > 1, "N has a prime factor above 7");
     Complex<V> rows[kRadix][kLength];
     DCF_UNROLL

@@ -70,13 +70,13 @@ DCF_DEVICE void for_each_quad(const MapShape& shape, const Tiling<N>& tiling, co
 
 template <class T, int N>
 struct QuadValues {
-  Packet<T, N> packets[4] = {};
+  Loaded<T, N> packets[4];
 
   QuadValues() = default;
   DCF_DEVICE QuadValues(const void* map, const Quad& quad) {
     DCF_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (quad.present[i]) packets[i] = load_packet<N>(static_cast<const T*>(map) + quad.offsets[i]);
+      if (quad.present[i]) packets[i].load(static_cast<const T*>(map) + quad.offsets[i]);
     }
   }
   DCF_DEVICE float operator()(int pixel, int channel) const { return packets[pixel][channel]; }
@@ -195,7 +195,7 @@ DCF_DEVICE void for_each_gradient(const BnReluPool& op, const BnReluPoolGradient
     upstream = {gradients.grad_out, quad};
     if (Residual) out = {gradients.out, quad};
   } else if (quad.present[3]) {
-    upstream.packets[0] = load_packet<N>(static_cast<const T*>(gradients.grad_out) + quad.pooled_offset);
+    upstream.packets[0].load(static_cast<const T*>(gradients.grad_out) + quad.pooled_offset);
   }
   DCF_UNROLL
   for (int c = 0; c < N; ++c) {

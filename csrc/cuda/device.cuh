@@ -69,6 +69,10 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(shared_bytes);
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 }  // namespace dcf
 #endif
 
@@ -110,6 +114,37 @@ DCF_DEVICE void store_packet(T* target, const Packet<T, N>& packet) {
   memcpy(&word, &packet, sizeof word);
   *reinterpret_cast<decltype(word)*>(target) = word;
 }
+
+// A packet of floats or halves that stays in its words until a value is read, so nothing waits for its load.
+template <class T, int N>
+struct Loaded {
+  static constexpr int kWords = ceil_div<int>(sizeof(T) * N, 4);
+  uint32_t words[kWords] = {};
+
+  DCF_DEVICE void load(const T* source) {
+    const auto word = *reinterpret_cast<const Word<sizeof(T) * N>*>(source);
+    if constexpr (sizeof word == 2) {
+      words[0] = word;
+    } else {
+      memcpy(words, &word, sizeof word);
+    }
+  }
+
+  // Loads one value into a packet that is still zero there.
+  DCF_DEVICE void load(int i, const T* source) {
+    words[i * sizeof(T) / 4] |= uint32_t{*reinterpret_cast<const Word<sizeof(T)>*>(source)}
+                                << i * sizeof(T) % 4 * 8;
+  }
+
+  DCF_DEVICE float operator[](int i) const {
+    uint32_t bits = words[i * sizeof(T) / 4];
+    if constexpr (std::is_same_v<T, __half>) return __half(__half_raw{uint16_t(i % 2 ? bits >> 16 : bits)});
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) bits = i % 2 ? bits & 0xffff0000 : bits << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+};
 
 // Rounds in pairs where it can: one instruction converts two values.
 template <class T, int N>

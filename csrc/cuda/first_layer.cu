@@ -17,7 +17,12 @@ DCF_DEVICE constexpr int column_in_cell(int pixel) { return pixel / 4 * 2 + pixe
 
 struct Cell {
   int64_t clip, top, left;
+  int rows, columns;   // that the map has from here on, as far as this tile goes
   const float* patch;  // its first input channel's corner in shared memory
+
+  DCF_DEVICE bool has(int pixel) const {
+    return row_in_cell(pixel) < rows && column_in_cell(pixel) < columns;
+  }
 };
 
 // The grid is (parts, input channels where a kernel needs them) for each 64 channels, folded into x and y.
@@ -76,8 +81,9 @@ struct Block {
 #pragma unroll 1
       for (int cell = threadIdx.x / kLanes; cell < kDown * kAcross; cell += kSlots) {
         const int h = cell % kDown * kCellHeight, w = cell / kDown * kCellWidth;
-        if (tile.left + w >= shape.width) break;
-        body(Cell{tile.clip, tile.top + h, tile.left + w, pixels + h * Tile::kPitch + w});
+        if (w >= tile.columns) break;
+        body(Cell{tile.clip, tile.top + h, tile.left + w, tile.rows - h, tile.columns - w,
+                  pixels + h * Tile::kPitch + w});
       }
     }
   }
@@ -119,19 +125,22 @@ struct Block {
     }
   }
 
-  // Calls body(i, offset) for each of the cell's outputs that exists: its pixels, or its windows if pooled.
-  template <bool Pooled, class Body>
-  DCF_DEVICE void for_each_output(const Cell& cell, const Body& body) const {
-    const MapShape shape = op.conv.shape.pooled(Pooled ? Pool::max : Pool::none);
-    const int64_t top = cell.top >> Pooled, left = cell.left >> Pooled;
+  // Calls body(i, address) for each of the cell's outputs that exists: its pixels, or its windows if pooled.
+  template <bool Pooled, class Element, class Body>
+  DCF_DEVICE void for_each_output(const Cell& cell, Element* map, const Body& body) const {
+    const MapShape& shape = op.conv.shape;
     if (channel >= shape.channels) return;
-    const int64_t corner = ((cell.clip * shape.height + top) * shape.width + left) * shape.channels + channel;
-    const int height = min(shape.height - top, int64_t{kCellHeight});
-    const int width = min(shape.width - left, int64_t{kCellWidth});
+    const int channels = shape.channels;
+    const int64_t height = shape.height >> Pooled, width = shape.width >> Pooled;
+    Element* first =
+        map + ((cell.clip * height + (cell.top >> Pooled)) * width + (cell.left >> Pooled)) * channels +
+        channel;
+    Element* lines[] = {first, first + width * channels};
     DCF_UNROLL
     for (int i = 0; i < (Pooled ? 2 : kCellPixels); ++i) {
-      const int h = Pooled ? 0 : row_in_cell(i), w = Pooled ? i : column_in_cell(i);
-      if (h < height && w < width) body(i, corner + (h * shape.width + w) * shape.channels);
+      const int last = Pooled ? 4 * i + 3 : i;
+      if (cell.has(last))
+        body(i, Pooled ? first + i * channels : lines[row_in_cell(i)] + column_in_cell(i) * channels);
     }
   }
 
@@ -147,28 +156,28 @@ struct Block {
   template <bool Pooled>
   DCF_DEVICE void store(const Cell& cell, T* map, const Values& values) const {
     if (wide) {
-      for_each_output<Pooled>(cell,
-                              [&](int i, int64_t at) { store_packet(map + at, rounded<T>(values[i])); });
+      for_each_output<Pooled>(cell, map, [&](int i, T* at) { store_packet(at, rounded<T>(values[i])); });
     } else {
-      for_each_output<Pooled>(cell, [&](int i, int64_t at) {
-        for_each_channel([&](int c) { map[at + c] = static_cast<T>(values[i][c]); });
+      for_each_output<Pooled>(cell, map, [&](int i, T* at) {
+        for_each_channel([&](int c) { at[c] = static_cast<T>(values[i][c]); });
       });
     }
   }
 
   template <bool Pooled>
-  DCF_DEVICE void load(const Cell& cell, const T* map, Packet<T, N> (&values)[kCellPixels]) const {
+  DCF_DEVICE void load(const Cell& cell, const T* map, Loaded<T, N> (&values)[kCellPixels]) const {
     if (wide) {
-      for_each_output<Pooled>(cell, [&](int i, int64_t at) { values[i] = load_packet<N>(map + at); });
+      for_each_output<Pooled>(cell, map, [&](int i, const T* at) { values[i].load(at); });
     } else {
-      for_each_output<Pooled>(
-          cell, [&](int i, int64_t at) { for_each_channel([&](int c) { values[i][c] = map[at + c]; }); });
+      for_each_output<Pooled>(cell, map, [&](int i, const T* at) {
+        for_each_channel([&](int c) { values[i].load(c, at + c); });
+      });
     }
   }
 
   // Batch norm's output z and the gradient g there, which is zero for pixels that reach no output.
   DCF_DEVICE void gradient(const Cell& cell, const T* grad_out, Values& z, Values& g) const {
-    Packet<T, N> upstream[kCellPixels] = {};
+    Loaded<T, N> upstream[kCellPixels];
     op.pool == Pool::none ? load<false>(cell, grad_out, upstream) : load<true>(cell, grad_out, upstream);
     convolve(cell, z);  // hides the loads' latency
     if (op.pool == Pool::none) {
@@ -297,9 +306,8 @@ __global__ __launch_bounds__(kThreads) void patch_gradient_kernel(const __grid_c
   block.for_each_cell([&](const Cell& cell) {
     typename B::Values z, g;
     block.gradient(cell, static_cast<const T*>(gradients.grad_out), z, g);
-    B::for_each_product(0, [&](int i, int c, int h, int w) {
-      const bool inside = cell.top + h < shape.height && cell.left + w < shape.width;
-      g[i][c] = inside ? g[i][c] + (slope[c] * z[i][c] + offset[c]) : 0.0f;
+    B::for_each_product(0, [&](int i, int c, int, int) {
+      g[i][c] = cell.has(i) ? g[i][c] + (slope[c] * z[i][c] + offset[c]) : 0.0f;
     });
 #pragma unroll 1
     for (int in_channel = 0; in_channel < op.conv.in_channels; ++in_channel) {
@@ -312,7 +320,7 @@ __global__ __launch_bounds__(kThreads) void patch_gradient_kernel(const __grid_c
       DCF_UNROLL
       for (int i = 0; i < B::kPatchHeight * B::kPatchWidth; ++i) {
         const float total = warp_sum(patch[i / B::kPatchWidth][i % B::kPatchWidth], B::kLanes);
-        if (threadIdx.x % B::kLanes || cell.top >= shape.height) continue;
+        if (threadIdx.x % B::kLanes || cell.rows <= 0) continue;
         patches.of(cell.clip * op.conv.in_channels + in_channel, cell.top / kCellHeight,
                    cell.left / kCellWidth, blockIdx.x / parts)[i] = total;
       }

@@ -38,14 +38,13 @@ __global__ __launch_bounds__(kThreads) void patch_sums_kernel(FirstConvolution c
   for (int64_t index = blockIdx.x; index < Tile::count(conv.shape); index += gridDim.x) {
     const Tile tile(conv.shape, index);
     tile.template load<kThreads>(conv, [&](int channel) { return sample_of(conv, channel); }, pixels);
-    if (second >= rows || tile.top + lane >= conv.shape.height) continue;
+    if (second >= rows || lane >= tile.rows) continue;
     float a[Tile::kPitch], b[Tile::kPitch], of_tile[K][K + 1] = {};
     load_row(row_of(first), a);
     load_row(row_of(second), b);
-    const int width = static_cast<int>(min(conv.shape.width - tile.left, int64_t{Tile::kWidth}));
     DCF_UNROLL
     for (int w = 0; w < Tile::kWidth; ++w) {
-      if (w >= width) break;
+      if (w >= tile.columns) break;
       DCF_UNROLL
       for (int i = 0; i < K; ++i) {
         DCF_UNROLL

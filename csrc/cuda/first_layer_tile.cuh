@@ -11,33 +11,37 @@ template <int K>
 struct InputTile {
   static constexpr int kHeight = 32, kWidth = 16, kPitch = 20, kFloats = (kHeight + K - 1) * kPitch;
   int64_t clip, top, left;
+  int rows, columns;  // that the map has from the tile's corner on, as far as the halo goes
 
   static DCF_INLINE int64_t count(const MapShape& shape) {
     return shape.batch * ceil_div(shape.height, kHeight) * ceil_div(shape.width, kWidth);
   }
 
-  DCF_DEVICE InputTile(const MapShape& shape, int64_t index) {
-    const int64_t across = ceil_div(shape.width, kWidth), down = ceil_div(shape.height, kHeight);
-    clip = index / across / down;
-    top = index / across % down * kHeight;
-    left = index % across * kWidth;
+  DCF_DEVICE InputTile(const MapShape& shape, uint64_t index) {
+    const uint64_t across = ceil_div(shape.width, kWidth), down = ceil_div(shape.height, kHeight);
+    const uint64_t line = index / across;
+    clip = line / down;
+    top = (line - clip * down) * kHeight;
+    left = (index - line * across) * kWidth;
+    rows = min(shape.height - top, int64_t{kHeight + K / 2});
+    columns = min(shape.width - left, int64_t{kWidth + K / 2});
   }
 
   // The whole block copies x - centre_of(channel), where x is zero outside the map.
   template <int Threads, class Centre>
   DCF_DEVICE void load(const FirstConvolution& conv, const Centre& centre_of, float* pixels) const {
     const int64_t height = conv.shape.height, width = conv.shape.width;
+    const int first_row = top ? -(K / 2) : 0, first_column = left ? -(K / 2) : 0;
     __syncthreads();  // others may still be reading the last tile
     for (int channel = 0; channel < conv.in_channels; ++channel) {
-      const float* plane = conv.x + (clip * conv.in_channels + channel) * height * width;
+      const float* corner = conv.x + ((clip * conv.in_channels + channel) * height + top) * width + left;
       const float centre = centre_of(channel);
       float values[ceil_div(kFloats, Threads)];
       DCF_UNROLL
       for (int turn = 0; turn * Threads < kFloats; ++turn) {
-        const int i = turn * Threads + threadIdx.x;
-        const int64_t h = top + i / kPitch - K / 2, w = left + i % kPitch - K / 2;
-        values[turn] =
-            i < kFloats && h >= 0 && h < height && w >= 0 && w < width ? plane[h * width + w] : 0.0f;
+        const int i = turn * Threads + threadIdx.x, h = i / kPitch - K / 2, w = i % kPitch - K / 2;
+        const bool inside = h >= first_row && h < rows && w >= first_column && w < columns;
+        values[turn] = inside ? corner[h * width + w] : 0.0f;
       }
       DCF_UNROLL
       for (int turn = 0; turn * Threads < kFloats; ++turn) {

@@ -1,9 +1,9 @@
 // Log-mel with the FFT in registers, half a warp or less per frame.
 //
-// A frame's n_fft / 2 complex points are a matrix of 2 Lanes rows. Lanes transform its columns, swap them for
-// rows through shared memory, and transform those. Lane l takes rows l and 2 Lanes - l, which hold bins k and
-// M - k: the step from the complex to the real transform needs no second exchange. Then the block's threads
-// regroup, one per frame and mel band.
+// A frame's n_fft / 2 = M complex points are a matrix. Lanes transform its columns, swap them for rows
+// through shared memory, and transform those. Lane l takes rows l and Rows - l, which hold bins k and M - k:
+// the step from the complex to the real transform needs no second exchange. Then the block's threads regroup,
+// one per frame and mel band.
 #include "cuda/logmel_registers.h"
 
 #include "cuda/device.cuh"
@@ -32,245 +32,349 @@ struct PaddedClip {
   }
 };
 
-template <int Lanes, int Columns>
+// Where a frame is. Indices past the last frame stand for the last one.
+struct Place {
+  int64_t clip_offset;
+  int start;
+
+  DCF_DEVICE Place(const LogMel& op, unsigned index) {
+    index = min(index, unsigned(op.clips * op.frames - 1));
+    const unsigned frames = op.frames, clip = index / frames;
+    clip_offset = clip * op.clip_stride;
+    start = op.start + (index - clip * frames) * op.hop;
+  }
+
+  DCF_DEVICE int nearest_start(const LogMel& op) const {
+    return max(0, min(start, int(op.samples) - op.n_fft));
+  }
+
+  // The frame's second half: the frames before it bring most of the first.
+  DCF_DEVICE void prefetch(const LogMel& op, int lane, int lanes) const {
+    const int64_t sample = clip_offset + nearest_start(op) + op.n_fft / 2 + op.n_fft / 2 / lanes * lane;
+    prefetch_to_l2(static_cast<const char*>(op.waveform) + sample * (op.dtype == DType::int16 ? 2 : 4));
+  }
+};
+
+DCF_DEVICE Point load_point(const void* source) {
+  const float2 pair = __ldg(static_cast<const float2*>(source));
+  return {pair.x, pair.y};
+}
+
+// A block's shared memory. The filter bank follows it.
+template <int Rows, int Columns>
 struct Layout {
-  static constexpr int kRows = 2 * Lanes, kPoints = kRows * Columns, kTurns = Columns / Lanes;
-  static constexpr int kPerWarp = kWarp / Lanes, kFrames = kThreads / kWarp * kPerWarp;
+  static constexpr int kRows = Rows, kColumns = Columns, kPoints = Rows * Columns;
+  static constexpr int kLanes = ceil_div(Rows, 2), kTurns = ceil_div(Columns, kLanes);
+  static constexpr int kPerWarp = kWarp / kLanes, kFrames = kThreads / kWarp * kPerWarp;
   // An odd number of 16-byte packets, so that lanes read their rows from different banks.
-  static constexpr int kRowPitch = Columns | 2;
-  static constexpr int kFrameFloats = round_up(2 * kRows * kRowPitch, 32) + 32;
-  static constexpr int kBlocksPerMultiprocessor = kPoints / Lanes > 40 ? 2 : 4;
-  static_assert(Columns % Lanes == 0 && Columns % 2 == 0);
+  static constexpr int kRowPitch = round_up(Columns, 2) | 2;
+  static constexpr int kBlocksPerMultiprocessor = Rows * kTurns > 48 ? 2 : Rows * kTurns > 32 ? 3 : 4;
+  static_assert(Rows % 2 == 1 || Columns % 2 == 0);
 
-  // Tables hold two values per lane and load: [value / 2][lane][value % 2].
-  alignas(16) Point window[kPoints];
-  alignas(16) Point twiddles[kPoints];
-  alignas(16) Point roots[kPoints / 2];
-  alignas(128) float frames[kFrames][kFrameFloats];
+  // A lane reads two consecutive values of its own at a time.
+  template <int Values>
+  struct Table {
+    Packet<Point, 2> pairs[ceil_div(Values, 2)][kLanes];
+    DCF_DEVICE Point at(int lane, int value) const {
+      return load_packet<2>(&pairs[value / 2][lane][0])[value % 2];
+    }
+    DCF_DEVICE void set(int lane, int value, Point point) { pairs[value / 2][lane][value % 2] = point; }
+  };
+  Table<Rows> window[kTurns], twiddles[kTurns];
+  Table<Columns> roots;
+  alignas(128) float frames[kFrames][round_up(2 * Rows * kRowPitch, 32) + 32];
 
-  // The filter bank follows.
   static size_t bytes(const FilterBank& bank) {
-    return sizeof(Layout) + bank.size * sizeof(Band) + bank.weight_count * sizeof(float);
+    return sizeof(Layout) + (bank.bands ? bank.size * sizeof(Band) + bank.weight_count * sizeof(float) : 0);
   }
   DCF_DEVICE Band* bands() { return reinterpret_cast<Band*>(this + 1); }
   DCF_DEVICE float* weights(const FilterBank& bank) { return reinterpret_cast<float*>(bands() + bank.size); }
 
   // Both are staggered, to spread a warp's frames over the banks.
   DCF_DEVICE Point* matrix(int slot) {
-    return reinterpret_cast<Point*>(frames[slot] + slot % kPerWarp * round_up(2 * Lanes, 4) % 32);
+    return reinterpret_cast<Point*>(frames[slot] + slot % kPerWarp * round_up(2 * kLanes, 4) % 32);
   }
   DCF_DEVICE float* spectrum(int slot) {
-    return frames[slot] + (slot % kPerWarp * round_up(Lanes, 4) + slot / kPerWarp * 4) % 32;
+    return frames[slot] +
+           (slot % kPerWarp * (kPerWarp == 3 ? 12 : kWarp / kPerWarp) + slot / kPerWarp * 4) % 32;
   }
 
-  // The lower bin of a lane's pair-th pair. Lane 0's rows, 0 and Lanes, each pair up with themselves.
+  // Lane 0's rows, 0 and the middle one if there is one, each pair up with themselves.
+  static DCF_DEVICE constexpr bool is_middle_pair(int pair) { return Rows % 2 == 0 && 2 * pair >= Columns; }
   static DCF_DEVICE int bin(int lane, int pair) {
-    return (lane == 0 && 2 * pair >= Columns ? Lanes : lane) + kRows * pair;
+    return (lane == 0 && is_middle_pair(pair) ? kLanes : lane) + Rows * pair;
   }
 
   DCF_DEVICE void fill_tables(const LogMel& op) {
-    // Halved, because split_real doubles.
-    const float gain = op.dtype == DType::int16 ? 0.5f * kInt16Scale : 0.5f;
+    const float gain = op.dtype == DType::int16 ? 0.5f * kInt16Scale : 0.5f;  // split_real doubles
 #pragma unroll 4
-    for (int i = threadIdx.x; i < kPoints; i += kThreads) {
-      const int lane = i / 2 % Lanes, value = i / kRows * 2 + i % 2;
-      const int column = lane + value / kRows * Lanes, row = value % kRows, point = row * Columns + column;
-      window[i] = {gain * __ldg(op.window + 2 * point), gain * __ldg(op.window + 2 * point + 1)};
-      twiddles[i] = twiddle(op, 2 * row * column);
-      if (i < kPoints / 2) roots[i] = twiddle(op, bin(lane, value));
+    for (int point = threadIdx.x; point < kPoints; point += kThreads) {
+      const int row = point / Columns, column = point % Columns, pair = point / kLanes % Columns;
+      window[column / kLanes].set(column % kLanes, row, scaled(load_point(op.window + 2 * point), gain));
+      twiddles[column / kLanes].set(column % kLanes, row, load_point(op.twiddles + 2 * row * column));
+      const Point root = load_point(op.twiddles + bin(point % kLanes, pair));
+      if (point < kLanes * Columns) roots.set(point % kLanes, pair, root);
     }
+    if (!op.filters.bands) return;
+#pragma unroll 1
     for (int i = threadIdx.x; i < op.filters.size; i += kThreads) bands()[i] = op.filters.bands[i];
 #pragma unroll 2
     for (int i = 4 * threadIdx.x; i < op.filters.weight_count; i += 4 * kThreads) {
       store_packet(weights(op.filters) + i, load_packet<4>(op.filters.weights + i));
     }
   }
-
-  static DCF_DEVICE Point twiddle(const LogMel& op, int k) {
-    return {__ldg(&op.twiddles[k].re), __ldg(&op.twiddles[k].im)};
-  }
-  static DCF_DEVICE Packet<Point, 2> two_of(const Point* table, int lane, int value) {
-    return load_packet<2>(table + value * Lanes + 2 * lane);
-  }
 };
 
-// One lane's share of a frame.
-template <int Lanes, int Columns>
-struct Frame {
-  using Shared = Layout<Lanes, Columns>;
-  static constexpr int kRows = Shared::kRows, kPoints = Shared::kPoints, kTurns = Shared::kTurns;
-  Point columns[kTurns][kRows];
+// One lane's columns of a frame.
+template <class Shared>
+struct Columns {
+  static constexpr int kRows = Shared::kRows, kLanes = Shared::kLanes, kTurns = Shared::kTurns;
+  Point values[kTurns][kRows];
+  const Place place;
+  const bool is_loaded;
 
-  unsigned clip;
-  int start;
+  // A lane that has no column in the last turn repeats the last one.
+  static DCF_DEVICE int column(int lane, int turn) {
+    return (turn + 1) * kLanes > Shared::kColumns ? min(turn * kLanes + lane, Shared::kColumns - 1)
+                                                  : turn * kLanes + lane;
+  }
+  static DCF_DEVICE bool owns(int lane, int turn) { return column(lane, turn) == turn * kLanes + lane; }
 
-  DCF_DEVICE Frame(const LogMel& op, unsigned index)
-      : clip(index / unsigned(op.frames)), start(op.start + (index - clip * unsigned(op.frames)) * op.hop) {}
-
-  // Starts loading a frame that lies inside its clip as aligned pairs. False for any other frame.
-  template <class T>
-  DCF_DEVICE bool load_pairs(const LogMel& op, int lane) {
-    const T* samples = static_cast<const T*>(op.waveform) + clip * op.clip_stride + start;
-    const bool is_plain = start >= 0 && start + 2 * kPoints <= op.samples && op.sample_stride == 1 &&
-                          reinterpret_cast<uintptr_t>(samples) % (2 * sizeof(T)) == 0;
-    // Other frames load anything: registers left unset on one path stay reserved for the whole loop.
-    if (!is_plain) samples = reinterpret_cast<const T*>(op.window);
+  template <class Load>
+  DCF_DEVICE void fill(int lane, const Load& point_at) {
     DCF_UNROLL
-    for (int i = 0; i < kRows * kTurns; ++i) {
-      const auto pair = load_packet<2>(samples + 2 * (Lanes * i + lane));
-      columns[i % kTurns][i / kTurns] = {float(pair[0]), float(pair[1])};
+    for (int i = 0; i < kRows * kTurns; ++i)
+      values[i % kTurns][i / kTurns] = point_at(i / kTurns, column(lane, i % kTurns));
+  }
+
+  // Not `nearest_start(op) == start`: built with nvcc 13.0, that was false for every frame on an H100.
+  DCF_DEVICE Columns(const LogMel& op, const Place& place, int lane)
+      : place(place),
+        is_loaded(op.sample_stride == 1 &&
+                  unsigned(place.start) <= unsigned(op.samples - 2 * Shared::kPoints)) {
+    op.dtype == DType::int16 ? load<int16_t>(op, lane) : load<float>(op, lane);
+  }
+
+  // A frame that reaches the padding loads the nearest whole one: load_padded then finds its samples in L1.
+  template <class T>
+  DCF_DEVICE void load(const LogMel& op, int lane) {
+    const T* samples = static_cast<const T*>(op.waveform) + place.clip_offset + place.nearest_start(op);
+    if (reinterpret_cast<uintptr_t>(samples) % (2 * sizeof(T)) == 0) {
+      fill(lane, [&](int row, int column) {
+        const auto pair = load_packet<2>(samples + 2 * column + 2 * row * Shared::kColumns);
+        return Point{float(pair[0]), float(pair[1])};
+      });
+    } else {
+      fill(lane, [&](int row, int column) {
+        const T* pair = samples + 2 * column + 2 * row * Shared::kColumns;
+        return Point{float(pair[0]), float(pair[1])};
+      });
     }
-    return is_plain;
   }
 
   // Goes through this lane's own places in `matrix`, since a loop that is not unrolled cannot fill registers.
   template <class T>
-  DCF_DEVICE void load_padded(const LogMel& op, const PaddedClip& padded, Point* matrix, int lane) {
-    const T* samples = static_cast<const T*>(op.waveform) + clip * op.clip_stride;
-    const auto place = [&](int i) {
-      return matrix + i / kTurns * Shared::kRowPitch + i % kTurns * Lanes + lane;
-    };
+  DCF_DEVICE void stage_padded(const LogMel& op, const PaddedClip& padded, Point* matrix, int lane) const {
+    const T* samples = static_cast<const T*>(op.waveform) + place.clip_offset;
     const auto sample = [&](int position) {
       const int index = padded.index(position);
       const float value = __ldg(samples + unsigned(max(index, 0) * int(op.sample_stride)));  // no branch
       return index < 0 ? 0.0f : value;
     };
-#pragma unroll 8
-    for (int i = 0; i < kRows * kTurns; ++i) {
-      const int position = start + 2 * (Lanes * i + lane);
-      store_packet(place(i), Packet<Point, 1>{sample(position), sample(position + 1)});
+    for (int column = lane; column < Shared::kColumns; column += kLanes) {
+#pragma unroll 4
+      for (int row = 0; row < kRows; ++row) {
+        const int position = place.start + 2 * (row * Shared::kColumns + column);
+        store_packet(matrix + row * Shared::kRowPitch + column,
+                     Packet<Point, 1>{sample(position), sample(position + 1)});
+      }
     }
-    DCF_UNROLL
-    for (int i = 0; i < kRows * kTurns; ++i) columns[i % kTurns][i / kTurns] = load_packet<1>(place(i))[0];
   }
 
-  DCF_DEVICE void transform_columns(Shared& shared, int slot, int lane) {
+  DCF_DEVICE void load_padded(const LogMel& op, const PaddedClip& padded, Point* matrix, int lane) {
+    op.dtype == DType::int16 ? stage_padded<int16_t>(op, padded, matrix, lane)
+                             : stage_padded<float>(op, padded, matrix, lane);
+    DCF_UNROLL
+    for (int i = 0; i < kRows * kTurns; ++i) {
+      const int row = i / kTurns, turn = i % kTurns;
+      if (owns(lane, turn))
+        values[turn][row] = load_packet<1>(matrix + row * Shared::kRowPitch + column(lane, turn))[0];
+    }
+  }
+
+  DCF_DEVICE void transform(Shared& shared, int slot, int lane) {
     DCF_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      Point(&column)[kRows] = columns[turn];
+      if (!owns(lane, turn)) break;
+      Point(&points)[kRows] = values[turn];
       DCF_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Point window = Shared::two_of(shared.window, lane, turn * kRows + row / 2 * 2)[row % 2];
-        column[row] = {column[row].re * window.re, column[row].im * window.im};
+        const Point window = shared.window[turn].at(lane, row);
+        points[row] = {points[row].re * window.re, points[row].im * window.im};
       }
-      fft(column);
+      fft(points);
+      Point* target = shared.matrix(slot) + column(lane, turn);
       DCF_UNROLL
-      for (int row = 0; row < kRows; row += 2) {
-        const auto twiddles = Shared::two_of(shared.twiddles, lane, turn * kRows + row);
-        Point* target = shared.matrix(slot) + row * Shared::kRowPitch + turn * Lanes + lane;
-        store_packet(target, Packet<Point, 1>{row == 0 ? column[0] : column[row] * twiddles[0]});
-        store_packet(target + Shared::kRowPitch, Packet<Point, 1>{column[row + 1] * twiddles[1]});
+      for (int first = 0; first < kRows; first += 2) {
+        const Point twiddles[] = {shared.twiddles[turn].at(lane, first),
+                                  shared.twiddles[turn].at(lane, first + 1)};
+        DCF_UNROLL
+        for (int row = first; row < first + 2 && row < kRows; ++row) {
+          store_packet(target + row * Shared::kRowPitch,
+                       Packet<Point, 1>{row == 0 ? points[0] : points[row] * twiddles[row - first]});
+        }
       }
     }
   }
 };
 
-template <int Columns>
-DCF_DEVICE void transform_row(const Point* source, Point (&row)[Columns]) {
+template <int N>
+DCF_DEVICE void transform_row(const Point* source, Point (&row)[N]) {
   DCF_UNROLL
-  for (int i = 0; i < Columns; i += 2) {
+  for (int i = 0; i < N; i += 2) {
     const auto two = load_packet<2>(source + i);
     row[i] = two[0];
-    row[i + 1] = two[1];
+    if (i + 1 < N) row[i + 1] = two[1];
   }
   fft(row);
 }
 
-template <int Lanes, int Columns>
-DCF_DEVICE void store_spectrum(Layout<Lanes, Columns>& shared, int slot, int lane,
-                               const Point (&low_row)[Columns], const Point (&high_row)[Columns]) {
-  using Shared = Layout<Lanes, Columns>;
+template <class Shared, int N>
+DCF_DEVICE void store_spectrum(Shared& shared, int slot, int lane, const Point (&low_row)[N],
+                               const Point (&high_row)[N]) {
   float* spectrum = shared.spectrum(slot);
   DCF_UNROLL
-  for (int first = 0; first < Columns; first += 2) {
-    const auto roots = Shared::two_of(shared.roots, lane, first);
+  for (int first = 0; first < N; first += 2) {
+    const Point roots[] = {shared.roots.at(lane, first), shared.roots.at(lane, first + 1)};
     DCF_UNROLL
-    for (int pair = first; pair < first + 2; ++pair) {
-      Point low = low_row[pair], high = high_row[Columns - 1 - pair];
-      if (lane == 0 && 2 * pair < Columns) high = low_row[(Columns - pair) % Columns];
-      if (lane == 0 && 2 * pair >= Columns) low = high_row[pair];
+    for (int pair = first; pair < first + 2 && pair < N; ++pair) {
+      Point low = low_row[pair], high = high_row[N - 1 - pair];
+      if (lane == 0 && !Shared::is_middle_pair(pair)) high = low_row[(N - pair) % N];
+      if (lane == 0 && Shared::is_middle_pair(pair)) low = high_row[pair];
       split_real(low, high, roots[pair - first]);
-      const int half = 2 * pair < Columns ? 0 : Columns / 2, step = Shared::kRows * (pair - half);
-      (spectrum + Shared::bin(lane, half))[step] = norm(low);
-      (spectrum - Shared::bin(lane, half))[Shared::kPoints - step] = norm(high);
+      // From one of two bases, so that the offsets are constants.
+      const int base = Shared::is_middle_pair(pair) ? N / 2 : 0, step = Shared::kRows * (pair - base);
+      (spectrum + Shared::bin(lane, base))[step] = norm(low);
+      (spectrum - Shared::bin(lane, base))[Shared::kPoints - step] = norm(high);
     }
   }
-  if (lane == 0) spectrum[Shared::kPoints / 2] = 4 * norm(low_row[Columns / 2]);
+  if (lane == 0 && Shared::kRows % 2 == 0) spectrum[Shared::kPoints / 2] = 4 * norm(low_row[N / 2]);
   if (lane > 0 && lane < 4) spectrum[Shared::kPoints + lane] = 0;  // bands may reach this far
+}
+
+// Null past the last frame.
+DCF_DEVICE float* output_frame(const LogMel& op, const FeatureView& out, unsigned frame) {
+  const unsigned frames = op.frames, clip = frame / frames;
+  return clip < op.clips ? out.frame(clip, frame - clip * frames) : nullptr;
+}
+
+// Loads all it needs before the first product: this phase waits on shared memory more than on anything else.
+template <int Packets>
+DCF_DEVICE void add_products(const float* bins, const float* weights, float (&sums)[2]) {
+  Packet<float, 4> powers[Packets], factors[Packets];
+  DCF_UNROLL
+  for (int i = 0; i < Packets; ++i) {
+    powers[i] = load_packet<4>(bins + 4 * i);
+    factors[i] = load_packet<4>(weights + 4 * i);
+  }
+  DCF_UNROLL
+  for (int i = 0; i < 4 * Packets; ++i)
+    sums[i % 2] = fmaf(powers[i / 4][i % 4], factors[i / 4][i % 4], sums[i % 2]);
 }
 
 template <class Shared>
 DCF_DEVICE void store_bands(Shared& shared, const LogMel& op, const FeatureView& out, unsigned group) {
   constexpr int kTeams = kThreads / Shared::kFrames;
-  const int slot = threadIdx.x % Shared::kFrames, team = threadIdx.x / Shared::kFrames;
-  const unsigned frames = op.frames, frame = group * Shared::kFrames + slot, clip = frame / frames;
-  if (clip >= op.clips || team >= kTeams) return;
-  float* target = out.frame(clip, frame - clip * frames);
-  for (int mel = team; mel < op.filters.size; mel += kTeams) {
-    const Band band = load_packet<1>(shared.bands() + mel)[0];
-    const float *bins = shared.spectrum(slot) + band.first,
-                *weights = shared.weights(op.filters) + band.offset;
-    float even = 0, odd = 0;
-#pragma unroll 2
-    for (int i = 0; i < band.count; i += 4) {
-      const auto power = load_packet<4>(bins + i), weight = load_packet<4>(weights + i);
-      even = fmaf(power[0], weight[0], fmaf(power[2], weight[2], even));
-      odd = fmaf(power[1], weight[1], fmaf(power[3], weight[3], odd));
+  const int slot = threadIdx.x % Shared::kFrames, team = threadIdx.x / Shared::kFrames,
+            mels = op.filters.size;
+  float* target = output_frame(op, out, group * Shared::kFrames + slot);
+  if (!target || team >= min(kTeams, mels)) return;
+  Band next = load_packet<1>(shared.bands() + team)[0];
+#pragma unroll 1
+  for (int mel = team, end = kTeams; mel < mels; end += kTeams) {
+    const float *bins = shared.spectrum(slot) + next.first,
+                *weights = shared.weights(op.filters) + next.offset;
+    float* result = target + mel * int(out.value_stride);
+    int count = next.count;
+    mel = 2 * end - 1 - mel;  // bands widen with their number: going back and forth evens out the teams' work
+    next = load_packet<1>(shared.bands() + min(mel, mels - 1))[0];
+    float sums[2] = {};
+#pragma unroll 1
+    for (; count >= 16; count -= 16, bins += 16, weights += 16) add_products<4>(bins, weights, sums);
+    if (count & 8) {
+      count & 4 ? add_products<3>(bins, weights, sums) : add_products<2>(bins, weights, sums);
+    } else if (count) {
+      add_products<1>(bins, weights, sums);
     }
-    target[mel * out.value_stride] = compressed(even + odd, op.log);
+    *result = compressed(sums[0] + sums[1], op.log);
   }
 }
 
-template <class T, int Lanes, int Columns>
-__global__ __launch_bounds__(kThreads, Layout<Lanes, Columns>::kBlocksPerMultiprocessor) void logmel_kernel(
+template <class Shared>
+DCF_DEVICE void store_bins(Shared& shared, const LogMel& op, const FeatureView& out, unsigned group) {
+#pragma unroll 1
+  for (int slot = threadIdx.x / kWarp; slot < Shared::kFrames; slot += kThreads / kWarp) {
+    float* target = output_frame(op, out, group * Shared::kFrames + slot);
+#pragma unroll 2
+    for (int bin = threadIdx.x % kWarp; target && bin <= Shared::kPoints; bin += kWarp) {
+      target[bin * out.value_stride] = compressed(shared.spectrum(slot)[bin], op.log);
+    }
+  }
+}
+
+template <class Shared>
+__global__ __launch_bounds__(kThreads, Shared::kBlocksPerMultiprocessor) void logmel_kernel(
     const __grid_constant__ LogMel op, const __grid_constant__ FeatureView out, PaddedClip padded,
     unsigned groups) {
-  using Shared = Layout<Lanes, Columns>;
+  constexpr int kLanes = Shared::kLanes, kPerWarp = Shared::kPerWarp;
   Shared& shared = *shared_memory<Shared>();
-  const int lane = threadIdx.x % kWarp % Lanes, in_warp = threadIdx.x % kWarp / Lanes;
-  const int slot = threadIdx.x / kWarp * Shared::kPerWarp + min(in_warp, Shared::kPerWarp - 1);
-  const bool has_frame = in_warp < Shared::kPerWarp;  // lanes left over only read
-  const unsigned last_frame = op.clips * op.frames - 1;
+  const int lane = threadIdx.x % kWarp % kLanes, in_warp = threadIdx.x % kWarp / kLanes;
+  const int slot = threadIdx.x / kWarp * kPerWarp + min(in_warp, kPerWarp - 1);
+  const bool has_frame = in_warp < kPerWarp;  // lanes left over only read
+  const auto place_in = [&](unsigned group) { return Place(op, group * Shared::kFrames + slot); };
 
+  Place place = place_in(blockIdx.x);
+  place.prefetch(op, lane, kLanes);
   shared.fill_tables(op);
-  unsigned group = blockIdx.x;
-  for (; group < groups; group += gridDim.x) {
-    // While these loads are in flight, the block finishes its previous group.
-    Frame<Lanes, Columns> frame(op, min(group * Shared::kFrames + slot, last_frame));
-    const bool loaded = frame.template load_pairs<T>(op, lane);
-    if (group != blockIdx.x) store_bands(shared, op, out, group - gridDim.x);
-    __syncthreads();
+  for (unsigned group = blockIdx.x; group < groups; group += gridDim.x) {
+    Columns<Shared> columns(op, place, lane);
+    place = place_in(group + gridDim.x);
+    place.prefetch(op, lane, kLanes);
+    __syncthreads();  // the tables are filled, and the last group's spectra are used up
 
-    if (has_frame && !loaded) frame.template load_padded<T>(op, padded, shared.matrix(slot), lane);
-    if (has_frame) frame.transform_columns(shared, slot, lane);
+    if (has_frame && !columns.is_loaded) columns.load_padded(op, padded, shared.matrix(slot), lane);
+    if (has_frame) columns.transform(shared, slot, lane);
     __syncwarp();
-    Point low_row[Columns], high_row[Columns];
+    Point low_row[Shared::kColumns], high_row[Shared::kColumns];
     transform_row(shared.matrix(slot) + lane * Shared::kRowPitch, low_row);
-    transform_row(shared.matrix(slot) + (lane ? 2 * Lanes - lane : Lanes) * Shared::kRowPitch, high_row);
+    transform_row(shared.matrix(slot) + (lane ? Shared::kRows - lane : kLanes) * Shared::kRowPitch, high_row);
     __syncwarp();
     if (has_frame) store_spectrum(shared, slot, lane, low_row, high_row);
     if (op.power != 2) {
       __syncwarp();
-      for (int bin = lane; has_frame && bin <= Shared::kPoints; bin += Lanes) {
+#pragma unroll 1
+      for (int bin = lane; has_frame && bin <= Shared::kPoints; bin += kLanes) {
         shared.spectrum(slot)[bin] = sqrtf(shared.spectrum(slot)[bin]);
       }
     }
     __syncthreads();
+    op.filters.bands ? store_bands(shared, op, out, group) : store_bins(shared, op, out, group);
   }
-  store_bands(shared, op, out, group - gridDim.x);
 }
 
-template <int Lanes, int Columns>
-bool try_size(const LogMel& op, const FeatureView& out, const Queue& queue) {
-  using Shared = Layout<Lanes, Columns>;
+template <class Shared>
+bool try_layout(const LogMel& op, const FeatureView& out, const Queue& queue) {
   const size_t bytes = Shared::bytes(op.filters);
   if (op.n_fft != 2 * Shared::kPoints || bytes > size_t(shared_memory_limit(queue))) return false;
-  const auto kernel = op.dtype == DType::int16 ? logmel_kernel<int16_t, Lanes, Columns>
-                                               : logmel_kernel<float, Lanes, Columns>;
   const int groups = ceil_div(op.clips * op.frames, Shared::kFrames);
-  launch(kernel, std::min(groups, resident_blocks(kernel, kThreads, bytes, queue)), kThreads, bytes, queue,
-         op, out, PaddedClip(op), unsigned(groups));
+  const int blocks = std::min(groups, resident_blocks(logmel_kernel<Shared>, kThreads, bytes, queue));
+  launch(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, PaddedClip(op), unsigned(groups));
   return true;
+}
+
+template <class... Layouts>
+bool try_layouts(const LogMel& op, const FeatureView& out, const Queue& queue) {
+  return (try_layout<Layouts>(op, out, queue) || ...);
 }
 
 }  // namespace
@@ -280,15 +384,12 @@ bool try_logmel_in_registers(const LogMel& op, const FeatureView& out, const Que
   constexpr int64_t kLimit = int64_t{1} << 30;
   const int64_t end = op.start + (op.frames - 1) * op.hop + op.n_fft;
   const bool fits = op.clips * op.frames > 0 && op.clips * op.frames < kLimit && op.sample_stride > 0 &&
-                    op.samples * op.sample_stride < kLimit;
-  const bool pads_once = !op.lengths && op.samples > 2 && op.start > -op.samples && end < 2 * op.samples;
-  if (!fits || !pads_once || !op.filters.bands || (op.power != 1 && op.power != 2) ||
-      op.dtype == DType::float64) {
-    return false;
-  }
-  return try_size<16, 16>(op, out, queue) || try_size<16, 32>(op, out, queue) ||
-         try_size<8, 16>(op, out, queue) || try_size<10, 10>(op, out, queue) ||
-         try_size<8, 8>(op, out, queue) || try_size<10, 30>(op, out, queue);
+                    op.samples * op.sample_stride < kLimit && op.width() * out.value_stride < kLimit;
+  const bool pads_once =
+      !op.lengths && op.samples >= op.n_fft && op.start > -op.samples && end < 2 * op.samples;
+  if (!fits || !pads_once || (op.power != 1 && op.power != 2) || op.dtype == DType::float64) return false;
+  return try_layouts<Layout<16, 8>, Layout<20, 10>, Layout<16, 16>, Layout<20, 20>, Layout<21, 21>,
+                     Layout<32, 16>, Layout<20, 30>, Layout<32, 32>>(op, out, queue);
 }
 
 }  // namespace dcf

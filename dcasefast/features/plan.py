@@ -188,6 +188,10 @@ def _banded(matrix: NDArray[np.float32], alignment: int) -> tuple[NDArray[np.int
     used = (matrix != 0).reshape(len(matrix), -1, alignment).any(axis=2)
     first = used.argmax(axis=1) * alignment
     count = np.where(used.any(axis=1), matrix.shape[1] - used[:, ::-1].argmax(axis=1) * alignment - first, 0)
+    if alignment > 1:
+        # A warp works on neighbouring bands, and does not diverge if they are equally wide.
+        count = np.maximum.reduceat(count, np.arange(0, len(count), 4)).repeat(4)[: len(count)]
+        first = np.minimum(first, matrix.shape[1] - count)
     columns = np.arange(matrix.shape[1])
     weights = matrix[(columns >= first[:, None]) & (columns < (first + count)[:, None])]
     bands = np.stack([first, count, count.cumsum() - count, np.zeros_like(count)], axis=1)

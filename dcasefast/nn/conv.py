@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..ops.batch_norm import can_use_kernels, channels_last, is_unhooked, pool_plain
 from ..ops.bn_relu_pool import bn_relu_pool
 from ..ops.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
-from ..ops.first_layer import first_layer, is_first_layer
+from ..ops.first_layer import convolve, first_layer, first_layer_arguments, is_first_layer
 from ..ops.winograd import Unit, chain_length, winograd_chain
 
 
@@ -48,9 +48,15 @@ def conv_chain(x: Tensor, units: Iterable[Unit]) -> Tensor:
     for _, _, pool in remaining:
         _check_pool(pool)
     while remaining:
-        length = chain_length(x, remaining)
-        x = winograd_chain(x, remaining[:length]) if length else conv_unit(x, *remaining[0])
-        remaining = remaining[max(length, 1) :]
+        if length := chain_length(x, remaining):
+            x, remaining = winograd_chain(x, remaining[:length]), remaining[length:]
+        elif len(remaining) > 1 and is_first_layer(x, *remaining[0]):
+            source = first_layer_arguments(x, *remaining.pop(0))
+            x = convolve(*source)
+            if is_tensor_core_unit(x, *remaining[0]):
+                x = tensor_core_unit(x, *remaining.pop(0), source=source)
+        else:
+            x = conv_unit(x, *remaining.pop(0))
     return x
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from . import first_layer
 from .backend import kernels_for, launcher
 from .batch_norm import (
     RUNNING_ARGUMENTS,
@@ -47,19 +47,29 @@ def is_tensor_core_unit(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: st
 
 
 def tensor_core_unit(
-    x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str, relu: bool, residual: Tensor | None
+    x: Tensor,
+    conv: nn.Conv2d,
+    bn: nn.BatchNorm2d,
+    pool: str,
+    relu: bool = True,
+    residual: Tensor | None = None,
+    source: tuple[Any, ...] = (),
 ) -> Tensor:
-    """pool(relu(bn(conv(x)) + residual))."""
+    """pool(relu(bn(conv(x)) + residual)).
+
+    If x is first_layer.convolve(*source), the backward pass makes it again rather than keep it: it is the
+    largest activation and the cheapest one.
+    """
     x, filters = channels_last(x.to(convolution_dtype(x))), conv.weight.float()
     if residual is None and uses_batch_statistics(bn):
         running = running_buffers(bn, conv.bias)
         y, mean, variance = convolve_with_statistics(x.detach(), filters.detach(), *running)
         norm = batch_normalisation(bn, conv.bias, mean, variance, y.numel() // y.shape[1], running)
-        return normalise(_Convolved.apply(y, x, filters), *norm, True, relu, pool, None)
+        return normalise(_Convolved.apply(y, x, filters, *source), *norm, True, relu, pool, None)
     if residual is None and not torch.is_grad_enabled():
         return infer(x, filters, *running_normalisation(bn, conv.bias), relu, pool)
     y = convolve(x.detach(), filters.detach(), False)
-    return bn_relu_pool(_Convolved.apply(y, x, filters), bn, pool, relu, residual, conv.bias)
+    return bn_relu_pool(_Convolved.apply(y, x, filters, *source), bn, pool, relu, residual, conv.bias)
 
 
 @torch.compiler.assume_constant_result
@@ -77,16 +87,22 @@ class _Convolved(torch.autograd.Function):
     """Tells autograd that y is conv(x, filters): an operator that updates buffers cannot have a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, filters: Tensor) -> Tensor:
-        ctx.save_for_backward(x, filters)
+    def forward(ctx: Any, y: Tensor, x: Tensor, filters: Tensor, *source: Any) -> Tensor:
+        ctx.save_for_backward(filters, *(source[:-3] or [x]))
+        ctx.source_settings = source[-3:]
         return y.view_as(y)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
-        x, filters = ctx.saved_tensors
-        grad_filters = filter_gradient(x, grad_y) if ctx.needs_input_grad[2] else None
-        return None, convolve(grad_y, filters, True) if ctx.needs_input_grad[1] else None, grad_filters
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        filters, *kept = ctx.saved_tensors
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[2]:
+            x = first_layer.convolve(*kept, *ctx.source_settings) if ctx.source_settings else kept[0]
+            gradients[2] = filter_gradient(x, grad_y)
+            del x
+        if ctx.needs_input_grad[1]:
+            gradients[1] = convolve(grad_y, filters, True)
+        return tuple(gradients)
 
 
 def _key(name: str, x: Tensor, channels: int) -> str:

@@ -69,6 +69,7 @@ T __ldg(const T* source) {
   return *source;
 }
 
+inline void prefetch_to_l2(const void* address) { (void)*static_cast<const volatile char*>(address); }
 inline float __log2f(float value) { return std::log2(value); }
 using std::max;
 using std::min;

@@ -1,0 +1,43 @@
+# Every target but gpu-check sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+OUT ?= gpu-check
+
+# Editable, with a build folder that stays: only changed kernels compile again.
+INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/editable
+WITH_HOST_CUDA := --config-settings cmake.define.DCASEFAST_HOST_CUDA=ON
+
+# ASan has to be loaded before Python, and needs the C++ library to find its exception hooks.
+SANITIZED := LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+
+.PHONY: demo test lint bench gpu-check
+
+$(BIN)/cmake:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet cmake ninja pybind11 scikit-build-core
+
+demo: $(BIN)/cmake
+	$(INSTALL) --editable .
+	$(BIN)/dcasefast demo
+
+test: $(BIN)/cmake
+	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test]"
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+	@if ls build/editable/tests/host_cuda/_cuda_host* >/dev/null 2>&1; then \
+		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --host-cuda; \
+	else echo "No nvcc: the CUDA kernels were not tested."; fi
+
+lint: $(BIN)/cmake
+	$(INSTALL) --editable ".[lint]"
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/mypy
+
+bench: $(BIN)/cmake
+	$(INSTALL) --editable ".[bench]"
+	$(BIN)/pytest benchmarks --save-results
+
+gpu-check:
+	PYTHON=$(PYTHON) bash benchmarks/gpu_check.sh $(OUT)
