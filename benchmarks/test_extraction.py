@@ -1,6 +1,7 @@
 """From files to stored features, a new process's first result, and the store at scale."""
 
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ def write_noise(folder, count, seconds, channels=1, subtype="PCM_16"):
     for index in range(count):
         samples = rng.integers(-9000, 9000, (int(seconds * 44100), channels), np.int16)
         soundfile.write(folder / f"{index}.wav", samples, 44100, subtype)
+    os.sync()  # or the first fsync of the store would wait for these files
     return folder
 
 
@@ -62,7 +64,7 @@ def test_files_on_one_core(
     )
 
 
-@pytest.mark.parametrize(("count", "seconds"), [(200, 10), (1000, 1)])
+@pytest.mark.parametrize(("count", "seconds"), [(200, 10), (1000, 1), (6000, 1)])
 def test_files_on_two_cores(compare, tmp_path, fresh_folder, count, seconds):
     audio = write_noise(tmp_path / "audio", count, seconds)
     compare(
