@@ -142,13 +142,14 @@ def test_streamed_recordings_equal_whole_ones(tmp_path, monkeypatch, options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_memory_does_not_grow_with_the_recording(tmp_path, layout):
-    soundfile.write(tmp_path / "long.wav", np.zeros(16000 * 1200, np.int16), 16000)
+    soundfile.write(tmp_path / "long.wav", np.zeros(0), 16000)
+    os.truncate(tmp_path / "long.wav", 44 + 2 * 16000 * 3600)
     tracemalloc.start()
     dcasefast.extract(tmp_path / "long.wav", tmp_path / "out", SETTINGS, layout=layout)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     features = stored(tmp_path / "out", "long.wav")
-    assert features.shape == (120_001, 40) and peak < features.nbytes / 2
+    assert features.shape == (360_001, 40) and peak < features.nbytes / 2
 
 
 SLOW_RUN = """
