@@ -1,5 +1,6 @@
 """Reads a label sheet into the clip table."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -19,14 +20,15 @@ def _in_seconds(*names: str) -> tuple[str, ...]:
 
 
 # Of several titles in one sheet, the earliest here is used.
-_LABEL_COLUMNS = (
+LABEL_COLUMNS = (
     *("label", "labels", "eventlabel", "eventlabels", "scenelabel", "class", "classes", "classname"),
     *("category", "tags", "tag", "species", "event", "target", "classid"),
 )
-_ONSET_COLUMNS = _in_seconds("onset", "onsettime", "start", "starttime", "begin", "begintime")
-_OFFSET_COLUMNS = _in_seconds("offset", "offsettime", "end", "endtime", "stop", "stoptime")
+ONSET_COLUMNS = _in_seconds("onset", "onsettime", "start", "starttime", "begin", "begintime")
+OFFSET_COLUMNS = _in_seconds("offset", "offsettime", "end", "endtime", "stop", "stoptime")
 _FOLD_COLUMNS = ("fold", "split")
 _GROUP_COLUMNS = ("group", "site", "identifier", "srcfile", "fsid")
+SHEET_TITLES = (*LABEL_COLUMNS, *ONSET_COLUMNS, *OFFSET_COLUMNS, *_FOLD_COLUMNS)
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?s?", re.IGNORECASE)
 MAX_TARGET_CELLS = 1 << 31
 
@@ -41,16 +43,23 @@ def read_labels(
     With `audio_folder`, each name is replaced by that of its recording there. `blank_labels` says what an
     empty label means in a sheet without times. In a sheet with times it means a clip without events.
     """
+    table = clip_table(read_sheet(sheet_path, SHEET_TITLES), audio_folder, blank_labels)
+    if not len(table):
+        raise InputError(f"{sheet_path} has a header but no rows")
+    return table
+
+
+def clip_table(
+    sheet: Sheet, audio_folder: PathLike | None = None, blank_labels: BlankLabels | None = None
+) -> ClipTable:
+    """`read_labels` for a sheet that has been read. It may have no rows, as when nothing was detected."""
     if blank_labels not in (None, "negative", "unlabelled"):
         raise InputError(f"blank_labels must be 'negative' or 'unlabelled', got {blank_labels!r}")
-    sheet = read_sheet(sheet_path, (*_LABEL_COLUMNS, *_ONSET_COLUMNS, *_OFFSET_COLUMNS, *_FOLD_COLUMNS))
-    label_column = sheet.column(_LABEL_COLUMNS)
+    label_column = sheet.column(LABEL_COLUMNS)
     if label_column is None:
         raise InputError(
             f"{sheet.path} needs a 'label' column; it has {', '.join(map(repr, sheet.titles)):.200}"
         )
-    if not sheet.rows:
-        raise InputError(f"{sheet.path} has a header but no rows")
     file_column = sheet.column(FILE_COLUMNS) or 0
     filenames, clip_of_row = _clips(sheet, file_column, audio_folder)
     time_columns = _time_columns(sheet, file_column)
@@ -60,7 +69,7 @@ def read_labels(
     if len(filenames) * len(classes) > MAX_TARGET_CELLS:
         raise InputError(f"{sheet.path}: {len(filenames)} clips of {len(classes)} classes are too many")
     position = {name: index for index, name in enumerate(classes)}
-    clip = np.repeat(clip_of_row, [len(labels) for labels in labels_of_row])
+    clip = np.repeat(clip_of_row, np.fromiter(map(len, labels_of_row), np.int64))
     label = np.array([position[name] for labels in labels_of_row for name in labels], np.int64)
     targets = np.zeros((len(filenames), len(classes)), np.float32)
     targets[clip, label] = 1
@@ -68,7 +77,7 @@ def read_labels(
     annotated = np.ones(len(filenames), bool)
     events = None
     if time_columns:
-        events = Events(clip, *_event_times(sheet, time_columns, labels_of_row), label)
+        events = Events(clip, *event_times(sheet, time_columns, labels_of_row), label)
     elif blank_labels != "negative":
         annotated = np.isin(np.arange(len(filenames)), clip)
         if blank_labels is None and not annotated.all():
@@ -101,14 +110,14 @@ def _clips(sheet: Sheet, column: int, audio_folder: PathLike | None) -> tuple[li
     for name, line in missing.items():
         others = f" (nor are {len(missing) - 1} more of the sheet's files)" if len(missing) > 1 else ""
         raise sheet.error(line, f"{name!r} is not in {audio_folder}{others}")
-    return list(clips), np.array(clip_of_row)
+    return list(clips), np.array(clip_of_row, np.int64)
 
 
 def _time_columns(sheet: Sheet, file_column: int) -> tuple[int, int] | None:
     # UrbanSound8K's times say where a slice was cut from its source, not where its events are.
     if title_key(sheet.titles[file_column]) == "slicefilename":
         return None
-    onset, offset = sheet.column(_ONSET_COLUMNS), sheet.column(_OFFSET_COLUMNS)
+    onset, offset = sheet.column(ONSET_COLUMNS), sheet.column(OFFSET_COLUMNS)
     if onset is not None and offset is not None:
         return onset, offset
     for title in sheet.titles:
@@ -129,6 +138,12 @@ def _labels(cell: str, several: bool) -> list[str]:
     return [" ".join(name.split()) for name in names if name.strip()]
 
 
+def label_key(name: str) -> str:
+    """What the spellings of one class share. Single letters name birdsong syllables, where a and A differ."""
+    key = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".")
+    return key if len(name) > 1 else name
+
+
 def _classes(sheet: Sheet, labels_of_row: list[list[str]]) -> list[str]:
     first_lines: dict[str, int] = {}
     for (line, _), labels in zip(sheet.rows, labels_of_row, strict=True):
@@ -138,15 +153,13 @@ def _classes(sheet: Sheet, labels_of_row: list[list[str]]) -> list[str]:
     for name, line in first_lines.items():
         if re.search(r"[\x00-\x1f]", name):
             raise sheet.error(line, f"the label {name!r} holds a control character")
-        # Single letters name birdsong syllables, where a and A differ.
-        key = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".")
-        other, other_line = spellings.setdefault(key if len(name) > 1 else name, (name, line))
+        other, other_line = spellings.setdefault(label_key(name), (name, line))
         if other != name:
             raise sheet.error(line, f"{name!r} is spelled {other!r} on line {other_line}; use one spelling")
     return sorted(first_lines)
 
 
-def _event_times(
+def event_times(
     sheet: Sheet, columns: tuple[int, int], labels_of_row: list[list[str]]
 ) -> tuple[np.ndarray, np.ndarray]:
     texts = [unicodedata.normalize("NFKC", cells[column]) for _, cells in sheet.rows for column in columns]
@@ -179,7 +192,7 @@ def _seconds(sheet: Sheet, line: int, text: str, decimal_commas: bool) -> float:
         number = re.sub(r"[,'\s]", "", number)
     if match := _TIME.fullmatch(number):
         hours, minutes, seconds = (float(part or 0) for part in match.groups())
-        if np.isfinite(total := 3600 * hours + 60 * minutes + seconds):
+        if math.isfinite(total := 3600 * hours + 60 * minutes + seconds):
             return total
     if "," in number and _TIME.fullmatch(number.replace(",", ".")):
         raise sheet.error(line, f"{text!r} is ambiguous, as the sheet mixes decimal commas and points")
@@ -192,7 +205,7 @@ def _per_clip(
     """A column whose value belongs to the clip. It is enough to give it on one of the clip's rows."""
     if (column := sheet.column(titles)) is None:
         return None
-    values = [""] * (int(clip_of_row.max()) + 1)
+    values = [""] * (int(clip_of_row.max(initial=-1)) + 1)
     for (line, cells), clip in zip(sheet.rows, clip_of_row.tolist(), strict=True):
         value = spelling(cells[column]) or values[clip]
         if values[clip] not in ("", value):

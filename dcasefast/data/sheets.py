@@ -2,9 +2,11 @@
 
 import csv
 import dataclasses
+import gzip
 import io
 import re
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
@@ -17,6 +19,9 @@ FILE_COLUMNS = (
 )
 _SEPARATORS = "\t,;|"
 _MAX_TITLE_LINES = 100
+
+# Given the first row of a file without a header, its columns' titles; None if the row is not of that kind.
+TitlesFor = Callable[[list[str]], Sequence[str] | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +50,19 @@ def title_key(title: str) -> str:
 
 def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_SHEET_BYTES:
-            raise InputError(f"{path} is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
-        return path.read_text(encoding="utf-8-sig")
+        if path.stat().st_size <= MAX_SHEET_BYTES:
+            with (gzip.open if path.suffix.lower() == ".gz" else open)(
+                path, "rt", encoding="utf-8-sig"
+            ) as file:
+                if len(text := file.read(MAX_SHEET_BYTES + 1)) <= MAX_SHEET_BYTES:
+                    return text
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{path} is not a whole gzip file") from error
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from error
+    raise InputError(f"{path} is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
 
 
 def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
@@ -69,22 +80,43 @@ def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[t
         raise InputError(f"{path}, line {line}: {error}; is a quote left open?") from error
 
 
-def _find_header(path: Path, text: str, known: set[str]) -> tuple[int, str] | None:
-    """How many lines lie above the header, and its separator: where the most known titles stand."""
-    best, most = None, 0
+def _top_lines(path: Path, text: str) -> Iterator[tuple[int, str, list[str]]]:
+    """The cells of each of the first lines under each separator, with the number of lines above."""
     for above, line in enumerate(text[: 1 << 16].split("\n")[:_MAX_TITLE_LINES]):
         for separator in _SEPARATORS:
-            keys = {title_key(cell) for _, cells in _records(path, line, separator) for cell in cells}
-            if not keys.isdisjoint(FILE_COLUMNS) and len(keys & known) > most:
-                best, most = (above, separator), len(keys & known)
+            yield above, separator, [cell for _, cells in _records(path, line, separator) for cell in cells]
+
+
+def _find_header(
+    path: Path, text: str, required: Sequence[str], others: Iterable[str] = ()
+) -> tuple[int, str] | None:
+    """How many lines lie above the header, and its separator: where the most known titles stand."""
+    best, most, known = None, 0, {*required, *others}
+    for above, separator, cells in _top_lines(path, text):
+        keys = set(map(title_key, cells))
+        if not keys.isdisjoint(required) and len(keys & known) > most:
+            best, most = (above, separator), len(keys & known)
     return best
 
 
-def _parse(path: Path, text: str, above: int, separator: str) -> Sheet:
+def _find_first_row(path: Path, text: str, titles_for: TitlesFor) -> tuple[int, str, Sequence[str]] | None:
+    """Where a file without a header starts. A row that does not fit is never passed over as a title."""
+    last, is_empty = _MAX_TITLE_LINES, not text.strip()
+    for above, separator, cells in _top_lines(path, text):
+        while cells and not cells[-1]:
+            cells.pop()
+        if above <= last and (cells or is_empty) and (titles := titles_for(cells)):
+            return above, separator, titles
+        if len(cells) > 1:
+            last = min(last, above)
+    return None
+
+
+def _parse(path: Path, text: str, above: int, separator: str, given_titles: Sequence[str] = ()) -> Sheet:
     records = list(_records(path, text, separator, above))
     if records[-1][1]:
         raise InputError(f"{path}, line {records[-1][0]}: a quote is opened and never closed")
-    _, titles = records.pop(0)
+    titles = list(given_titles) or records.pop(0)[1]
     while not titles[-1]:
         titles.pop()
     sheet = Sheet(path, titles, [])
@@ -100,20 +132,27 @@ def _parse(path: Path, text: str, above: int, separator: str) -> Sheet:
     return sheet
 
 
-def read_sheet(path: PathLike, other_titles: Iterable[str]) -> Sheet:
-    """A sheet with a column of file names. `other_titles` help to tell its header from a title."""
+def read_sheet(
+    path: PathLike,
+    other_titles: Iterable[str],
+    required: Sequence[str] = FILE_COLUMNS,
+    titles_for: TitlesFor | None = None,
+) -> Sheet:
+    """A sheet with one of the `required` columns. `other_titles` help to tell its header from a title."""
     path = Path(path)
     text = _read_text(path)
-    if header := _find_header(path, text, {*FILE_COLUMNS, *other_titles}):
+    if header := _find_header(path, text, required, other_titles):
         return _parse(path, text, *header)
+    if titles_for and (first_row := _find_first_row(path, text, titles_for)):
+        return _parse(path, text, *first_row)
     first_line = text.lstrip()[:80].partition("\n")[0]
-    raise InputError(f"{path} needs a header with a 'filename' column; it starts with {first_line!r}")
+    raise InputError(f"{path} needs a header with a {required[0]!r} column; it starts with {first_line!r}")
 
 
 def read_file_list(path: Path) -> list[str]:
     """The paths in a sheet's column of file names, or on the lines of a file without a header."""
     text = _read_text(path)
-    if header := _find_header(path, text, set(FILE_COLUMNS)):
+    if header := _find_header(path, text, FILE_COLUMNS):
         sheet = _parse(path, text, *header)
         column = sheet.column(FILE_COLUMNS) or 0
         names = [cells[column] for _, cells in sheet.rows]
