@@ -21,7 +21,7 @@ _HOME_OF = {
     "set_num_threads": "_native",
     "train": "training.job",
 }
-_SUBPACKAGES = ("compat", "data", "features", "inference", "models", "nn", "ops", "training")
+_SUBPACKAGES = ("compat", "data", "features", "inference", "metrics", "models", "nn", "ops", "training")
 __all__ = list(_HOME_OF)
 
 

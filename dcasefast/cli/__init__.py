@@ -10,6 +10,7 @@ from ..errors import InputError
 from .bench import bench
 from .demo import demo
 from .doctor import doctor
+from .evaluate import evaluate
 from .extract import extract
 from .predict import predict
 from .train import train
@@ -17,7 +18,7 @@ from .train import train
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, extract, train, predict, doctor, bench):
+for command in (demo, extract, train, predict, evaluate, doctor, bench):
     app.command()(command)
 
 

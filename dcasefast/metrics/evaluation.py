@@ -1,0 +1,178 @@
+"""Scores any system's output files: picks the metrics by the task, or by what the files hold."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..data.clips import ClipTable
+from ..data.files import PathLike
+from ..data.labels import BlankLabels, clip_table
+from ..data.sheets import Sheet
+from ..errors import InputError
+from .comparison import Comparison, tables_in
+from .events import COLLAR, DESED_CLASSES, SEGMENT
+from .outputs import holds_scores, read_output, read_table, with_classes
+from .readers import (
+    SELD_LABEL_COLUMN,
+    SONYC_ANNOTATOR_COLUMN,
+    read_seld_events,
+    read_seld_output,
+    sonyc_annotations,
+)
+from .report import Report, note_on
+from .scenes import SCENE_CLASSES, UNKNOWN
+from .seld import seld_report
+
+# What each task scores, and the classes that a system may name even if the reference has none of them.
+TASKS: dict[str, tuple[str, Sequence[str]]] = {
+    "dcase2019-task1a": ("scenes", SCENE_CLASSES),
+    "dcase2019-task1b": ("scenes", SCENE_CLASSES),
+    "dcase2019-task1c": ("scenes", (*SCENE_CLASSES, UNKNOWN)),
+    "dcase2019-task2": ("tags", ()),
+    "dcase2019-task3": ("directions", ()),
+    "dcase2019-task4": ("events", DESED_CLASSES),
+    "dcase2019-task5": ("urban tags", ()),
+    "dcase2018-task4": ("events", DESED_CLASSES),
+}
+
+
+def evaluate(
+    reference: PathLike,
+    predictions: PathLike,
+    task: str | None = None,
+    *,
+    collar: float | None = None,
+    segment: float | None = None,
+    durations: PathLike | None = None,
+    fold: int | str | None = None,
+    extra_classes: Sequence[str] = (),
+    skip_missing: bool = False,
+    blank_labels: BlankLabels | None = None,
+    sed_eval: bool = False,
+) -> Report:
+    """With `task`, the organisers' scorer is copied, quirks and all. Without it, the plain definitions apply.
+
+    `predictions` is a table, or the folder that `predict` wrote. With `durations` it is a folder with the
+    events at each threshold, and the result is PSDS. Task 3 has a file for each recording on both sides.
+    """
+    if task is not None and task not in TASKS:
+        raise InputError(f"there is no task {task!r}; the tasks are {', '.join(TASKS)}")
+    reference, predictions = Path(reference), Path(predictions)
+    kind, task_classes = TASKS[task] if task else (None, ())
+    event_flags = {"--collar": collar, "--segment": segment, "--official": sed_eval or None}
+
+    sheet = None if kind == "directions" or (reference.is_dir() and not task) else read_table(reference)
+    if sheet is None or (not task and sheet.column([SELD_LABEL_COLUMN]) is not None):
+        _refuse_flags(event_flags | {"--durations": durations, "--fold": fold}, "localisation")
+        report = _directions(reference, predictions, official=bool(task))
+    else:
+        table, kind = _reference_table(sheet, kind, blank_labels)
+        wanted = table.annotated if fold is None else table.annotated & table.fold_mask(fold)
+        if not wanted.any():
+            raise InputError(f"{reference} has no labelled recording to score")
+        classes = with_classes(with_classes(table.classes, task_classes), extra_classes)
+        comparison = Comparison(table, wanted, classes, bool(task), skip_missing)
+        if kind != "events":
+            _refuse_flags(event_flags | {"--durations": durations}, f"{reference}, which has no event times")
+            report = _clips(comparison, predictions, kind, task)
+        elif durations is not None:
+            _refuse_flags(event_flags, "PSDS")
+            report = comparison.psds(predictions, Path(durations))
+        else:
+            report = _events(comparison, predictions, collar, segment, sed_eval)
+        report.settings = {"recordings": int(comparison.wanted.sum())} | report.settings
+        report.notes = list(dict.fromkeys(comparison.notes + report.notes))
+    report.settings = ({"task": task} if task else {}) | report.settings
+    return report
+
+
+def _refuse_flags(flags: dict[str, object], subject: str) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise InputError(f"{flag} does not apply to {subject}")
+
+
+def _reference_table(
+    sheet: Sheet, kind: str | None, blank_labels: BlankLabels | None
+) -> tuple[ClipTable, str]:
+    """The truth, and what kind of scores it calls for."""
+    has_presence = any(title.lower().endswith("presence") for title in sheet.titles)
+    if kind == "urban tags" or (
+        not kind and has_presence and sheet.column([SONYC_ANNOTATOR_COLUMN]) is not None
+    ):
+        annotations = sonyc_annotations(sheet)
+        filenames, truth = annotations.verified()
+        if not filenames:
+            raise InputError(
+                f"{sheet.path} has no verified labels, which are annotator 0's in the split 'validate'"
+            )
+        annotated = np.ones(len(filenames), bool)
+        return ClipTable(filenames, annotations.tags, truth.astype(np.float32), annotated), "urban tags"
+
+    table = clip_table(sheet, blank_labels=blank_labels)
+    one_each = bool((table.targets[table.annotated].sum(1) == 1).all())
+    if kind == "scenes" and not one_each:
+        raise InputError(f"{sheet.path} must give each recording one scene label")
+    if kind == "events" and table.events is None:
+        kind = "tags"  # task 4's weak labels
+    return table, kind or ("events" if table.events is not None else "scenes" if one_each else "tags")
+
+
+def _clips(comparison: Comparison, predictions: Path, kind: str, task: str | None) -> Report:
+    path = predictions / "scores.csv" if predictions.is_dir() else predictions
+    sheet = read_output(path, comparison.classes)
+    if kind == "scenes":
+        return comparison.scenes(
+            sheet, by_device=task == "dcase2019-task1b", open_set=task == "dcase2019-task1c"
+        )
+    return comparison.tags(sheet) if kind == "tags" else comparison.sonyc(sheet)
+
+
+def _events(
+    comparison: Comparison, predictions: Path, collar: float | None, segment: float | None, sed_eval: bool
+) -> Report:
+    tags, scored = None, []
+    if predictions.is_dir():
+        if not (predictions / "events.tsv").exists():
+            raise InputError(f"{predictions} has no events.tsv; for PSDS over its tables, pass --durations")
+        if (predictions / "scores.csv").exists():
+            tags, scored = comparison.event_tags(read_output(predictions / "scores.csv", comparison.classes))
+        predictions /= "events.tsv"
+    sheet = read_output(predictions, comparison.classes)
+    if not tags and holds_scores(sheet, comparison.reference.classes):
+        flags = {"--collar": collar, "--segment": segment, "--official": sed_eval or None}
+        _refuse_flags(flags, f"{predictions}, which has no events")
+        return comparison.event_tags(sheet)[0]
+    if not tags and comparison.skip_missing:
+        raise InputError(
+            f"--skip-missing needs predict's folder: {predictions} does not say which recordings were scored"
+        )
+    collar, segment = COLLAR if collar is None else collar, SEGMENT if segment is None else segment
+    report = comparison.events(sheet, scored, collar, segment, sed_eval)
+    if comparison.official and (collar, segment) != (COLLAR, SEGMENT):
+        report.notes.append(f"The challenge's collar is {COLLAR:g} s and its segments are {SEGMENT:g} s")
+    return report | tags if tags else report
+
+
+def _directions(reference: Path, predictions: Path, official: bool) -> Report:
+    """Scores the recordings that have an output file, as the organisers do for one fold."""
+    references, outputs = (
+        {path.name.lower().removesuffix(".gz").rpartition(".")[0]: path for path in paths}
+        for paths in (tables_in(side) if side.is_dir() else [side] for side in (reference, predictions))
+    )
+    if not reference.is_dir() and not predictions.is_dir():
+        references = dict.fromkeys(outputs, reference)
+    if not reference.is_dir():
+        outputs = {name: outputs[name] for name in references if name in outputs} or outputs
+    for name, path in outputs.items():
+        if name not in references:
+            raise InputError(f"{path} has no reference of its name in {reference}")
+    report = seld_report(
+        [read_seld_events(references[name]) for name in outputs],
+        list(map(read_seld_output, outputs.values())),
+        official,
+    )
+    unscored = np.array([name not in outputs for name in references])
+    report.notes += note_on(list(references), unscored, "References without an output file were left out")
+    return report
