@@ -85,7 +85,7 @@ class Comparison:
 
     def tags(self, sheet: Sheet) -> Report:
         if not holds_scores(sheet, self.reference.classes):
-            raise InputError(f"{sheet.path} holds labels, but tags need a column of scores for each class")
+            raise InputError(f"{sheet.path} holds labels; tags need a column of scores for each class")
         classes, targets, scores = self._complete_scores(sheet)
         return tag_report(targets, scores, classes, self.official)
 
