@@ -5,9 +5,7 @@
 #include "cpu/wide_fft.h"
 
 namespace dcf {
-namespace {
 
-// Writes `width` vectors over the group's frames. `values` has room for whole blocks.
 void write_frames(const FrameGroup& group, const Vec* values, int width, const FeatureView& out) {
   float* frames[kLanes];
   const int count = group.count;
@@ -58,6 +56,8 @@ void compute_features(const LogMel& op, const Slot* slots, Vec* spectrum, Vec* v
     for (int i = 0; i < width; ++i) values[i] = compressed(values[i], log);
   }
 }
+
+namespace {
 
 // Each of these returns zeros, or NaN if a frame is not finite: every sample reaches bin 0.
 Vec run_group(const LogMel& op, const FrameFft& fft, const FrameGroup& group, const FrameWorkspace& work,

@@ -79,6 +79,12 @@ void prefer_huge_pages(float* data, int64_t count);
 // How many threads `op` keeps busy.
 int frame_parts(const LogMel& op);
 
+// From the bins at `slots`, squared unless the plan keeps them complex, to op.width() `values`.
+void compute_features(const LogMel& op, const Slot* slots, Vec* spectrum, Vec* values);
+
+// Writes `width` vectors over the group's frames. `values` has room for whole blocks.
+void write_frames(const FrameGroup& group, const Vec* values, int width, const FeatureView& out);
+
 // One filter of a bank over input(i).
 template <class Input>
 DCF_INLINE Vec filtered(const FilterBank& bank, int index, const Input& input) {

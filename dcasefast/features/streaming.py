@@ -91,13 +91,16 @@ class LogMelStream:
 
     def _advance(self, frames: int, is_last: bool) -> Any:
         plan, samples = self.settings.plan, self._samples
-        levels = self._operations.empty(
-            samples, (*samples.shape[:-1], frames - self._frames_done, plan.width)
-        )
         start = self._frames_done * plan.hop_length - plan.padding[0] - (self._received - samples.shape[-1])
-        self._operations.fill(plan, levels, samples, start)
+        levels = self._compute(start, frames - self._frames_done)
         self._frames_done = frames
         return self._operations.result(self._with_deltas(levels, is_last) if self.settings.deltas else levels)
+
+    def _compute(self, start: int, frames: int) -> Any:
+        plan, samples = self.settings.plan, self._samples
+        levels = self._operations.empty(samples, (*samples.shape[:-1], frames, plan.width))
+        self._operations.fill(plan, levels, samples, start)
+        return levels
 
     def _with_deltas(self, fresh: Any, is_last: bool) -> Any:
         levels = fresh if self._levels is None else self._operations.join((self._levels, fresh), -2)

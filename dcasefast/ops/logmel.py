@@ -41,7 +41,7 @@ def logmel(waveform: Tensor, settings: LogMelSettings, lengths: Any = None) -> T
     plan = settings.plan
     lengths = None if lengths is None else _flat_lengths(lengths, waveform)
     counts = plan.frame_counts(lengths) if settings.deltas and lengths is not None else None
-    if not _needs_only_values(waveform):
+    if not needs_only_values(waveform):
         levels = _run(waveform, lengths, plan, False)
         if settings.top_db is not None:
             levels = limit_range_plain(levels, settings.value_range)
@@ -106,7 +106,7 @@ def _is_transformed() -> bool:
     )
 
 
-def _needs_only_values(waveform: Tensor) -> bool:
+def needs_only_values(waveform: Tensor) -> bool:
     """Whether nothing records this call, so that it can go straight to the kernel."""
     return not (
         torch.compiler.is_compiling()
@@ -119,7 +119,7 @@ def _needs_only_values(waveform: Tensor) -> bool:
 
 
 def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool) -> Tensor:
-    if _needs_only_values(waveform):
+    if needs_only_values(waveform):
         out = _empty_features(waveform, plan, bins_first)
         fill(plan, out, waveform, -plan.padding[0], lengths, bins_first)
         return out
@@ -147,7 +147,7 @@ def _on_gpu(key: str, index: int) -> NativePlan:
     return _GPU_PLANS[key, index]
 
 
-def _launcher(waveform: Tensor, plan: Plan) -> tuple[ModuleType, Any, object]:
+def plan_launcher(waveform: Tensor, plan: Plan) -> tuple[ModuleType, Any, object]:
     if waveform.is_cpu:
         kernels = _native.cpu_kernels()
         return kernels, HOST_QUEUE, plan.on_host(kernels).handle
@@ -181,7 +181,7 @@ def fill(
     lengths: Tensor | None = None,
     bins_first: bool = False,
 ) -> bool:
-    kernels, queue, handle = _launcher(waveform, plan)
+    kernels, queue, handle = plan_launcher(waveform, plan)
     return kernels.logmel_forward(queue, handle, _as_clips(waveform, 1), lengths, start, out, bins_first)
 
 
@@ -203,7 +203,7 @@ def _logmel_backward(
     if grad.numel() == 0 or waveform.numel() == 0:
         return waveform.new_zeros(waveform.shape, dtype=torch.float32)
     tables = Plan.with_key(plan)
-    kernels, queue, handle = _launcher(waveform, tables)
+    kernels, queue, handle = plan_launcher(waveform, tables)
     out = empty_float32(waveform, waveform.shape)
     clips, grad = _as_clips(waveform, 1), _as_clips(grad, 2)
     kernels.logmel_backward(queue, handle, clips, lengths, -tables.padding[0], grad, bins_first, out)
