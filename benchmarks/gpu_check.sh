@@ -19,8 +19,8 @@ step() {
 
 # Without torch's caching, every tensor is an allocation of its own and an overrun cannot land in another.
 sanitize() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 180 compute-sanitizer --error-exitcode 1 --print-limit 10 --tool "$@" \
-    "${pytest[@]}" --sanitizer tests
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 120 compute-sanitizer --error-exitcode 1 --print-limit 10 --tool "$@" \
+    "${pytest[@]}" tests/test_every_kernel.py
 }
 
 step card "$python" -c "import torch; print(torch.cuda.get_device_name(), torch.__version__)" || exit 1

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import re
 from pathlib import Path
 from types import ModuleType
 
@@ -33,11 +32,6 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests that take `backend`, on the CUDA source built for the host",
     )
-    parser.addoption(
-        "--sanitizer",
-        action="store_true",
-        help="run only the small tests of the CUDA kernels on a card: compute-sanitizer is slow",
-    )
 
 
 def pytest_generate_tests(metafunc):
@@ -47,7 +41,7 @@ def pytest_generate_tests(metafunc):
         names = ["cuda_host-ascending", "cuda_host-descending"]
     else:
         names = [f"cpu_{name}" for name in _native.instruction_sets()] + ["cuda"] * torch.cuda.is_available()
-    if metafunc.definition.get_closest_marker("gpu") or metafunc.config.getoption("--sanitizer"):
+    if metafunc.definition.get_closest_marker("gpu"):
         names = [name for name in names if name == "cuda"]
     if only := metafunc.definition.get_closest_marker("backends"):
         names = [name for name in names if name.split("_")[0] in only.args]
@@ -59,15 +53,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a card")
 
 
-def _is_about_kernels(item):
-    return not item.get_closest_marker("gpu") and not (
-        item.config.getoption("--sanitizer") and re.search("compil|opcheck|export", item.name)
-    )
-
-
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--host-cuda") or config.getoption("--sanitizer"):
-        items[:] = [item for item in items if "backend" in item.fixturenames and _is_about_kernels(item)]
+    if config.getoption("--host-cuda"):
+        items[:] = [item for item in items if "backend" in item.fixturenames]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

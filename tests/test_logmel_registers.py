@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import dcasefast
 from dcasefast.features import Log, Plan, make_window, mel_filters
 from dcasefast.features.plan import PAD_MODES
 from dcasefast.ops.logmel import spectrogram
@@ -34,11 +35,11 @@ def test_blocks_that_take_several_groups_of_frames(backend, n_fft):
 @given(
     n_fft=st.sampled_from(SIZES),
     hop=st.integers(150, 700),
-    extra=st.integers(-120, 900),
+    extra=st.integers(-250, 900),
     mels=st.integers(1, 40),
     pad_mode=st.sampled_from(list(PAD_MODES)),
     power=st.sampled_from([1, 2]),
-    dtype=st.sampled_from([torch.float32, torch.int16]),
+    dtype=st.sampled_from([torch.float32, torch.int16, torch.float64]),
     step=st.integers(1, 2),
     bins_first=st.booleans(),
 )
@@ -53,6 +54,17 @@ def test_every_bin_without_filters(backend, n_fft):
     waveform, plan = torch.randn(2, 3 * n_fft), Plan(make_window("hann", n_fft), 301, power=1)
     found = spectrogram(waveform.to(backend.device), plan).cpu().double()
     torch.testing.assert_close(found, spectrogram_plain(waveform.double(), plan), rtol=0, atol=3e-5)
+
+
+def test_clips_of_unequal_lengths(backend):
+    waveform, lengths = torch.randn(3, 1500), [1500, 700, 90]
+    found = dcasefast.logmel(
+        waveform.to(backend.device), 16000, n_fft=400, hop_length=160, lengths=lengths
+    ).cpu()
+    for clip, features, length in zip(waveform, found, lengths, strict=True):
+        alone = dcasefast.logmel(clip[:length].to(backend.device), 16000, n_fft=400, hop_length=160).cpu()
+        assert torch.equal(features[: len(alone)], alone)
+        assert features[len(alone) :].eq(-100).all()
 
 
 def test_nan_stays_in_its_frames(backend):

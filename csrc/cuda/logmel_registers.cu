@@ -14,45 +14,64 @@ namespace {
 using Point = Complex<float>;
 constexpr int kThreads = 128;
 
-// A padded clip, where the padding is no longer than the clip: each side is then one straight run of indices.
-struct PaddedClip {
-  int length, before, after, direction;
+constexpr int64_t kIndexLimit = int64_t{1} << 30;  // for what is indexed with 32 bits
 
-  explicit PaddedClip(const LogMel& op)
-      : length(op.samples),
-        before(padded_index(-1, length, op.pad_mode)),
-        after(padded_index(length, length, op.pad_mode)),
-        direction(padded_index(length + 1, length, op.pad_mode) - after) {}
+// Which shortcuts to the samples a call allows. All of them give the same values as padded_sample.
+struct Source {
+  bool has_whole_frames;  // n_fft floats or int16s can be read in one run
+  bool pads_once;         // each side's padding is one straight run of indices
+  int length, before = 0, after = 0, direction = 0;
 
-  // Negative for a zero.
-  DCF_DEVICE int index(int position) const {
+  explicit Source(const LogMel& op)
+      : has_whole_frames(op.dtype != DType::float64 && op.samples >= op.n_fft && op.sample_stride > 0),
+        pads_once(has_whole_frames && !op.lengths && op.samples * op.sample_stride < kIndexLimit &&
+                  op.start > -op.samples && op.start + (op.frames - 1) * op.hop + op.n_fft < 2 * op.samples),
+        length(op.samples) {
+    if (!pads_once) return;
+    before = padded_index(-1, length, op.pad_mode);
+    after = padded_index(length, length, op.pad_mode);
+    direction = padded_index(length + 1, length, op.pad_mode) - after;
+  }
+
+  // Without a branch, so that a loop's loads overlap.
+  template <class T>
+  DCF_DEVICE float once_padded(const T* clip, int stride, int position) const {
     const int left = before + direction * (position + 1), right = after + direction * (position - length);
     const int outside = position < 0 ? left : right;
-    return unsigned(position) < unsigned(length) ? position : outside;
+    const int index = unsigned(position) < unsigned(length) ? position : outside;
+    const float value = __ldg(clip + unsigned(max(index, 0) * stride));
+    return index < 0 ? 0.0f : value;
   }
 };
 
 // Where a frame is. Indices past the last frame stand for the last one.
 struct Place {
-  int64_t clip_offset;
-  int start;
+  unsigned clip, frame;
 
   DCF_DEVICE Place(const LogMel& op, unsigned index) {
     index = min(index, unsigned(op.clips * op.frames - 1));
-    const unsigned frames = op.frames, clip = index / frames;
-    clip_offset = clip * op.clip_stride;
-    start = op.start + (index - clip * frames) * op.hop;
+    clip = index / unsigned(op.frames);
+    frame = index - clip * unsigned(op.frames);
   }
 
-  DCF_DEVICE int nearest_start(const LogMel& op) const {
-    return max(0, min(start, int(op.samples) - op.n_fft));
+  DCF_DEVICE int64_t start(const LogMel& op) const { return op.start + frame * op.hop; }
+
+  // The nearest frame that needs no padding or, failing that, any n_fft values that are safe to read.
+  DCF_DEVICE const char* nearest_samples(const LogMel& op, const Source& source) const {
+    if (!source.has_whole_frames) return reinterpret_cast<const char*>(op.window);
+    const int64_t first = max(int64_t{0}, min(start(op), op.samples - op.n_fft));
+    return static_cast<const char*>(op.waveform) +
+           (clip * op.clip_stride + first * op.sample_stride) * sample_bytes(op);
   }
 
   // The frame's second half: the frames before it bring most of the first.
-  DCF_DEVICE void prefetch(const LogMel& op, int lane, int lanes) const {
-    const int64_t sample = clip_offset + nearest_start(op) + op.n_fft / 2 + op.n_fft / 2 / lanes * lane;
-    prefetch_to_l2(static_cast<const char*>(op.waveform) + sample * (op.dtype == DType::int16 ? 2 : 4));
+  template <class Shared>
+  DCF_DEVICE void prefetch(const LogMel& op, const Source& source, int lane) const {
+    prefetch_to_l2(nearest_samples(op, source) +
+                   (Shared::kPoints + Shared::kPoints / Shared::kLanes * lane) * sample_bytes(op));
   }
+
+  static DCF_DEVICE int sample_bytes(const LogMel& op) { return op.dtype == DType::int16 ? 2 : 4; }
 };
 
 DCF_DEVICE Point load_point(const void* source) {
@@ -130,8 +149,7 @@ template <class Shared>
 struct Columns {
   static constexpr int kRows = Shared::kRows, kLanes = Shared::kLanes, kTurns = Shared::kTurns;
   Point values[kTurns][kRows];
-  const Place place;
-  const bool is_loaded;
+  bool is_loaded;
 
   // A lane that has no column in the last turn repeats the last one.
   static DCF_DEVICE int column(int lane, int turn) {
@@ -147,18 +165,17 @@ struct Columns {
       values[i % kTurns][i / kTurns] = point_at(i / kTurns, column(lane, i % kTurns));
   }
 
-  // Not `nearest_start(op) == start`: built with nvcc 13.0, that was false for every frame on an H100.
-  DCF_DEVICE Columns(const LogMel& op, const Place& place, int lane)
-      : place(place),
-        is_loaded(op.sample_stride == 1 &&
-                  unsigned(place.start) <= unsigned(op.samples - 2 * Shared::kPoints)) {
-    op.dtype == DType::int16 ? load<int16_t>(op, lane) : load<float>(op, lane);
+  // A frame that reaches the padding loads the nearest whole one: load_padded then finds its samples in L1.
+  DCF_DEVICE Columns(const LogMel& op, const Source& source, const Place& place, int lane)
+      : is_loaded(source.has_whole_frames && op.sample_stride == 1 && place.start(op) >= 0 &&
+                  place.start(op) + 2 * Shared::kPoints <= op.length_of(place.clip)) {
+    const void* samples = place.nearest_samples(op, source);
+    op.dtype == DType::int16 ? load(static_cast<const int16_t*>(samples), lane)
+                             : load(static_cast<const float*>(samples), lane);
   }
 
-  // A frame that reaches the padding loads the nearest whole one: load_padded then finds its samples in L1.
   template <class T>
-  DCF_DEVICE void load(const LogMel& op, int lane) {
-    const T* samples = static_cast<const T*>(op.waveform) + place.clip_offset + place.nearest_start(op);
+  DCF_DEVICE void load(const T* samples, int lane) {
     if (reinterpret_cast<uintptr_t>(samples) % (2 * sizeof(T)) == 0) {
       fill(lane, [&](int row, int column) {
         const auto pair = load_packet<2>(samples + 2 * column + 2 * row * Shared::kColumns);
@@ -172,28 +189,39 @@ struct Columns {
     }
   }
 
-  // Goes through this lane's own places in `matrix`, since a loop that is not unrolled cannot fill registers.
-  template <class T>
-  DCF_DEVICE void stage_padded(const LogMel& op, const PaddedClip& padded, Point* matrix, int lane) const {
-    const T* samples = static_cast<const T*>(op.waveform) + place.clip_offset;
-    const auto sample = [&](int position) {
-      const int index = padded.index(position);
-      const float value = __ldg(samples + unsigned(max(index, 0) * int(op.sample_stride)));  // no branch
-      return index < 0 ? 0.0f : value;
-    };
+  template <int Unroll, class Sample>
+  static DCF_DEVICE void stage(Point* matrix, int lane, const Sample& sample_at) {
+#pragma unroll 1
     for (int column = lane; column < Shared::kColumns; column += kLanes) {
-#pragma unroll 4
+#pragma unroll Unroll
       for (int row = 0; row < kRows; ++row) {
-        const int position = place.start + 2 * (row * Shared::kColumns + column);
+        const int n = 2 * (row * Shared::kColumns + column);
         store_packet(matrix + row * Shared::kRowPitch + column,
-                     Packet<Point, 1>{sample(position), sample(position + 1)});
+                     Packet<Point, 1>{sample_at(n), sample_at(n + 1)});
       }
     }
   }
 
-  DCF_DEVICE void load_padded(const LogMel& op, const PaddedClip& padded, Point* matrix, int lane) {
-    op.dtype == DType::int16 ? stage_padded<int16_t>(op, padded, matrix, lane)
-                             : stage_padded<float>(op, padded, matrix, lane);
+  // Goes through this lane's own places in `matrix`, since a loop that is not unrolled cannot fill registers.
+  DCF_DEVICE void load_padded(const LogMel& op, const Source& source, const Place& place, Point* matrix,
+                              int lane) {
+    const auto stage_quickly = [&](const auto* waveform) {
+      const auto* clip = waveform + place.clip * op.clip_stride;
+      const int start = place.start(op);
+      stage<4>(matrix, lane, [&](int n) { return source.once_padded(clip, op.sample_stride, start + n); });
+    };
+    if (!source.pads_once) {
+      const int64_t length = op.length_of(place.clip);
+      const bool is_own = place.frame < op.frames_in(length);
+      const float unscaled = op.dtype == DType::int16 ? 1 / kInt16Scale : 1;  // the window has that factor
+      stage<1>(matrix, lane, [&](int n) {
+        return is_own ? unscaled * padded_sample(op, place.clip, place.start(op) + n, length) : 0.0f;
+      });
+    } else if (op.dtype == DType::int16) {
+      stage_quickly(static_cast<const int16_t*>(op.waveform));
+    } else {
+      stage_quickly(static_cast<const float*>(op.waveform));
+    }
     DCF_UNROLL
     for (int i = 0; i < kRows * kTurns; ++i) {
       const int row = i / kTurns, turn = i % kTurns;
@@ -324,7 +352,7 @@ DCF_DEVICE void store_bins(Shared& shared, const LogMel& op, const FeatureView& 
 
 template <class Shared>
 __global__ __launch_bounds__(kThreads, Shared::kBlocksPerMultiprocessor) void logmel_kernel(
-    const __grid_constant__ LogMel op, const __grid_constant__ FeatureView out, PaddedClip padded,
+    const __grid_constant__ LogMel op, const __grid_constant__ FeatureView out, Source source,
     unsigned groups) {
   constexpr int kLanes = Shared::kLanes, kPerWarp = Shared::kPerWarp;
   Shared& shared = *shared_memory<Shared>();
@@ -333,16 +361,17 @@ __global__ __launch_bounds__(kThreads, Shared::kBlocksPerMultiprocessor) void lo
   const bool has_frame = in_warp < kPerWarp;  // lanes left over only read
   const auto place_in = [&](unsigned group) { return Place(op, group * Shared::kFrames + slot); };
 
-  Place place = place_in(blockIdx.x);
-  place.prefetch(op, lane, kLanes);
+  Place next = place_in(blockIdx.x);
+  next.prefetch<Shared>(op, source, lane);
   shared.fill_tables(op);
   for (unsigned group = blockIdx.x; group < groups; group += gridDim.x) {
-    Columns<Shared> columns(op, place, lane);
-    place = place_in(group + gridDim.x);
-    place.prefetch(op, lane, kLanes);
+    Columns<Shared> columns(op, source, next, lane);
+    next = place_in(group + gridDim.x);
+    next.prefetch<Shared>(op, source, lane);
     __syncthreads();  // the tables are filled, and the last group's spectra are used up
 
-    if (has_frame && !columns.is_loaded) columns.load_padded(op, padded, shared.matrix(slot), lane);
+    if (has_frame && !columns.is_loaded)
+      columns.load_padded(op, source, place_in(group), shared.matrix(slot), lane);
     if (has_frame) columns.transform(shared, slot, lane);
     __syncwarp();
     Point low_row[Shared::kColumns], high_row[Shared::kColumns];
@@ -368,7 +397,7 @@ bool try_layout(const LogMel& op, const FeatureView& out, const Queue& queue) {
   if (op.n_fft != 2 * Shared::kPoints || bytes > size_t(shared_memory_limit(queue))) return false;
   const int groups = ceil_div(op.clips * op.frames, Shared::kFrames);
   const int blocks = std::min(groups, resident_blocks(logmel_kernel<Shared>, kThreads, bytes, queue));
-  launch(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, PaddedClip(op), unsigned(groups));
+  launch(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, Source(op), unsigned(groups));
   return true;
 }
 
@@ -380,14 +409,10 @@ bool try_layouts(const LogMel& op, const FeatureView& out, const Queue& queue) {
 }  // namespace
 
 bool try_logmel_in_registers(const LogMel& op, const FeatureView& out, const Queue& queue) {
-  // Within a clip, and among frames, indices are 32-bit; clips' own offsets are 64-bit.
-  constexpr int64_t kLimit = int64_t{1} << 30;
-  const int64_t end = op.start + (op.frames - 1) * op.hop + op.n_fft;
-  const bool fits = op.clips * op.frames > 0 && op.clips * op.frames < kLimit && op.sample_stride > 0 &&
-                    op.samples * op.sample_stride < kLimit && op.width() * out.value_stride < kLimit;
-  const bool pads_once =
-      !op.lengths && op.samples >= op.n_fft && op.start > -op.samples && end < 2 * op.samples;
-  if (!fits || !pads_once || (op.power != 1 && op.power != 2) || op.dtype == DType::float64) return false;
+  // A stream's pieces must round like the whole clip, so the choice does not depend on the waveform.
+  const bool fits = op.clips * op.frames > 0 && op.clips * op.frames < kIndexLimit &&
+                    op.width() * out.value_stride < kIndexLimit;
+  if (!fits || (op.power != 1 && op.power != 2)) return false;
   return try_layouts<Layout<16, 8>, Layout<20, 10>, Layout<16, 16>, Layout<20, 20>, Layout<21, 21>,
                      Layout<32, 16>, Layout<20, 30>, Layout<32, 32>>(op, out, queue);
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..features import Log, Plan
 from ..features.plan import MAX_FFT_SIZE
-from ..ops.backend import has_kernels
+from ..ops.backend import has_kernels, is_exporting
 from ..ops.logmel import spectrogram
 from ..ops.operator import operator
 from .librosa.transform import padded_window
@@ -47,7 +47,7 @@ def can_run(waveform: Tensor, options: Options, *tables: Tensor) -> bool:
         and (samples > options.margin or (samples > 0 and options.pad_mode in ("constant", "replicate")))
         and samples + 2 * options.margin >= options.n_fft
         and (waveform.is_cpu or has_kernels(waveform.device))
-        and not (torch.jit.is_tracing() or torch.compiler.is_exporting())
+        and not (torch.jit.is_tracing() or is_exporting())
     )
 
 

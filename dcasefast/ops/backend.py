@@ -49,6 +49,12 @@ def runs_cuda_source(device: torch.device) -> bool:
     return hasattr(kernels_for(device), "device_problem")
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Called for real rather than traced: torch 2.11 traces it as True under torch.compile as well."""
+    return torch.compiler.is_exporting()
+
+
 def launcher(tensor: torch.Tensor) -> tuple[ModuleType, Queue]:
     """The kernels for `tensor`, and their first argument: its device, current stream and allocator."""
     device = tensor.device

@@ -114,14 +114,10 @@ def _aligned(x: Tensor) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def _torch_filters(filters: Tensor, x: Tensor) -> Tensor:
-    return filters.to(x.dtype, memory_format=torch.channels_last)
-
-
 def _torch_convolve(x: Tensor, filters: Tensor, mirrored: bool = False) -> Tensor:
     function: Any = F.conv_transpose2d if mirrored else F.conv2d
     with torch.autocast(x.device.type, enabled=False):
-        return channels_last(function(x, _torch_filters(filters, x), padding=1))
+        return channels_last(function(x, filters.to(x.dtype, memory_format=torch.channels_last), padding=1))
 
 
 def _new_result(x: Tensor, filters: Tensor, mirrored: bool = False) -> Tensor:

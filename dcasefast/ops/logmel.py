@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..features import LogMelSettings, Plan, make_settings
 from ..features.arrays import check_layout, checked_lengths, lengths_shape, warn_of_spoilt_clips
 from ..features.plan import HOST_QUEUE, NativePlan
-from .backend import has_kernels, kernels_for, launcher
+from .backend import has_kernels, is_exporting, kernels_for, launcher
 from .logmel_plain import delta_plain, limit_range_plain, spectrogram_plain
 from .operator import operator
 
@@ -132,7 +132,7 @@ def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool)
 @torch.compiler.assume_constant_result
 def _prepare(key: str, device: torch.device) -> bool:
     """Whether to use the operator. Under torch.compile, copies the tables before a graph can own them."""
-    if torch.compiler.is_exporting():  # the key means nothing in another process
+    if is_exporting():  # the key means nothing in another process
         return False
     if device.type == "cuda" and has_kernels(device) and not is_in_torch_dispatch_mode():
         _on_gpu(key, device.index)
