@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from . import first_layer
 from .backend import kernels_for, launcher
@@ -161,7 +162,8 @@ def _tensor_core_conv_statistics(
 
     def twin(running: Running = untracked) -> tuple[Tensor, Tensor, Tensor]:
         y = _torch_convolve(x, filters)
-        return y, *statistics(y, *running)
+        mean, variance = statistics(y, *running)
+        return y, mean, variance
 
     chosen = faster(_key("forward with statistics", x, filters.shape[0]), x, ours, twin)
     return chosen(Running(running_mean, running_variance, batches_tracked, momentum))
@@ -205,7 +207,7 @@ def _tensor_core_filter_gradient(x: Tensor, grad_y: Tensor) -> Tensor:
 
     def twin() -> Tensor:
         gradient = _new_filters(x, grad_y)
-        return gradient.copy_(torch.nn.grad.conv2d_weight(x, gradient.shape, grad_y, padding=1))
+        return gradient.copy_(conv2d_weight(x, gradient.shape, grad_y, padding=1))
 
     return faster(_key("filter gradient", x, grad_y.shape[1]), x, ours, twin)()
 
