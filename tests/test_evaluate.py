@@ -173,6 +173,8 @@ def test_urban_tags_at_the_levels_that_have_columns():
     assert fine.notes == ["Tags without a column score 0: '1-X_other'"]
     plain = score(SONYC, "audio_filename,1_engine\nb.wav,0.9\na.wav,0.8\n")
     assert plain.rules == "plain" and plain.metrics["mean_average_precision"] == 0.5
+    in_words = SONYC.replace("1-1_small_presence", "1 1 Small Presence")
+    assert score(in_words, "audio_filename,1 1 Small\nb.wav,0.2\na.wav,0.8\n", "dcase2019-task5") == fine
     with pytest.raises(InputError, match="not a SONYC taxonomy"):
         read_sonyc_taxonomy("truth.csv")
 
@@ -220,6 +222,7 @@ TASK_3, TASK_5 = {"task": "dcase2019-task3"}, {"task": "dcase2019-task5"}
         (LABELS, "a.wav,dog\na.wav,cat\n", {}, "one label, unlike 'a.wav'"),
         (LABELS, "a,dog\nb.wav,cat\n", {}, "needs a header"),
         (LABELS, LABELS, {"task": "dcase2019-task2"}, "a column of scores for each class"),
+        (EVENTS, "filename,onset,offset\na.wav,1,2\n", {}, "needs a 'label' column"),
         (EVENTS, LABELS, {}, "needs 'onset' and 'offset'"),
         (EVENTS, EVENTS, {"skip_missing": True}, "does not say which recordings were scored"),
         ("filename,label\n", SCORES, {}, "no labelled recording"),

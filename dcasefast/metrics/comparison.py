@@ -116,8 +116,8 @@ class Comparison:
         table, targets, scores = self._scores(sheet)
         if self.official and not self.skip_missing and len(table.filenames) > len(scores):
             raise InputError(
-                f"{sheet.path} has {len(table.filenames)} recordings, but task 5 takes only the {len(scores)} "
-                "verified ones; pass --skip-missing to score those"
+                f"{sheet.path} has {len(table.filenames)} recordings, but task 5 takes only the "
+                f"{len(scores)} verified ones; pass --skip-missing to score those"
             )
         tags = self.reference.classes
         absent, levels = np.isnan(scores[0, : len(tags)]), np.array([level_of(tag) for tag in tags])
@@ -125,11 +125,12 @@ class Comparison:
         self.notes += note_on(
             tags, absent & np.isin(levels, levels[~absent]), "Tags without a column score 0"
         )
+        scores[:, np.flatnonzero(absent)] = 0
         report = sonyc_report if self.official else tag_report
-        return report(targets[:, scored], np.nan_to_num(scores[:, scored]), [tags[index] for index in scored])
+        return report(targets[:, scored], scores[:, scored], [tags[index] for index in scored])
 
     def _numbering(self) -> np.ndarray:
-        """Each reference clip's number among the wanted ones, or -1. The last entry, for row -1, is -1 too."""
+        """Each reference clip's number among the wanted ones, or -1. A last entry maps row -1 to -1."""
         return np.append(np.where(self.wanted, np.cumsum(self.wanted) - 1, -1), -1)
 
     def _true_events(self) -> Events:

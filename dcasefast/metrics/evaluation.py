@@ -1,6 +1,6 @@
 """Scores any system's output files: picks the metrics by the task, or by what the files hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +87,7 @@ def evaluate(
     return report
 
 
-def _refuse_flags(flags: dict[str, object], subject: str) -> None:
+def _refuse_flags(flags: Mapping[str, object], subject: str) -> None:
     for flag, value in flags.items():
         if value is not None:
             raise InputError(f"{flag} does not apply to {subject}")
@@ -132,7 +132,8 @@ def _clips(comparison: Comparison, predictions: Path, kind: str, task: str | Non
 def _events(
     comparison: Comparison, predictions: Path, collar: float | None, segment: float | None, sed_eval: bool
 ) -> Report:
-    tags, scored = None, []
+    tags = None
+    scored: list[str] = []
     if predictions.is_dir():
         if not (predictions / "events.tsv").exists():
             raise InputError(f"{predictions} has no events.tsv; for PSDS over its tables, pass --durations")

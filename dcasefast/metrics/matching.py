@@ -68,7 +68,8 @@ def _shortest_swaps(options: Options, owners: Owners) -> tuple[list[int], Option
 
 def _swaps_ending_at(free: int, wanted_by: Options, holds: dict[int, int | None]) -> Owners:
     """New owners along one chain back to a chooser that has nothing. Choosers that it tries are used up."""
-    chain, swaps = [free], {}
+    chain = [free]
+    swaps: Owners = {}
     while chain:
         chooser = next((chooser for chooser in wanted_by[chain[-1]] if chooser in holds), None)
         if chooser is None:

@@ -1,7 +1,6 @@
 """Reads what a system wrote, and puts it in the reference's order of clips and classes."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from ..data.clips import ClipTable, Events
 from ..data.files import PathLike
-from ..data.labels import LABEL_COLUMNS, SHEET_TITLES, label_key
+from ..data.labels import LABEL_COLUMNS, ONSET_COLUMNS, SHEET_TITLES, label_key
 from ..data.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings
 from ..data.sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
 from ..errors import InputError
@@ -66,12 +65,16 @@ def _class_name(text: str) -> str:
     return " ".join(re.sub(r"^'(?=\s*[-+=@])", "", text).split())
 
 
+def _spelling(name: str) -> str:
+    return re.sub(r"\b-\b", " ", label_key(name))
+
+
 def _class_positions(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """Where each of a system's class names is in `classes`, whatever its case; -1 if it is not."""
+    """Where each of a system's class names is in `classes`, whatever its case or hyphens; -1 if it is not."""
     names = [_class_name(name) for name in names]
     exact, used = {name: index for index, name in enumerate(classes)}, set(names)
-    similar = {label_key(name): index for name, index in exact.items() if name not in used}
-    return np.array([exact.get(name, similar.get(label_key(name), -1)) for name in names], np.int64)
+    similar = {_spelling(name): index for name, index in exact.items() if name not in used}
+    return np.array([exact.get(name, similar.get(_spelling(name), -1)) for name in names], np.int64)
 
 
 def with_classes(classes: Sequence[str], others: Sequence[str]) -> list[str]:
@@ -83,9 +86,9 @@ def with_classes(classes: Sequence[str], others: Sequence[str]) -> list[str]:
 
 
 def holds_scores(sheet: Sheet, classes: Sequence[str]) -> bool:
-    """Whether there is a column for each class, and not one of labels. A class may be called 'target'."""
+    """Whether there is a column for each class, and not labels or events. A class may be called 'target'."""
     has_all = bool(classes) and set(_class_positions(sheet.titles, classes)) >= set(range(len(classes)))
-    return has_all or sheet.column(LABEL_COLUMNS) is None
+    return has_all or (sheet.column(LABEL_COLUMNS) is None and sheet.column(ONSET_COLUMNS) is None)
 
 
 def score_table(sheet: Sheet, classes: Sequence[str]) -> ScoreTable:
@@ -104,7 +107,7 @@ def score_table(sheet: Sheet, classes: Sequence[str]) -> ScoreTable:
         )
     known = read_numbers(sheet, list(column_of.values()), finite=False)
     unknown = [column for column, position in zip(titled, positions, strict=True) if position < 0]
-    others = [column for column in unknown if _looks_like(known, [cells[column] for _, cells in sheet.rows])]
+    others = _columns_like(known, sheet, unknown)
 
     scores = np.full((len(filenames), len(classes) + len(others)), np.nan)
     scores[:, list(column_of)] = known
@@ -116,14 +119,18 @@ def score_table(sheet: Sheet, classes: Sequence[str]) -> ScoreTable:
     )
 
 
-def _looks_like(scores: np.ndarray, cells: list[str]) -> bool:
-    """Text, folds and row numbers do not, nor do durations beside probabilities."""
-    values = np.array([value for value in map(number_or_nan, cells) if not math.isnan(value)])
-    if not len(values) or (
-        values.max() >= 1 and not np.any(values != values.round()) and np.any(scores != scores.round())
-    ):
-        return False
-    return bool(np.any((scores < 0) | (scores > 1)) or np.all((values >= 0) & (values <= 1)))
+def _columns_like(scores: np.ndarray, sheet: Sheet, columns: list[int]) -> list[int]:
+    """The columns that hold such scores. Text, folds and row numbers do not, nor seconds among fractions."""
+    has_fractions, is_bounded = np.any(scores != scores.round()), np.all((scores >= 0) & (scores <= 1))
+    alike = []
+    for column in columns:
+        values = np.array([number_or_nan(cells[column]) for _, cells in sheet.rows])
+        if not len(values := values[~np.isnan(values)]):
+            continue
+        counts = has_fractions and values.max() >= 1 and np.all(values == values.round())
+        if not counts and not (is_bounded and (values.min() < 0 or values.max() > 1)):
+            alike.append(column)
+    return alike
 
 
 def clip_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) -> np.ndarray:

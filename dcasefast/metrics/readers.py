@@ -14,7 +14,7 @@ from ..data.sheets import FILE_COLUMNS, Sheet, read_sheet
 from ..errors import InputError
 from .report import some_of
 from .seld import AZIMUTH, CLASS, SELD_CLASSES, SeldEvents
-from .sonyc import TAG, level_of
+from .sonyc import level_of
 
 SELD_LABEL_COLUMN = "soundeventrecording"
 SONYC_ANNOTATOR_COLUMN = "annotatorid"
@@ -140,16 +140,19 @@ def read_sonyc_annotations(path: PathLike) -> SonycAnnotations:
     return sonyc_annotations(read_sheet(path, ("split", SONYC_ANNOTATOR_COLUMN)))
 
 
+def _sonyc_tag(title: str) -> str | None:
+    """The tag of a presence column, in the taxonomy's spelling."""
+    if not (found := re.fullmatch(r"(\d+) (?:(\d+|x) )?(.+) presence", re.sub("[-_]", " ", title.lower()))):
+        return None
+    category, subtype, name = found.groups()
+    return category + (f"-{subtype.upper()}" if subtype else "") + "_" + name.replace(" ", "-")
+
+
 def sonyc_annotations(sheet: Sheet) -> SonycAnnotations:
     name, split, annotator = (
         required_column(sheet, titles) for titles in (FILE_COLUMNS, ["split"], [SONYC_ANNOTATOR_COLUMN])
     )
-    column_of = {}
-    for column, title in enumerate(sheet.titles):
-        if (found := re.fullmatch(r"(.+)_presence", title.lower().replace(" ", "_"))) and TAG.fullmatch(
-            found[1]
-        ):
-            column_of[found[1].replace("-x_", "-X_", 1)] = column
+    column_of = {tag: column for column, title in enumerate(sheet.titles) if (tag := _sonyc_tag(title))}
     if not column_of:
         raise InputError(f"{sheet.path} has no columns such as '5-3_siren_presence'")
     tags = sorted(column_of, key=lambda tag: level_of(tag) == "coarse")

@@ -1,6 +1,7 @@
 """Figures with the settings and rules that gave them."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
@@ -74,5 +75,5 @@ def some_of(names: Sequence[str]) -> str:
 
 def note_on(classes: Sequence[str], chosen: np.ndarray, remark: str) -> list[str]:
     """A note that names the chosen classes, if there are any."""
-    names = [classes[index] for index in np.flatnonzero(chosen)]
+    names = list(itertools.compress(classes, chosen))
     return [f"{remark}: {some_of(names)}"] if names else []

@@ -38,7 +38,10 @@ def scene_report(
     classes, right = names.tolist(), np.asarray(true, str) == np.asarray(predicted, str)
 
     def recalls(clips: np.ndarray | slice) -> np.ndarray:
-        return ratio(*(np.bincount(label[clips], weights, len(names)) for weights in (right[clips], None)))
+        return ratio(
+            np.bincount(label[clips], right[clips], len(names)),
+            np.bincount(label[clips], minlength=len(names)),
+        )
 
     recall = recalls(slice(None))
     metrics = {"accuracy": defined_mean(right), "class_averaged_accuracy": defined_mean(recall)}

@@ -12,7 +12,7 @@ from .report import Report, ratio
 from .tagging import checked_scores
 
 # 5-3_siren is fine, 5-X_other-unknown-alert-signal is of unknown subtype, and 5_alert-signal is coarse.
-TAG = re.compile(r"(?P<category>\d+)(?:-(?P<subtype>\d+|X))?_.+", re.IGNORECASE)
+_TAG = re.compile(r"(?P<category>\d+)(?:-(?P<subtype>\d+|X))?_.+", re.IGNORECASE)
 _LOWEST_THRESHOLD = 0.01
 
 
@@ -26,14 +26,14 @@ def level_of(tag: str) -> str:
 
 
 def _parts(tag: str) -> tuple[int, str]:
-    if not (found := TAG.fullmatch(tag)):
+    if not (found := _TAG.fullmatch(tag)):
         raise InputError(f"{tag!r} is not a SONYC tag, such as '5-3_siren' or '5_alert-signal'")
     return int(found["category"]), (found["subtype"] or "").upper()
 
 
 def _category_curve(true: np.ndarray, scores: np.ndarray, is_x: np.ndarray) -> _Curve:
     """Each of the official conditions holds over one range of thresholds, so sorted scores count them all."""
-    true_x, score_x = true[:, is_x].any(1), scores[:, is_x].max(1, initial=-1)
+    true_x, score_x = true[:, is_x].max(1, initial=False), scores[:, is_x].max(1, initial=-1)
     true, scores = true[:, ~is_x], scores[:, ~is_x]
     thresholds = np.unique(np.append(scores[scores >= _LOWEST_THRESHOLD], 1))
 
