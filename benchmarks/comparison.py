@@ -21,6 +21,7 @@ _PACKAGES = (
     *(
         "numpy",
         "scipy",
+        "sed-eval",
         "torch",
         "torchaudio",
         "librosa",
