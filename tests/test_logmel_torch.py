@@ -33,13 +33,13 @@ def test_one_graph_serves_every_length(function, device):
     for samples in (500, 333, 1201):
         waveform = torch.randn(3, samples, device=device, requires_grad=True)
         lengths = torch.tensor([samples, 100, 7], device=device)
-        results = [run(waveform, lengths) for run in (compiled, function)]
+        with torch.compiler.set_stance("default" if samples == 500 else "fail_on_recompile"):
+            results = [run(waveform, lengths) for run in (compiled, function)]
         torch.testing.assert_close(*results)
         torch.testing.assert_close(
             *(torch.autograd.grad(result.square().sum(), waveform) for result in results)
         )
-    assert counter.frame_count == 1
-    assert "dcasefast.logmel" in counter.graphs[0].code
+    assert "dcasefast.logmel" in counter.graphs[-1].code
 
 
 def test_a_compiled_function_notices_other_settings():
