@@ -10,6 +10,7 @@ from conv_reference import batch_norm, relative_error, unit
 import dcasefast
 from dcasefast.nn import conv_unit
 from dcasefast.ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
+from dcasefast.ops.conv_tensor_core import has_tensor_cores
 from dcasefast.ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +33,10 @@ def assert_identical(first, second):
 def model():
     torch.manual_seed(0)
     return dcasefast.create_model("cnn9-max", num_classes=4).cuda()
+
+
+def test_hopper_cards_get_the_tensor_core_kernels():
+    assert has_tensor_cores(torch.device("cuda", 0)) == (torch.cuda.get_device_capability(0) == (9, 0))
 
 
 def test_a_side_stream(model):

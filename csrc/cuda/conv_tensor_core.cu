@@ -302,7 +302,7 @@ void run(const TensorCoreConv& conv, const Filters& filters, const Epilogue& epi
 
 }  // namespace
 
-bool has_tensor_core_conv(const Queue&) { return runs_on_hopper(conv_kernel<__half, 32>); }
+bool has_tensor_core_conv(const Queue&) { return runs_hopper_build(); }
 
 void conv_tensor_core(const TensorCoreConv& conv, const Filters& filters, void* y,
                       const Statistics* statistics, const Queue& queue) {

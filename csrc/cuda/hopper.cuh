@@ -45,12 +45,14 @@ constexpr bool kCompilingForHopper = true;
 constexpr bool kCompilingForHopper = false;
 #endif
 
-// Whether the current device runs the sm_90a version of `kernel`.
-template <class Kernel>
-bool runs_on_hopper(Kernel kernel) {
+// The probe's launch bound tells the host which build the driver has picked for the current device.
+template <int Mark>
+__global__ __launch_bounds__(kCompilingForHopper ? Mark : 2 * Mark) void hopper_probe() {}
+
+inline bool runs_hopper_build() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion == 90 && attributes.binaryVersion == 90;
+  check(cudaFuncGetAttributes(&attributes, hopper_probe<kWarp>));
+  return attributes.maxThreadsPerBlock == kWarp;
 }
 
 using BoxMap = CUtensorMap;

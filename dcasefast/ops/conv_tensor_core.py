@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.grad import conv2d_weight
 
 from . import first_layer
@@ -94,6 +95,7 @@ class _Convolved(torch.autograd.Function):
         return y.view_as(y)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         filters, *kept = ctx.saved_tensors
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)

@@ -9,10 +9,7 @@ namespace dcf {
 
 constexpr bool kCompilingForHopper = true;
 
-template <class Kernel>
-bool runs_on_hopper(Kernel) {
-  return true;
-}
+inline bool runs_hopper_build() { return true; }
 
 struct BoxMap {
   unsigned char* data;
