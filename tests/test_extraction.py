@@ -158,8 +158,8 @@ from dcasefast.cli import main
 from dcasefast.data import extraction, workers, writers
 writers._COMMIT_SECONDS = 0
 read = workers.feature_blocks
-def hang_in_the_middle(reader, settings):
-    for block in read(reader, settings):
+def hang_in_the_middle(reader, *settings):
+    for block in read(reader, *settings):
         yield block
         time.sleep(60 * reader.path.endswith("ogg"))
 workers.feature_blocks = hang_in_the_middle

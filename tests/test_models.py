@@ -81,7 +81,7 @@ def test_fused_and_stock_models_agree(backend, name):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [({"name": "cnn7"}, "cnn9-avg"), ({"head": "doa"}, "head"), ({"num_classes": 0}, "num_classes")],
+    [({"name": "cnn7"}, "cnn9-avg"), ({"head": "attention"}, "head"), ({"num_classes": 0}, "num_classes")],
 )
 def test_bad_settings_are_named(arguments, cause):
     with pytest.raises(InputError, match=cause):

@@ -6,7 +6,8 @@ from dcasefast import InputError, Recipe
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training.sampling import Sampler
-from dcasefast.training.setup import fit_scaler, frame_targets
+from dcasefast.training.setup import fit_scaler
+from dcasefast.training.targets import frame_targets
 
 FRAMES = 16
 

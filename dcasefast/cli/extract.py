@@ -30,6 +30,9 @@ def extract(
     fmax: Annotated[float | None, Option(help="The highest frequency.  [default: 14000 or Nyquist]")] = None,
     deltas: Annotated[bool | None, Option(help="Add the first and second deltas as channels.")] = None,
     mono: Annotated[bool, Option(help="Average a recording's channels.")] = True,
+    intensity: Annotated[
+        bool, Option("--intensity", help="Ambisonics: four channels and intensity vectors.")
+    ] = False,
     workers: Annotated[int | None, Option(help="Recordings at a time.  [default: one per core]")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the features that are there.")] = False,
 ) -> None:
@@ -44,6 +47,7 @@ def extract(
             audio,
             out,
             mono=mono,
+            intensity=intensity,
             layout="npy" if npy else "store",
             workers=workers,
             overwrite=overwrite,

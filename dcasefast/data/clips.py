@@ -1,6 +1,7 @@
 """The clip table: what every label format becomes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ class ClipTable:
     events: Events | None = None
     folds: np.ndarray | None = None  # text (clips,)
     groups: np.ndarray | None = None  # text (clips,): the recording or site that a clip comes from
+    directions: np.ndarray | None = None  # (events, 2): azimuth and elevation in degrees
 
     def __len__(self) -> int:
         return len(self.filenames)
@@ -42,11 +44,12 @@ class ClipTable:
     def select(self, clips: ArrayLike) -> Self:
         """The table of the clips in a mask or a list of distinct rows. It keeps all the classes."""
         rows = np.arange(len(self))[np.asarray(clips) if np.size(clips) else slice(0)]
-        events = self.events
+        events, directions = self.events, self.directions
         if events is not None:
             new_row = np.full(len(self), -1)
             new_row[rows] = np.arange(len(rows))
             events = events._replace(clip=new_row[events.clip])
+            directions = None if directions is None else directions[events.clip >= 0]
             events = Events(*(column[events.clip >= 0] for column in events))
         return dataclasses.replace(
             self,
@@ -54,8 +57,30 @@ class ClipTable:
             targets=self.targets[rows],
             annotated=self.annotated[rows],
             events=events,
+            directions=directions,
             folds=None if self.folds is None else self.folds[rows],
             groups=None if self.groups is None else self.groups[rows],
+        )
+
+    def with_classes(self, classes: Sequence[str], origin: object) -> Self:
+        """The table with exactly these classes, in this order. `origin` is named if it has any other."""
+        position = {name: index for index, name in enumerate(classes)}
+        if others := [name for name in self.classes if name not in position]:
+            raise InputError(
+                f"{origin} has the label {others[0]!r}, which is not one of {', '.join(classes):.200}"
+            )
+        columns = np.array([position[name] for name in self.classes], np.int64)
+        targets = np.zeros((len(self), len(classes)), np.float32)
+        targets[:, columns] = self.targets
+        events = self.events and self.events._replace(label=columns[self.events.label])
+        return dataclasses.replace(self, classes=list(classes), targets=targets, events=events)
+
+    def without_classes(self, classes: Sequence[str]) -> Self:
+        """The clips of a table without events, with the other classes only."""
+        assert self.events is None
+        kept = [index for index, name in enumerate(self.classes) if name not in classes]
+        return dataclasses.replace(
+            self, classes=[self.classes[i] for i in kept], targets=self.targets[:, kept]
         )
 
     def fold_mask(self, fold: int | str) -> np.ndarray:
@@ -67,6 +92,27 @@ class ClipTable:
             folds = ", ".join(np.unique(self.folds)[:20])
             raise InputError(f"no clip is in fold {fold}; the label sheet has folds {folds}")
         return mask
+
+
+def join_tables(tables: Sequence[ClipTable]) -> ClipTable:
+    """The clips of tables with the same classes and the same kinds of label, one table after another."""
+    firsts = np.cumsum([0, *map(len, tables)])
+    events = [
+        table.events._replace(clip=table.events.clip + first)
+        for table, first in zip(tables, firsts, strict=False)
+        if table.events is not None
+    ]
+    columns = {
+        name: np.concatenate([getattr(table, name) for table in tables])
+        for name in ("targets", "annotated", "folds", "groups", "directions")
+        if getattr(tables[0], name) is not None
+    }
+    return ClipTable(
+        [filename for table in tables for filename in table.filenames],
+        tables[0].classes,
+        events=Events(*map(np.concatenate, zip(*events, strict=True))) if events else None,
+        **columns,
+    )
 
 
 def fold_name(text: str) -> str:

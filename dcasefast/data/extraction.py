@@ -14,6 +14,7 @@ from typing import Any
 from .. import _native
 from ..errors import InputError
 from ..features import PRESETS, LogMelSettings, make_settings
+from ..features.foa import check_foa_settings
 from .catalog import Catalog, Entry
 from .file_features import file_features
 from .files import PathLike
@@ -61,6 +62,7 @@ def extract(
     *,
     filenames: Iterable[str] | None = None,
     mono: bool = True,
+    intensity: bool = False,
     layout: str = "store",
     workers: int | None = None,
     overwrite: bool = False,
@@ -73,6 +75,7 @@ def extract(
     `filenames` picks recordings within the folder `audio`. `layout` is "store", for FeatureStore and
     training, or "npy". Unchanged recordings that `out` already holds are skipped; `overwrite` discards
     what it holds first. `progress(done, total)` is called on this thread, and counts recordings.
+    `intensity` keeps the four channels of first-order Ambisonics, and adds their intensity vectors.
     """
     if settings is not None and options:
         raise InputError(f"give either settings or {next(iter(options))}, not both")
@@ -83,13 +86,22 @@ def extract(
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
     recordings = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
-    folder = Path(out)
+    folder, mono = Path(out), mono and not intensity
+    description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
+    if intensity:
+        check_foa_settings(settings)
+        description["intensity"] = True
     try:
-        description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
         prepare_folder(folder, description, recordings.filenames, overwrite)
         catalog = Catalog(folder)
         task = Task(
-            os.path.realpath(recordings.root), folder, layout, catalog.next_generation, settings, mono
+            os.path.realpath(recordings.root),
+            folder,
+            layout,
+            catalog.next_generation,
+            settings,
+            mono,
+            intensity,
         )
         job = _Job(recordings.filenames, catalog, task)
         job.run(workers, progress or (lambda done, total: None))

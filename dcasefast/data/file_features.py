@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from ..features import LogMelSettings, LogMelStream, logmel
+from ..features import FoaStream, LogMelSettings, LogMelStream, foa_features, logmel
+from ..features.foa import FOA_CHANNELS
 from .audio import AudioError, AudioReader
 from .files import PathLike
 
@@ -14,27 +16,51 @@ from .files import PathLike
 _WHOLE_CLIP_SAMPLES = 1 << 20
 
 
-def feature_blocks(reader: AudioReader, settings: LogMelSettings) -> Iterator[np.ndarray]:
-    """Contiguous (frames, channels, mels) blocks. With deltas, each audio channel gives three channels."""
+def waveform_features(waveform: np.ndarray, settings: LogMelSettings, intensity: bool = False) -> np.ndarray:
+    """(samples,) or (channels, samples) to (frames, channels, mels)."""
+    return _frames_first((foa_features if intensity else logmel)(waveform, settings))
+
+
+def silent_frame(settings: LogMelSettings, audio_channels: int, intensity: bool) -> np.ndarray:
+    """The (channels, mels) features of zeros."""
+    zeros = np.zeros((audio_channels, settings.n_fft + settings.hop_length + 64), np.float32)
+    return waveform_features(zeros, settings, intensity)[0]
+
+
+def _frames_first(maps: np.ndarray) -> np.ndarray:
+    return maps.reshape(math.prod(maps.shape[:-2]), *maps.shape[-2:]).swapaxes(0, 1)
+
+
+def feature_blocks(
+    reader: AudioReader, settings: LogMelSettings, intensity: bool = False
+) -> Iterator[np.ndarray]:
+    """Contiguous (frames, channels, mels) blocks. With deltas, each audio channel gives three channels.
+
+    With `intensity` the recording must be first-order Ambisonics, and gives the channels of `foa_features`.
+    """
+    if intensity and reader.source_channels != FOA_CHANNELS:
+        raise AudioError(reader.path, f"first-order Ambisonics has 4 channels, not {reader.source_channels}")
     frames = 0
-    for features in _features(reader, settings):
+    for features in _features(reader, settings, intensity):
         if not (count := features.shape[-2]):
             continue
         if not np.isfinite(features).all():
             raise AudioError(reader.path, "has samples so large that their power overflows")
         frames += count
-        yield np.ascontiguousarray(features.reshape(-1, count, settings.n_mels).swapaxes(0, 1))
+        yield np.ascontiguousarray(_frames_first(features))
     if not frames:
         raise AudioError(reader.path, "is shorter than one frame")
 
 
-def file_features(path: PathLike, settings: LogMelSettings, mono: bool = True) -> np.ndarray:
+def file_features(
+    path: PathLike, settings: LogMelSettings, mono: bool = True, intensity: bool = False
+) -> np.ndarray:
     """A recording's float32 (frames, channels, mels) features, as `extract` stores them."""
-    with AudioReader(path, settings.sample_rate, mono) as reader:
-        return np.concatenate(list(feature_blocks(reader, settings)))
+    with AudioReader(path, settings.sample_rate, mono and not intensity) as reader:
+        return np.concatenate(list(feature_blocks(reader, settings, intensity)))
 
 
-def _features(reader: AudioReader, settings: LogMelSettings) -> Iterator[np.ndarray]:
+def _features(reader: AudioReader, settings: LogMelSettings, intensity: bool) -> Iterator[np.ndarray]:
     blocks = reader.blocks()
     head, samples = [], 0
     for block in blocks:
@@ -46,7 +72,12 @@ def _features(reader: AudioReader, settings: LogMelSettings) -> Iterator[np.ndar
     else:
         waveform = np.concatenate(head, axis=-1)
         if settings.frame_count(waveform.shape[-1]):
-            yield logmel(waveform, settings)
+            yield (foa_features if intensity else logmel)(waveform, settings)
+        return
+    if intensity:
+        stream = FoaStream(settings)
+        yield from map(stream.push, itertools.chain(head, blocks))
+        yield stream.finish()
         return
     channels = 1 if reader.mono else reader.source_channels
     own_settings = [settings] * channels if settings.top_db is None else _with_fixed_floors(reader, settings)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import InputError
 from .catalog import Catalog, read_manifest
@@ -93,19 +94,31 @@ class FeatureStore:
         entries = self._entries(filenames)
         return entries["source_samples"] / entries["source_rate"]
 
-    def bank(self, filenames: Iterable[str]) -> Bank:
-        """A copy of these recordings' features, end to end in the order given."""
+    def lengths(self, filenames: Iterable[str]) -> np.ndarray:
+        """The recordings' lengths in frames."""
+        return self._entries(filenames)["frames"]
+
+    def bank(self, filenames: Iterable[str], frames: int | None = None, padding: ArrayLike = 0) -> Bank:
+        """A copy of these recordings' features, end to end in the order given.
+
+        With `frames`, each is cut to that length, or filled up to it with the frame `padding`.
+        """
         filenames = list(filenames)
         if not filenames:
             raise InputError("a bank needs at least one recording")
         entries = self._entries(filenames)
         channels, lengths = entries["channels"], entries["frames"].copy()
+        if frames is not None:
+            lengths[:] = frames
         if odd := int((channels != channels[0]).argmax()):
             raise InputError(f"{filenames[0]!r} and {filenames[odd]!r} differ in their number of channels")
         features = self._allocate((int(lengths.sum()), int(channels[0]), int(entries["bands"][0])))
         starts = lengths.cumsum() - lengths
         for filename, start, length in zip(filenames, starts.tolist(), lengths.tolist(), strict=True):
-            features[start : start + length] = self[filename]
+            own = self[filename][:length]
+            features[start : start + len(own)] = own
+            if len(own) < length:
+                features[start + len(own) : start + length] = padding
         return Bank(features, starts, lengths)
 
     def _allocate(self, shape: tuple[int, int, int]) -> np.ndarray:

@@ -28,6 +28,7 @@ class Task(NamedTuple):
     generation: int
     settings: LogMelSettings
     mono: bool
+    intensity: bool
 
 
 Batch = list[tuple[str, bool]]  # file names, and whether the folder has older features for each
@@ -86,7 +87,7 @@ class Worker:
         return outcome
 
     def _blocks(self, reader: AudioReader) -> Iterator[np.ndarray]:
-        for block in feature_blocks(reader, self._task.settings):
+        for block in feature_blocks(reader, self._task.settings, self._task.intensity):
             if self._is_cancelled():
                 raise CancelledError
             self.fraction_done = reader.fraction_read

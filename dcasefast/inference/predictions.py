@@ -1,20 +1,17 @@
 """What a predictor found, and the three tables that hold it on disk."""
 
-import csv
 import dataclasses
-import re
-from collections.abc import Iterable, Sequence
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ..data.files import PathLike, atomic_write
+from ..data.files import PathLike
+from ..data.tables import path_cell, text_cell, write_table
 from ..errors import InputError
 
 SCORES_FILE, EVENTS_FILE, FAILED_FILE = "scores.csv", "events.tsv", "failed.csv"
-# What a spreadsheet would run. Plain names after a sign, such as YouTube's ids, call nothing.
-_FORMULA = re.compile(r"\s*([=@]|[-+].*[^\w./ -])", re.DOTALL)
 
 
 class Event(NamedTuple):
@@ -32,6 +29,8 @@ class Predictions:
     events: list[Event]
     failed: dict[str, str]  # the cause, by file name
     remarks: dict[str, str]  # faults in files that were scored all the same
+    # Each event's azimuth and elevation in degrees, from a model that locates sounds.
+    directions: list[tuple[float, float]] | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -42,18 +41,25 @@ class Predictions:
         """Writes scores.csv last, so a folder that has it is complete."""
         check_output_folder(out, overwrite)
         Path(out, SCORES_FILE).unlink(missing_ok=True)
-        failed = ((_path_cell(name), _text_cell(cause)) for name, cause in self.failed.items())
-        _write_table(Path(out, FAILED_FILE), ["filename", "cause"], failed)
-        events = (
-            (_path_cell(name), f"{onset:.3f}", f"{offset:.3f}", _text_cell(label))
+        failed = ((path_cell(name), text_cell(cause)) for name, cause in self.failed.items())
+        write_table(Path(out, FAILED_FILE), [["filename", "cause"], *failed])
+        header = ["filename", "onset", "offset", "event_label"]
+        events = [
+            [path_cell(name), f"{onset:.3f}", f"{offset:.3f}", text_cell(label)]
             for name, onset, offset, label in self.events
-        )
-        _write_table(Path(out, EVENTS_FILE), ["filename", "onset", "offset", "event_label"], events, "\t")
+        ]
+        if self.directions is not None:
+            header += "azimuth", "elevation"
+            for row, angles in zip(events, self.directions, strict=True):
+                row += (f"{angle:.1f}" for angle in angles)
+        write_table(Path(out, EVENTS_FILE), [header, *events], "\t")
         scores = (
-            (_path_cell(name), *(f"{score:.7g}" for score in row.tolist()))
+            (path_cell(name), *(f"{score:.7g}" for score in row.tolist()))
             for name, row in zip(self.filenames, self.scores, strict=True)
         )
-        _write_table(Path(out, SCORES_FILE), ["filename", *map(_text_cell, self.classes)], scores)
+        write_table(
+            Path(out, SCORES_FILE), itertools.chain([["filename", *map(text_cell, self.classes)]], scores)
+        )
 
 
 def check_output_folder(out: PathLike, overwrite: bool) -> None:
@@ -65,18 +71,3 @@ def check_output_folder(out: PathLike, overwrite: bool) -> None:
     for name in (SCORES_FILE, EVENTS_FILE, FAILED_FILE):
         if Path(out, name).exists() and not overwrite:
             raise InputError(f"{Path(out, name)} exists; choose another folder, or pass --overwrite")
-
-
-def _path_cell(filename: str) -> str:
-    return f"./{filename}" if _FORMULA.match(filename) else filename
-
-
-def _text_cell(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def _write_table(path: Path, header: list[str], rows: Iterable[Sequence[str]], separator: str = ",") -> None:
-    with atomic_write(path, "w") as file:
-        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(rows)

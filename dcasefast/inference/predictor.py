@@ -11,13 +11,14 @@ import torch
 
 from .. import _native
 from ..data.audio import AudioError, AudioReader, check_sample_rate, resample_blocks
-from ..data.file_features import feature_blocks
+from ..data.directions import to_angles, to_vectors
+from ..data.file_features import feature_blocks, waveform_features
 from ..data.files import PathLike
 from ..data.recordings import find_recordings
 from ..errors import InputError
-from ..features import logmel
-from ..models.run import Run, load_run
-from .decoding import decode_events
+from ..models import DirectionCNN
+from ..models.run import SETTINGS_FILE, Run, load_run
+from .decoding import Detection, decode_events
 from .device import choose_device
 from .predictions import Event, Predictions, check_output_folder
 from .scoring import Scores, score_features
@@ -33,14 +34,25 @@ class _Recording(NamedTuple):
     remark: str | None = None
 
 
+class Scored(NamedTuple):
+    filename: str
+    duration: float
+    scores: Scores
+    remark: str | None
+
+
 def load_model(*runs: PathLike, device: str | torch.device | None = None, fused: bool = True) -> "Predictor":
-    """A predictor for a run folder, or for the mean scores of several. It uses a GPU if there is one."""
+    """A predictor for a run folder, or for the mean scores of several. It uses a GPU if there is one.
+
+    The folder of a cross-validation stands for the runs of its folds.
+    """
     if not runs:
         raise InputError("load_model needs a run folder")
     chosen = choose_device(device)
+    runs = tuple(run for folder in runs for run in _folds_of(Path(folder)))
     loaded = [load_run(folder, fused) for folder in runs]
     for folder, run in zip(runs, loaded, strict=True):
-        for field in ("classes", "single_label", "front_end"):
+        for field in ("classes", "single_label", "front_end", "audio_channels", "intensity"):
             if getattr(run, field) != getattr(loaded[0], field):
                 raise InputError(
                     f"{Path(runs[0])} and {Path(folder)} cannot be averaged: their {field} differ"
@@ -49,10 +61,16 @@ def load_model(*runs: PathLike, device: str | torch.device | None = None, fused:
     return Predictor(loaded)
 
 
+def _folds_of(folder: Path) -> list[Path]:
+    folds = [] if (folder / SETTINGS_FILE).exists() else sorted(folder.glob("fold[0-9]"))
+    return folds or [folder]
+
+
 class Predictor:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = list(runs)
         self.classes, self.front_end = runs[0].classes, runs[0].front_end
+        self.locates = all(isinstance(run.model, DirectionCNN) for run in runs)
 
     def predict(
         self,
@@ -66,9 +84,9 @@ class Predictor:
     ) -> Predictions:
         """Scores a folder, a file, a list of files, or (samples,) or (batch, samples) waveforms.
 
-        Waveforms need their `sample_rate`, and are named by position. `threshold` replaces the run's own for
-        events. With `out`, the tables are saved there. An unreadable file is listed in `failed`, unless no
-        file at all can be read.
+        Waveforms need their `sample_rate`, and are named by position; for a run of several audio channels
+        those are the axis before the samples. `threshold` replaces the run's own for events. With `out`, the
+        tables are saved there. An unreadable file is listed in `failed`, unless no file at all can be read.
         """
         if threshold is not None and not 0 < threshold <= 1:
             raise InputError(f"threshold must be above 0 and at most 1, got {threshold}")
@@ -85,15 +103,26 @@ class Predictor:
             check_output_folder(out, overwrite)
 
         found = Predictions(
-            self.classes, [], np.empty((total, len(self.classes)), np.float32), [], failed, {}
+            self.classes,
+            [],
+            np.empty((total, len(self.classes)), np.float32),
+            [],
+            failed,
+            {},
+            [] if self.locates else None,
         )
         for group in groups:
-            for recording, scores in zip(group, self.score([one.features for one in group]), strict=True):
-                found.scores[len(found.filenames)] = scores.clip
-                found.filenames.append(recording.filename)
-                found.events += self._events(recording, scores, threshold)
-                if recording.remark:
-                    found.remarks[recording.filename] = recording.remark
+            for one in self._score_group(group):
+                found.scores[len(found.filenames)] = one.scores.clip
+                found.filenames.append(one.filename)
+                events = self.detect(one, threshold)
+                found.events += (
+                    Event(one.filename, on, off, self.classes[label]) for on, off, label in events
+                )
+                if found.directions is not None:
+                    found.directions += (self._direction(one.scores, event) for event in events)
+                if one.remark:
+                    found.remarks[one.filename] = one.remark
             if progress:
                 progress(len(found.filenames) + len(failed), total)
         if len(failed) == total:
@@ -111,46 +140,76 @@ class Predictor:
         by_run = [score_features(run, features) for run in self.runs]
         return by_run[0] if len(by_run) == 1 else [_mean(scores) for scores in zip(*by_run, strict=True)]
 
-    def _events(self, recording: _Recording, scores: Scores, threshold: float | None) -> list[Event]:
-        thresholds = threshold or np.mean([run.thresholds for run in self.runs], 0)
-        step_seconds = scores.frames_per_step / self.front_end.frame_rate
-        max_gap = max(run.max_gap_seconds for run in self.runs)
-        detections = decode_events(scores.steps, step_seconds, recording.duration, thresholds, max_gap)
-        return [
-            Event(recording.filename, onset, offset, self.classes[label])
-            for onset, offset, label in detections
-        ]
+    def score_files(self, root: Path, filenames: list[str], failed: dict[str, str]) -> Iterator[Scored]:
+        """The scores of files under `root`, in order. Those that cannot be read go to `failed` instead."""
+        for group in self._from_files(root, filenames, failed):
+            yield from self._score_group(group)
+
+    def _score_group(self, group: list[_Recording]) -> Iterator[Scored]:
+        for one, scores in zip(group, self.score([one.features for one in group]), strict=True):
+            yield Scored(one.filename, one.duration, scores, one.remark)
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        return np.mean([run.thresholds for run in self.runs], 0)
+
+    def detect(self, scored: Scored, threshold: float | None = None) -> list[Detection]:
+        """A recording's events. `threshold` replaces both of the runs' thresholds."""
+        return decode_events(
+            scored.scores.steps,
+            scored.scores.frames_per_step / self.front_end.frame_rate,
+            scored.duration,
+            threshold or self.thresholds,
+            max(run.max_gap_seconds for run in self.runs),
+            0.0 if threshold else max(run.peak_threshold for run in self.runs),
+            max(run.min_event_seconds for run in self.runs),
+        )
+
+    def _direction(self, scores: Scores, event: Detection) -> tuple[float, float]:
+        begin, end = (round(time * self.front_end.frame_rate) for time in (event.onset, event.offset))
+        vectors = _vectors_at(scores, np.arange(begin, max(end, begin + 1), scores.frames_per_step))
+        azimuth, elevation = to_angles(vectors[..., event.label].sum(0)).tolist()
+        return azimuth, elevation
 
     def _from_waveforms(self, audio: np.ndarray | torch.Tensor, sample_rate: int | None) -> list[_Recording]:
         if sample_rate is None:
             raise InputError("a waveform needs its sample_rate")
         check_sample_rate(sample_rate)
         waves = np.atleast_2d(audio.numpy(force=True) if isinstance(audio, torch.Tensor) else audio)
-        if waves.ndim != 2 or not 0 < len(waves) < waves.shape[1]:
+        if (channels := self.runs[0].audio_channels) > 1:
+            if waves.ndim > 3 or waves.shape[-2] != channels or not waves.size:
+                shape = f"({channels}, samples) or (batch, {channels}, samples)"
+                raise InputError(f"this run's waveforms must be {shape}, got {tuple(audio.shape)}")
+        elif waves.ndim != 2 or not 0 < len(waves) < waves.shape[1]:
             raise InputError(f"waveforms must be (samples,) or (batch, samples), got {tuple(audio.shape)}")
         if waves.dtype.kind != "f" and waves.dtype != np.int16:
             raise InputError(f"waveforms must be floats or int16, got {waves.dtype}")
         waves = waves.astype(np.float32) / (2**15 if waves.dtype == np.int16 else 1)
         settings, recordings = self.front_end, []
-        for index, wave in enumerate(waves):
+        for index, wave in enumerate(waves.reshape(-1, channels, waves.shape[-1])):
             if not np.isfinite(wave).all():
                 raise InputError(f"waveform {index} holds NaN or infinity")
-            resampled = np.concatenate(
-                list(resample_blocks([wave[:, None]], sample_rate, settings.sample_rate))
-            )[:, 0]
-            if not (frames := settings.frame_count(len(resampled))):
+            blocks = resample_blocks([np.ascontiguousarray(wave.T)], sample_rate, settings.sample_rate)
+            resampled = np.concatenate(list(blocks)).T
+            if not settings.frame_count(resampled.shape[1]):
                 raise InputError(f"waveform {index} is shorter than one frame")
-            features = logmel(resampled, settings).reshape(-1, frames, settings.n_mels).swapaxes(0, 1)
-            recordings.append(_Recording(str(index), features, len(wave) / sample_rate))
+            features = waveform_features(
+                resampled if channels > 1 else resampled[0], settings, self.runs[0].intensity
+            )
+            recordings.append(_Recording(str(index), features, wave.shape[1] / sample_rate))
         return recordings
 
     def _from_files(
         self, root: Path, filenames: list[str], failed: dict[str, str]
     ) -> Iterator[list[_Recording]]:
+        channels, intensity = self.runs[0].audio_channels, self.runs[0].intensity
+
         def read(filename: str) -> _Recording | str:
             try:
-                with AudioReader(root / filename, self.front_end.sample_rate, True) as reader:
-                    features = np.concatenate(list(feature_blocks(reader, self.front_end)))
+                with AudioReader(root / filename, self.front_end.sample_rate, channels == 1) as reader:
+                    if channels not in (1, reader.source_channels):
+                        return f"the run takes {channels} channels, not {reader.source_channels}"
+                    features = np.concatenate(list(feature_blocks(reader, self.front_end, intensity)))
             except AudioError as error:
                 return error.cause
             return _Recording(
@@ -181,4 +240,14 @@ def _mean(members: Sequence[Scores]) -> Scores:
     finest = min(members, key=lambda scores: scores.frames_per_step)
     frames = np.arange(len(finest.steps)) * finest.frames_per_step
     clip = np.mean([scores.clip for scores in members], 0)
-    return Scores(clip, np.mean([scores.at(frames) for scores in members], 0), finest.frames_per_step)
+    steps = np.mean([scores.at(frames) for scores in members], 0)
+    if any(scores.angles is None for scores in members):
+        return Scores(clip, steps, finest.frames_per_step)
+    angles = to_angles(np.sum([_vectors_at(scores, frames) for scores in members], 0), 1)
+    return Scores(clip, steps, finest.frames_per_step, angles)
+
+
+def _vectors_at(scores: Scores, frames: np.ndarray) -> np.ndarray:
+    """(frames, 3, classes): each direction, as long as its score."""
+    assert scores.angles is not None
+    return to_vectors(scores.angles[scores.steps_at(frames)], 1) * scores.at(frames)[:, None]

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models import CNN
+from ..data.file_features import silent_frame
+from ..models import CNN, DirectionCNN
 from ..models.run import Run
 from .device import autocast, convolution_search
 
@@ -21,30 +22,73 @@ class Scores(NamedTuple):
     clip: np.ndarray  # (classes,)
     steps: np.ndarray  # (steps, classes)
     frames_per_step: int
+    angles: np.ndarray | None = None  # (steps, 2, classes): azimuth and elevation in degrees
+
+    def steps_at(self, frames: np.ndarray) -> np.ndarray:
+        """The step that each of these frames lies in. The last step holds to the end of the recording."""
+        return np.minimum(frames // self.frames_per_step, len(self.steps) - 1)
 
     def at(self, frames: np.ndarray) -> np.ndarray:
-        """The scores at these frames. The last step holds to the end of the recording."""
-        return self.steps[np.minimum(frames // self.frames_per_step, len(self.steps) - 1)]
+        """The scores at these frames."""
+        return self.steps[self.steps_at(frames)]
+
+
+def segment_starts(length: int, frames: int, hop: int) -> list[int]:
+    """Where segments of `frames` begin: `hop` apart, and then one that ends with the recording."""
+    last = max(length - frames, 0)
+    return [*range(0, last, hop), last]
 
 
 @torch.no_grad()
 def score_features(run: Run, recordings: Sequence[np.ndarray], precision: str = "fp32") -> list[Scores]:
     """Scores for each unscaled (frames, channels, mels) array, from the run's model in evaluation mode."""
-    model, device = run.model, run.model.fc.weight.device
-    filled = [
-        np.resize(features, (run.min_frames, *features.shape[1:]))
-        if len(features) < run.min_frames
-        else features
-        for features in recordings
-    ]
+    if not (hop := run.segment_hop_frames):
+        return _score_whole(run, recordings, precision)
+    size = run.window_frames
+    starts = [segment_starts(len(features), size, hop) for features in recordings]
+    segments = [one[at : at + size] for one, own in zip(recordings, starts, strict=True) for at in own]
+    scores = iter(_score_whole(run, segments, precision))
+    return [_join_segments(own, [next(scores) for _ in own]) for own in starts]
+
+
+def _score_whole(run: Run, recordings: Sequence[np.ndarray], precision: str) -> list[Scores]:
+    model, device = run.model, next(run.model.parameters()).device
     with convolution_search(False), autocast(device, precision):
-        embeddings = _embed(model, run.scaler().to(device), filled)
+        embeddings = _embed(model, run.scaler().to(device), [_filled(run, one) for one in recordings])
     scores = []
     for features, steps in zip(recordings, embeddings, strict=True):
         clip, local = _apply_heads(run, steps.float())
-        own_steps = math.ceil(len(features) / model.frames_per_step)
-        scores.append(Scores(clip, local[:own_steps], model.frames_per_step))
+        own = math.ceil(len(features) / model.frames_per_step)
+        angles = None
+        if isinstance(model, DirectionCNN):
+            angles = model.step_angles(steps[:own].float()).cpu().numpy()
+        scores.append(Scores(clip, local[:own], model.frames_per_step, angles))
     return scores
+
+
+def _filled(run: Run, features: np.ndarray) -> np.ndarray:
+    """At least `min_frames`, made as in training."""
+    if run.pad_with_silence and len(features) < run.min_frames + run.model.frames_per_step:
+        filled = np.empty((run.min_frames, *features.shape[1:]), np.float32)
+        filled[: len(features)] = features[: run.min_frames]
+        if len(features) < run.min_frames:
+            filled[len(features) :] = silent_frame(run.front_end, run.audio_channels, run.intensity)
+        return filled
+    if len(features) < run.min_frames:
+        return np.resize(features, (run.min_frames, *features.shape[1:]))
+    return features
+
+
+def _join_segments(starts: list[int], segments: list[Scores]) -> Scores:
+    """The mean of their clip scores. Each step comes from the last segment that holds it."""
+    stride, last = segments[0].frames_per_step, segments[-1]
+    firsts = np.array(starts) // stride
+    steps = np.arange(firsts[-1] + len(last.steps))
+    holders = np.searchsorted(firsts, steps, "right") - 1
+    places = holders, np.minimum(steps - firsts[holders], len(last.steps) - 1)
+    angles = None if last.angles is None else np.array([one.angles for one in segments])[places]
+    clip = np.mean([one.clip for one in segments], 0)
+    return Scores(clip, np.array([one.steps for one in segments])[places], stride, angles)
 
 
 def _embed(model: CNN, scaler: Tensor, recordings: Sequence[np.ndarray]) -> list[Tensor]:

@@ -56,12 +56,16 @@ class CNN(nn.Module):
                 in_channels = width
             for number in numbers:
                 self.get_submodule(parent).add_module(f"bn{number}", nn.BatchNorm2d(width))
-        self.fc = nn.Linear(widths[-1], num_classes)
+        self.add_heads(widths[-1], num_classes)
 
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.kaiming_uniform_(layer.weight)  # within +-sqrt(6 / fan_in)
-        nn.init.zeros_(self.fc.bias)
+            if isinstance(layer, nn.Linear):
+                nn.init.zeros_(layer.bias)
+
+    def add_heads(self, width: int, num_classes: int) -> None:
+        self.fc = nn.Linear(width, num_classes)
 
     def units(self) -> list[Unit]:
         """Each convolution with its batch norm and the pooling after them."""
@@ -91,8 +95,12 @@ class CNN(nn.Module):
 
     def forward(self, features: Tensor) -> Outputs:
         steps = self.embed(features)
-        repeated = self.step_logits(steps).unsqueeze(2).expand(-1, -1, self.frames_per_step, -1)
-        return Outputs(self.clip_logits(steps), repeated.flatten(1, 2))
+        frame_logits = self.to_frames(self.step_logits(steps))
+        return Outputs(self.clip_logits(steps), frame_logits)
+
+    def to_frames(self, of_steps: Tensor) -> Tensor:
+        """(batch, steps, ...) -> (batch, frames, ...), by repeating each step."""
+        return of_steps.unsqueeze(2).expand(-1, -1, self.frames_per_step, *of_steps.shape[2:]).flatten(1, 2)
 
 
 def _stock_chain(x: Tensor, units: Sequence[Unit]) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from ..data.files import PathLike, atomic_write, write_json
 from ..errors import InputError
 from ..features import LogMelSettings
+from ..features.foa import count_maps
 from .cnn import CNN
 from .registry import create_model
 
@@ -35,15 +36,22 @@ class Run:
     window_frames: int  # a longer recording's clip scores are combined from windows this long
     thresholds: np.ndarray  # (classes,)
     max_gap_seconds: float
+    peak_threshold: float = 0.0  # an event needs a score above this
+    min_event_seconds: float = 0.0  # and must be longer than this
+    audio_channels: int = 1  # 1 mixes any recording to mono
+    intensity: bool = False
+    pad_with_silence: bool = False  # rather than repeat a recording shorter than min_frames
+    segment_hop_frames: int = 0  # if not 0, windows are this far apart and go through the model one by one
 
     def __post_init__(self) -> None:
-        bands = self.front_end.channels, self.front_end.n_mels
+        bands = count_maps(self.front_end, self.audio_channels, self.intensity), self.front_end.n_mels
         checks = {
             "the scaler": self.mean.shape == self.std.shape == bands
             and np.isfinite([self.mean, self.std]).all()
             and (self.std > 0).all(),
             "the thresholds": self.thresholds.shape == (len(self.classes),),
-            "the window": self.model.frames_per_step <= self.min_frames <= self.window_frames,
+            "the window": self.model.frames_per_step <= self.min_frames <= self.window_frames
+            and self.segment_hop_frames >= 0,
         }
         for name, holds in checks.items():
             if not holds:
@@ -94,8 +102,19 @@ def save_run(run: Run, folder: PathLike) -> None:
         "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool},
         "classes": run.classes,
         "single_label": run.single_label,
-        "scoring": {"min_frames": run.min_frames, "window_frames": run.window_frames},
-        "decoding": {"thresholds": run.thresholds.tolist(), "max_gap_seconds": run.max_gap_seconds},
+        "scoring": {
+            "min_frames": run.min_frames,
+            "window_frames": run.window_frames,
+            "pad_with_silence": run.pad_with_silence,
+            "segment_hop_frames": run.segment_hop_frames,
+        },
+        "decoding": {
+            "thresholds": run.thresholds.tolist(),
+            "max_gap_seconds": run.max_gap_seconds,
+            "peak_threshold": run.peak_threshold,
+            "min_event_seconds": run.min_event_seconds,
+        },
+        "audio": {"channels": run.audio_channels, "intensity": run.intensity},
         "front_end": run.front_end.to_dict(),
         "scaler": {"mean": run.mean.tolist(), "std": run.std.tolist()},
     }
@@ -129,10 +148,11 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
 def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
     front_end = LogMelSettings.from_dict(settings["front_end"])
     classes = [str(name) for name in settings["classes"]]
+    audio, scoring, decoding = settings.get("audio", {}), settings["scoring"], settings["decoding"]
+    channels, intensity = int(audio.get("channels", 1)), bool(audio.get("intensity", False))
+    maps = count_maps(front_end, channels, intensity)
     with torch.device("meta"):  # no random weights: they cost time and move the caller's generator
-        model = create_model(
-            **settings["model"], num_classes=len(classes), in_channels=front_end.channels, fused=fused
-        )
+        model = create_model(**settings["model"], num_classes=len(classes), in_channels=maps, fused=fused)
     return Run(
         model_name=settings["model"]["name"],
         model=model,
@@ -141,8 +161,14 @@ def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
         std=np.array(settings["scaler"]["std"], np.float32),
         classes=classes,
         single_label=bool(settings["single_label"]),
-        min_frames=int(settings["scoring"]["min_frames"]),
-        window_frames=int(settings["scoring"]["window_frames"]),
-        thresholds=np.array(settings["decoding"]["thresholds"], np.float64),
-        max_gap_seconds=float(settings["decoding"]["max_gap_seconds"]),
+        min_frames=int(scoring["min_frames"]),
+        window_frames=int(scoring["window_frames"]),
+        thresholds=np.array(decoding["thresholds"], np.float64),
+        max_gap_seconds=float(decoding["max_gap_seconds"]),
+        peak_threshold=float(decoding.get("peak_threshold", 0)),
+        min_event_seconds=float(decoding.get("min_event_seconds", 0)),
+        audio_channels=channels,
+        intensity=intensity,
+        pad_with_silence=bool(scoring.get("pad_with_silence", False)),
+        segment_hop_frames=int(scoring.get("segment_hop_frames", 0)),
     )

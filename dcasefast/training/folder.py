@@ -76,8 +76,9 @@ def _difference(stored: dict[str, Any], job: dict[str, Any]) -> str | None:
 def fingerprint(root: Path, table: ClipTable) -> str:
     """Tells data sets apart by their names, labels, sizes and a sample of each file; copies are equal."""
     digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
-    for column in (table.targets, *(table.events or ())):
-        digest.update(column.astype("<f8").tobytes())
+    for column in (table.targets, *(table.events or ()), table.directions):
+        if column is not None:
+            digest.update(column.astype("<f8").tobytes())
     for filename in table.filenames:
         with open(root / filename, "rb", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)

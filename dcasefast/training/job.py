@@ -60,10 +60,27 @@ def train(
     """
     recipe = (recipe or Recipe()).replace(**settings)
     chosen_device, root = choose_device(device), Path(audio)
-    progress = progress or (lambda *_: None)
     if not root.is_dir():
         raise InputError(f"{audio}: no such folder of recordings")
     training, validation = _split(read_labels(labels, root, blank_labels=blank_labels), valid_fold, labels)
+    return train_on_tables(
+        root, training, validation, Path(out), recipe, chosen_device, features, checkpoint_seconds, progress
+    )
+
+
+def train_on_tables(
+    root: Path,
+    training: ClipTable,
+    validation: ClipTable,
+    out: Path,
+    recipe: Recipe,
+    device: torch.device,
+    features: PathLike | None = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    progress: Progress | None = None,
+) -> TrainingResult:
+    """`train` for clips that are already listed, by their paths under `root`."""
+    progress = progress or (lambda *_: None)
     steps = recipe.step_count(len(training))
     model = new_model(recipe, training)
     data = {
@@ -71,12 +88,12 @@ def train(
         for name, table in (("training", training), ("validation", validation))
     }
     job = {"recipe": recipe.replace(steps=steps).to_dict(), "data": data}
-    folder = TrainingFolder(Path(out))
+    folder = TrainingFolder(out)
     with folder.claim(job):
         if not folder.finished:
             filenames = training.filenames + validation.filenames
             store, remarks = _features(root, filenames, recipe, features, folder, progress)
-            run, step = prepare(model, recipe, training, store, chosen_device)
+            run, step = prepare(model, recipe, training, store, device)
             check = functools.partial(validate, run, validation, store, recipe.precision)
             history = fit(
                 step,
@@ -91,7 +108,7 @@ def train(
             draw_curves(folder.curves, losses, history.validations)
             folder.write_record(
                 **job,
-                device=str(chosen_device),
+                device=str(device),
                 crop_frames=run.min_frames,
                 examples_per_second=steps * recipe.batch_size / history.seconds,
                 remarks=remarks,
@@ -137,10 +154,19 @@ def _features(
         path,
         recipe.front_end,
         filenames=filenames,
+        mono=recipe.audio_channels == 1,
+        intensity=recipe.intensity,
         overwrite=shared_store is None,
         progress=lambda done, total: progress("Features", done, total, {}),
     )
     if report.failed:
         (filename, cause), others = next(iter(report.failed.items())), len(report.failed) - 1
         raise InputError(f"{root / filename}: {cause}" + (f" ({others} more files failed)" if others else ""))
-    return FeatureStore(path), report.remarks
+    store = FeatureStore(path)
+    for filename in filenames if recipe.audio_channels > 1 else ():
+        if (maps := store[filename].shape[1]) != recipe.input_maps:
+            found = maps // recipe.front_end.channels
+            raise InputError(
+                f"{root / filename}: the recipe takes {recipe.audio_channels} channels, not {found}"
+            )
+    return store, report.remarks

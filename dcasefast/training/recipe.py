@@ -1,14 +1,17 @@
 """How to train. Importing this does not import torch."""
 
 import dataclasses
+import difflib
 import math
 import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from ..errors import InputError
-from ..features import LogMelSettings
+from ..features import PRESETS, LogMelSettings, make_settings
+from ..features.foa import count_maps
 
 CHECKPOINT_SECONDS = 30.0
 DEMO_STEPS = 200
@@ -17,9 +20,16 @@ DEFAULT_CROP_SECONDS = 2.0
 LONGEST_DEFAULT_CROP_SECONDS = 10.0
 FEWEST_DEFAULT_EXAMPLES = 14400
 DEFAULT_PASSES = 30
+FRONT_END_SETTINGS = ("preset", *(field.name for field in dataclasses.fields(LogMelSettings)))
 _WARM_UP_SHARE = 0.1
+_STAIR_STEPS, _STAIR_FACTOR = 200, 0.9
 
-_WHOLE_NUMBERS = {"steps": (1, 10**8), "batch_size": (1, 2**16), "seed": (0, 2**63 - 1)}
+_WHOLE_NUMBERS = {
+    "steps": (1, 10**8),
+    "batch_size": (1, 2**16),
+    "seed": (0, 2**63 - 1),
+    "audio_channels": (1, 64),
+}
 _NUMBERS = {
     "crop_seconds": (1e-3, 3600),
     "crop_loudness": (0, 1),
@@ -29,10 +39,21 @@ _NUMBERS = {
     "time_mask": (0, 1),
     "mel_mask": (0, 1),
     "level_shift": (0, 100),
+    "segment_hop_seconds": (1e-3, 3600),
+    "threshold": (0, 1),
+    "peak_threshold": (0, 1),
+    "max_gap_seconds": (0, 3600),
+    "min_event_seconds": (0, 3600),
 }
 _CHOICES = {
     "precision": ("bf16", "fp16", "fp32"),
-    **dict.fromkeys(("balanced", "fused", "cuda_graph", "deterministic"), (True, False)),
+    "objective": (None, "class", "tag", "event", "doa", "accdoa"),
+    "mel_pool": ("avg", "max", "max-except-cnn5"),
+    "crops": ("random", "uniform", "start", "segments"),
+    "schedule": ("cosine", "stairs", "constant"),
+    **dict.fromkeys(
+        ("intensity", "amsgrad", "balanced", "fused", "cuda_graph", "deterministic"), (True, False)
+    ),
 }
 
 
@@ -58,6 +79,18 @@ class Recipe:
     fused: bool = True
     cuda_graph: bool = True
     deterministic: bool = False
+    objective: str | None = None
+    mel_pool: str = "avg"
+    audio_channels: int = 1
+    intensity: bool = False
+    crops: str = "random"
+    segment_hop_seconds: float = 2.0
+    schedule: str = "cosine"
+    amsgrad: bool = False
+    threshold: float = 0.5
+    peak_threshold: float = 0.0
+    max_gap_seconds: float | None = None
+    min_event_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in (_WHOLE_NUMBERS | _NUMBERS).items():
@@ -75,6 +108,34 @@ class Recipe:
                 raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")
         if not isinstance(self.front_end, LogMelSettings):
             raise InputError(f"front_end must be a LogMelSettings, got {self.front_end!r}")
+        if not isinstance(self.model, str):
+            raise InputError(f"model must be a name, got {self.model!r}")
+        if self.objective == "doa" and self.mixup:
+            raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")
+        self.input_maps  # noqa: B018  (refuses intensity vectors that the audio or front end cannot give)
+
+    @property
+    def input_maps(self) -> int:
+        return count_maps(self.front_end, self.audio_channels, self.intensity)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], also_known: Iterable[str] = ()) -> Self:
+        """A recipe from one flat table of its own settings and its front end's."""
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "front_end"]
+        for name in settings:
+            if name not in own and name not in FRONT_END_SETTINGS:
+                known = [*also_known, *own, *FRONT_END_SETTINGS]
+                near = difflib.get_close_matches(name, known, 1, 0.75)
+                hint = f"did you mean {near[0]!r}?" if near else f"they are {', '.join(known)}"
+                raise InputError(f"{name!r} is not a setting; {hint}")
+        front_end = {name: settings[name] for name in FRONT_END_SETTINGS if name in settings}
+        preset = front_end["preset"] = front_end.get("preset") and str(front_end["preset"])
+        front_end.setdefault(
+            "sample_rate", PRESETS.get(preset or "", {}).get("sample_rate", DEFAULT_SAMPLE_RATE)
+        )
+        return cls(
+            front_end=make_settings(**front_end), **{name: settings[name] for name in own if name in settings}
+        )
 
     def replace(self, **settings: Any) -> Self:
         names = [field.name for field in dataclasses.fields(self)]
@@ -98,7 +159,10 @@ class Recipe:
         return max(1, round(seconds * rate / frames_per_step)) * frames_per_step
 
     def rate_at(self, step: int, steps: int) -> float:
-        """The learning rate: a linear rise, then half a cosine down to zero."""
+        """The learning rate. "cosine" is a linear rise, then half a cosine down to zero."""
+        if self.schedule != "cosine":
+            stairs = step // _STAIR_STEPS if self.schedule == "stairs" else 0
+            return self.learning_rate * _STAIR_FACTOR**stairs
         warm_up = math.ceil(_WARM_UP_SHARE * steps)
         if step < warm_up:
             return self.learning_rate * (step + 1) / warm_up

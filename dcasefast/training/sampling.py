@@ -51,7 +51,7 @@ class Sampler:
         self._turns = np.random.default_rng([recipe.seed, _TURN_STREAM]).permutation(len(self._queues))
 
         # Frame targets say where the sounds are, and the quiet between them has to be learnt too.
-        by_loudness = recipe.crop_loudness > 0 and bank.frame_targets is None
+        by_loudness = recipe.crops == "random" and recipe.crop_loudness > 0 and bank.frame_targets is None
         self._loud_rows = self._find_loud_rows(bank.features.numpy()) if by_loudness else None
 
     def _find_loud_rows(self, features: np.ndarray) -> np.ndarray:
@@ -88,6 +88,8 @@ class Sampler:
     def _offsets(self, rng: np.random.Generator, clips: np.ndarray) -> np.ndarray:
         """Crops placed at random around a random frame. A short clip is repeated from any of its frames."""
         starts, lengths = self._starts[clips], self._lengths[clips]
+        if self._recipe.crops != "random":  # any start, where a span is longer than its crop at all
+            return rng.integers(np.maximum(lengths - self.frames, 0) + 1)
         if self._loud_rows is None:
             anchors = rng.integers(lengths)
         else:

@@ -26,7 +26,7 @@ class TrainingStep:
             model.to(memory_format=torch.channels_last)
         self._tensors = [*model.parameters(), *model.buffers()]
         self._rate = torch.zeros((), device=self._device)
-        self._optimiser = _adam(model, self._rate, recipe.weight_decay, capturable=on_gpu)
+        self._optimiser = _adam(model, self._rate, recipe, capturable=on_gpu)
         self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and recipe.precision == "fp16")
         self._wants_graph = on_gpu and recipe.cuda_graph
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -97,18 +97,23 @@ class TrainingStep:
             self._scaler.load_state_dict(scaling)
 
 
-def _adam(model: nn.Module, rate: Tensor, weight_decay: float, capturable: bool) -> torch.optim.AdamW:
+def _adam(model: nn.Module, rate: Tensor, recipe: Recipe, capturable: bool) -> torch.optim.AdamW:
     parameters = list(model.parameters())
     groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
         {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimiser = torch.optim.AdamW(groups, rate, weight_decay=weight_decay, fused=True, capturable=capturable)
+    optimiser = torch.optim.AdamW(
+        groups,
+        rate,
+        weight_decay=recipe.weight_decay,
+        amsgrad=recipe.amsgrad,
+        fused=True,
+        capturable=capturable,
+    )
+    moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * recipe.amsgrad]
     # torch would make these in the first step, which is too late to save them or to load into them.
     for parameter in parameters:
-        optimiser.state[parameter] = {
-            "step": torch.zeros_like(rate),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
+        state = {name: torch.zeros_like(parameter) for name in moments}
+        optimiser.state[parameter] = {"step": torch.zeros_like(rate), **state}
     return optimiser

@@ -6,7 +6,7 @@ from ..data.clips import ClipTable
 from ..data.store import FeatureStore
 from ..inference.scoring import score_features
 from ..models.run import Run
-from .setup import frame_targets
+from .targets import frame_targets
 
 _CLIPS_AT_ONCE = 256
 
