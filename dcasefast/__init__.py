@@ -20,8 +20,20 @@ _HOME_OF = {
     "logmel": "_logmel",
     "set_num_threads": "_native",
     "train": "training.job",
+    "train_task": "tasks.job",
 }
-_SUBPACKAGES = ("compat", "data", "features", "inference", "metrics", "models", "nn", "ops", "training")
+_SUBPACKAGES = (
+    "compat",
+    "data",
+    "features",
+    "inference",
+    "metrics",
+    "models",
+    "nn",
+    "ops",
+    "tasks",
+    "training",
+)
 __all__ = list(_HOME_OF)
 
 

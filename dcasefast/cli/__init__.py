@@ -13,12 +13,13 @@ from .doctor import doctor
 from .evaluate import evaluate
 from .extract import extract
 from .predict import predict
+from .tasks import compare, import_kong, recipes
 from .train import train
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, extract, train, predict, evaluate, doctor, bench):
+for command in (demo, extract, train, predict, evaluate, recipes, compare, import_kong, doctor, bench):
     app.command()(command)
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from .doctor import describe_cpu
+from .options import Device
 from .show import print_table
-from .train import Device
 
 _DEFAULT_CLIPS = {"cpu": 4, "cuda": 32}
 

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from ..training.recipe import DEMO_STEPS
+from .options import Device
 from .show import figures_text, progress_bars
-from .train import Device
 
 
 def demo(

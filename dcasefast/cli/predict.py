@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from .options import Device
 from .show import progress_bars, warn_of_files
-from .train import Device
 
 
 def predict(

@@ -2,23 +2,29 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from ..features import PRESETS, make_settings
-from ..training.recipe import CHECKPOINT_SECONDS, DEFAULT_SAMPLE_RATE, Recipe
+from ..errors import InputError
+from ..features import PRESETS
+from ..training.recipe import CHECKPOINT_SECONDS, FRONT_END_SETTINGS, Recipe
+from .options import Device, Overrides, parse_overrides
 from .show import figures_text, progress_bars, warn_of_files
-
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
-_FRONT_END_OPTIONS = ("sample_rate", "n_fft", "hop_length", "n_mels", "fmin", "fmax")
+from .tasks import print_task_result
 
 
 def train(
     context: Context,
-    audio: Annotated[Path, Argument(metavar="AUDIO", help="The folder of recordings.")],
-    labels: Annotated[Path, Option(help="A CSV or TSV sheet: file names, labels, maybe times and folds.")],
+    audio: Annotated[
+        Path, Argument(metavar="AUDIO", help="The folder of recordings, or a DCASE data set's.")
+    ],
     out: Annotated[Path, Option(help="The run folder. The same command resumes a run that was stopped.")],
+    labels: Annotated[
+        Path | None, Option(help="A CSV or TSV sheet: file names, labels, maybe times and folds.")
+    ] = None,
+    recipe: Annotated[str | None, Option(help="A name from `dcasefast recipes`, or a TOML file.")] = None,
+    overrides: Overrides = None,
     valid_fold: Annotated[str | None, Option(help="The fold to validate on and not train on.")] = None,
     model: Annotated[str, Option(help="cnn5, cnn9 or cnn13, with -avg or -max.")] = Recipe.model,
     steps: Annotated[int | None, Option(help="Updates.  [default: from the number of clips]")] = None,
@@ -55,12 +61,41 @@ def train(
     fused: Annotated[bool, Option(help="Use our kernels rather than stock layers.")] = Recipe.fused,
     checkpoint_seconds: Annotated[float, Option(help="The time between checkpoints.")] = CHECKPOINT_SECONDS,
 ) -> None:
-    """Train a classifier, tagger or event detector on labelled recordings."""
-    given = context.params
-    front_end: dict[str, Any] = {name: given[name] for name in _FRONT_END_OPTIONS if given[name] is not None}
-    front_end.setdefault("sample_rate", PRESETS.get(preset or "", {}).get("sample_rate", DEFAULT_SAMPLE_RATE))
-    settings = {field.name: given[field.name] for field in dataclasses.fields(Recipe) if field.name in given}
-    recipe = Recipe(front_end=make_settings(preset=preset, **front_end), **settings)
+    """Train a classifier, tagger or event detector on labelled recordings, or on a DCASE data set.
+
+    With --recipe, the recipe's settings take the place of the defaults shown here.
+    """
+    names = [*FRONT_END_SETTINGS, *(field.name for field in dataclasses.fields(Recipe))]
+    flags = [
+        name for name in names if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
+    ]
+    settings = {name: context.params[name] for name in flags} | parse_overrides(overrides)
+    if recipe is not None:
+        if labels is not None or blank_labels is not None:
+            raise InputError("a recipe's task reads its own labels: leave out --labels and --blank-labels")
+        from ..tasks import load_recipe
+
+        task_recipe = load_recipe(
+            recipe, **settings | parse_overrides([f"fold={valid_fold}"] if valid_fold else [])
+        )
+
+        from ..tasks.job import train_task
+
+        with progress_bars() as progress:
+            outcome = train_task(
+                audio,
+                task_recipe,
+                out,
+                device=device,
+                features=features,
+                checkpoint_seconds=checkpoint_seconds,
+                progress=progress,
+            )
+        print(f"Trained {task_recipe.training.model} with {task_recipe.name}: {out}")
+        return print_task_result(outcome)
+    if labels is None:
+        raise InputError("give --labels for your own recordings, or --recipe for a DCASE data set")
+    own_recipe = Recipe.from_settings(settings)
 
     from ..training import job
 
@@ -70,7 +105,7 @@ def train(
             labels,
             out,
             valid_fold=valid_fold,
-            recipe=recipe,
+            recipe=own_recipe,
             device=device,
             features=features,
             blank_labels=blank_labels,  # type: ignore[arg-type]  # read_labels checks it
@@ -80,7 +115,7 @@ def train(
     warn_of_files("warning", result.record["remarks"])
     steps = result.record["recipe"]["steps"]
     clips = {part: data["clips"] for part, data in result.record["data"].items()}
-    print(f"Trained {model} on {clips['training']} clips for {steps} steps: {out}")
+    print(f"Trained {own_recipe.model} on {clips['training']} clips for {steps} steps: {out}")
     if valid_fold is None:
         print("Nothing was validated: name a fold of the sheet with --valid-fold.")
     else:

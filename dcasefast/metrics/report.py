@@ -43,6 +43,15 @@ class Report:
         }
         return content | ({"sed_eval_report": self.sed_eval_report} if self.sed_eval_report else {})
 
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> Self:
+        per_class = {metric: _with_nan(values) for metric, values in content["per_class"].items()}
+        return cls(**{**content, "metrics": _with_nan(content["metrics"]), "per_class": per_class})
+
+
+def _with_nan(figures: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in figures.items()}
+
 
 def _without_nan(figures: Mapping[str, float]) -> dict[str, float | None]:
     return {name: None if math.isnan(value) else value for name, value in figures.items()}

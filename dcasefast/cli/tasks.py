@@ -1,0 +1,96 @@
+"""`dcasefast recipes`, `compare` and `import-kong`, and what `train --recipe` shares with them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ..data.files import atomic_write
+from ..errors import InputError
+from .evaluate import print_report
+from .options import Device, Overrides, parse_overrides, parse_pairs
+from .show import progress_bars, warn_of_files
+
+if TYPE_CHECKING:
+    from ..tasks.job import TaskResult
+
+
+def recipes(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="The recipe to show.")] = None,
+    out: Annotated[Path | None, Option(help="Copy it to this new file, for train --recipe.")] = None,
+) -> None:
+    """List the DCASE recipes, or show or copy one."""
+    from ..tasks import list_recipes, recipe_text
+
+    if name is None and out is not None:
+        raise InputError(f"name the recipe to copy: {', '.join(list_recipes())}")
+    if name is None:
+        for recipe, summary in list_recipes().items():
+            print(f"{recipe:<24}{summary}")
+    elif out is None:
+        print(recipe_text(name), end="")
+    elif out.exists():
+        raise InputError(f"{out} exists; choose another file")
+    else:
+        text = recipe_text(name)
+        with atomic_write(out, "w") as file:
+            file.write(text)
+        print(f"Copied {name}: {out}")
+
+
+def compare(
+    tasks: Annotated[
+        list[str], Argument(metavar="RECIPE=ROOT...", help="A recipe's name or file, and its data set.")
+    ],
+    out: Annotated[Path, Option(help="The folder for runs, tables and chart. Finished runs are skipped.")],
+    model: Annotated[
+        list[str] | None, Option(help="It can be repeated.  [default: the paper's four]")
+    ] = None,
+    overrides: Overrides = None,
+    device: Device = None,
+) -> None:
+    """Train the same models on several DCASE tasks, and tabulate them beside the published figures."""
+    roots, settings = parse_pairs(tasks, "RECIPE=ROOT"), parse_overrides(overrides)
+
+    from ..tasks import comparison, comparison_report, published
+
+    with progress_bars() as progress:
+        folders = {recipe: Path(root).expanduser() for recipe, root in roots.items()}
+        comparison.compare_tasks(
+            folders, out, model or published.MODELS, overrides=settings, device=device, progress=progress
+        )
+    print((out / comparison_report.TABLES_FILE).read_text("utf-8"))
+    print(f"Tables, figures and chart: {out}")
+
+
+def import_kong(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pth file saved by Kong's code.")],
+    scaler: Annotated[Path, Option(help="The HDF5 file with its features' mean and std.")],
+    recipe: Annotated[str, Option(help="The recipe of the task that it was trained on.")],
+    model: Annotated[
+        str, Option(help="cnn5-avg, cnn9-avg, cnn9-max or cnn13-avg: weights hide the pooling.")
+    ],
+    out: Annotated[Path, Option(help="A new folder for the run.")],
+    root: Annotated[Path | None, Option(help="The data set, to score it on. Tasks 2 and 5 need it.")] = None,
+    overrides: Overrides = None,
+    device: Device = None,
+) -> None:
+    """Make a run from a checkpoint of Kong's DCASE 2019 code."""
+    from ..tasks import kong, load_recipe
+
+    settings = load_recipe(recipe, **parse_overrides(overrides) | {"model": model})
+    with progress_bars() as progress:
+        result = kong.import_kong(
+            checkpoint, scaler, settings, out, root=root, device=device, progress=progress
+        )
+    print(f"Imported {model}: {out}")
+    if result:
+        print_task_result(result)
+
+
+def print_task_result(result: "TaskResult") -> None:
+    warn_of_files("warning", result.record["remarks"])
+    print(f"{result.record['task']}, {result.record['clips']['scored']} held-out clips")
+    print_report(result.report)
+    for name, path in result.submissions.items():
+        print(f"Submission for the {name} set: {path}")

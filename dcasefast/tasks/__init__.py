@@ -1,0 +1,5 @@
+"""The DCASE 2019 tasks: a reader, a recipe, a scorer and a submission writer each. This imports no torch."""
+
+from .recipe import TaskRecipe, list_recipes, load_recipe, recipe_text
+
+__all__ = ["TaskRecipe", "list_recipes", "load_recipe", "recipe_text"]

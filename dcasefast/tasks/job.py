@@ -1,0 +1,192 @@
+"""From a data set as it was downloaded to trained runs, official figures and submissions."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.clips import ClipTable, join_tables
+from ..data.files import PathLike, write_json
+from ..data.recordings import Recordings
+from ..errors import InputError
+from ..inference import Predictor, load_model
+from ..inference.device import choose_device
+from ..inference.predictor import Scored
+from ..metrics import Report
+from ..models.run import parse_versioned
+from ..training.job import Progress, train_on_tables
+from ..training.recipe import CHECKPOINT_SECONDS
+from .recipe import TaskRecipe, load_recipe
+from .task import FOLDS, DataSet
+
+FORMAT, VERSION = "dcasefast-results", 1
+RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER = "results.json", "submission", "features"
+_HELD_OUT = "development"
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskResult:
+    """It is also a path, so `load_model(train_task(...))` works."""
+
+    run: Path
+    report: Report  # on the held-out development clips
+    submissions: dict[str, Path]  # by the name of the set
+    record: dict[str, Any] = dataclasses.field(repr=False)  # the run's results.json
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.report.metrics
+
+    def __fspath__(self) -> str:
+        return str(self.run)
+
+
+def train_task(
+    root: PathLike,
+    recipe: PathLike | TaskRecipe,
+    out: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    features: PathLike | None = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    progress: Progress | None = None,
+    **overrides: Any,
+) -> TaskResult:
+    """Trains on the data set at `root`, scores the held-out clips and writes the submissions.
+
+    Further keywords replace the recipe's settings. The same call again does only what is left to do.
+    """
+    if not isinstance(recipe, TaskRecipe):
+        recipe = load_recipe(recipe, **overrides)
+    elif overrides:
+        raise InputError(f"give {next(iter(overrides))} to load_recipe, or give the recipe by name")
+    chosen_device, folder, data = choose_device(device), Path(out), recipe.task.read(Path(root))
+    _read_results(folder, recipe)
+    runs, own_store = dict.fromkeys(data.splits, folder), None
+    if len(data.splits) > 1:
+        runs = {fold: folder / f"fold{fold}" for fold in data.splits}
+        _check_folder_of_folds(folder)
+        if features is None:
+            features = own_store = folder / _FEATURES_FOLDER
+    remarks: dict[str, str] = {}
+    for fold, (training, validation, _) in data.splits.items():
+        result = train_on_tables(
+            data.root,
+            _with_last_frames(training, recipe.training.front_end.frame_rate),
+            validation,
+            runs[fold],
+            recipe.training,
+            chosen_device,
+            features,
+            checkpoint_seconds,
+            staged(progress, f"Fold {fold}: " * (len(runs) > 1)),
+        )
+        remarks |= result.record["remarks"]
+    if own_store:
+        shutil.rmtree(own_store, ignore_errors=True)
+    return score_runs(recipe, data, runs, folder, chosen_device, progress, remarks)
+
+
+def score_runs(
+    recipe: TaskRecipe,
+    data: DataSet,
+    runs: dict[int, Path],
+    folder: Path,
+    device: torch.device,
+    progress: Progress | None = None,
+    remarks: dict[str, str] | None = None,
+) -> TaskResult:
+    """Scores each fold's held-out clips with its run, all together, and each test set with their mean."""
+    task, record = recipe.task, _read_results(folder, recipe)
+    if record is None or not data.test_sets.keys() <= record["submissions"].keys():
+        predictor = load_model(*runs.values(), device=device, fused=recipe.training.fused)
+
+        def submit(name: str, clips: list[Scored]) -> str:
+            path = task.write(data, folder / SUBMISSION_FOLDER / name, predictor, clips)
+            return path.relative_to(folder).as_posix()
+
+        if record is None:
+            clips = []
+            for (fold, split), run in zip(data.splits.items(), predictor.runs, strict=True):
+                held_out = Recordings(data.root, split.scored.filenames)
+                clips += _score(
+                    Predictor([run]), held_out, f"Fold {fold}: " * (len(runs) > 1) + "Scoring", progress
+                )
+            report = task.score(
+                join_tables([split.scored for split in data.splits.values()]), predictor, clips
+            )
+            report.notes[:0] = data.notes
+            record = {
+                "format": FORMAT,
+                "version": VERSION,
+                **_identity(recipe),
+                "clips": {"scored": len(clips), "missing": data.missing},
+                "remarks": (remarks or {}) | {clip.filename: clip.remark for clip in clips if clip.remark},
+                "report": report.as_dict(),
+                "submissions": {_HELD_OUT: submit(_HELD_OUT, clips)},
+            }
+            write_json(folder / RESULTS_FILE, record)
+        for name, recordings in data.test_sets.items():
+            if name not in record["submissions"]:
+                record["submissions"][name] = submit(
+                    name, _score(predictor, recordings, name.title(), progress)
+                )
+                write_json(folder / RESULTS_FILE, record)
+    submissions = {name: folder / path for name, path in record["submissions"].items()}
+    return TaskResult(folder, Report.from_dict(record["report"]), submissions, record)
+
+
+def _identity(recipe: TaskRecipe) -> dict[str, Any]:
+    return {"task": recipe.task.name, "options": dataclasses.asdict(recipe.task)}
+
+
+def _read_results(folder: Path, recipe: TaskRecipe) -> dict[str, Any] | None:
+    """The results that `folder` holds, which must be of this task with these options."""
+    if not (path := folder / RESULTS_FILE).is_file():
+        return None
+    record = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
+    theirs, ours = ({"task": each["task"], **each["options"]} for each in (record, _identity(recipe)))
+    for name, value in ours.items():
+        if theirs.get(name, value) != value:
+            raise InputError(
+                f"{folder} holds a run with {name} {theirs[name]}, not {value}; choose another folder"
+            )
+    return record
+
+
+def _check_folder_of_folds(folder: Path) -> None:
+    names = {path.name for path in folder.iterdir() if path.name[0] != "."} if folder.exists() else set()
+    ours = {*(f"fold{fold}" for fold in FOLDS), RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER}
+    if names and not (names <= ours and "fold1" in names):
+        raise InputError(f"{folder} holds other files; choose a new or empty folder")
+
+
+def _with_last_frames(table: ClipTable, frame_rate: float) -> ClipTable:
+    """Kong's frame targets include the frame that an event ends at."""
+    if table.events is None:
+        return table
+    return dataclasses.replace(
+        table, events=table.events._replace(offset=table.events.offset + 1 / frame_rate)
+    )
+
+
+def staged(progress: Progress | None, prefix: str) -> Progress | None:
+    return progress and (lambda stage, *state: progress(prefix + stage, *state))
+
+
+def _score(
+    predictor: Predictor, recordings: Recordings, stage: str, progress: Progress | None
+) -> list[Scored]:
+    clips: list[Scored] = []
+    failed: dict[str, str] = {}
+    for clip in predictor.score_files(*recordings, failed):
+        clips.append(clip)
+        if progress:
+            progress(stage, len(clips), len(recordings.filenames), {})
+    for filename, cause in failed.items():
+        raise InputError(
+            f"{recordings.root / filename}: {cause}; training is kept: mend it and run the command again"
+        )
+    return clips

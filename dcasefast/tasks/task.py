@@ -1,0 +1,81 @@
+"""What a DCASE task adds to the one training loop and predictor."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..data.clips import ClipTable
+from ..data.recordings import Recordings
+from ..errors import InputError
+from ..metrics import Report
+from ..training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from ..inference.predictor import Predictor, Scored
+
+FOLDS = (1, 2, 3, 4)
+
+
+class Split(NamedTuple):
+    training: ClipTable
+    validation: ClipTable  # watched during training
+    scored: ClipTable  # held out for the reported figures; usually the same clips
+
+
+@dataclasses.dataclass
+class DataSet:
+    root: Path  # the tables' file names are relative to it
+    splits: dict[int, Split]  # by fold
+    test_sets: dict[str, Recordings]  # by name: clips that only need a submission
+    notes: list[str] = dataclasses.field(default_factory=list)
+    missing: dict[str, int] = dataclasses.field(default_factory=dict)  # listed clips without audio, by set
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(abc.ABC):
+    """A subclass's fields are the options that a recipe can set, and `choices` holds their values."""
+
+    name: ClassVar[str]
+    choices: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    # In the order of Kong's outputs. None where the data set names them.
+    classes: ClassVar[Sequence[str] | None] = None
+
+    def __post_init__(self) -> None:
+        for option, values in self.choices.items():
+            if (value := getattr(self, option)) not in values or isinstance(value, bool | float):
+                raise InputError(f"{option} must be one of {', '.join(map(str, values))}, got {value!r}")
+
+    @abc.abstractmethod
+    def objectives(self) -> Sequence[str]:
+        """Those that the task can be trained with. The first is the default."""
+
+    def check(self, recipe: Recipe) -> None:
+        """Refuses a recipe whose model could not be scored on this task."""
+        if recipe.objective not in self.objectives():
+            allowed = " or ".join(map(repr, self.objectives()))
+            raise InputError(f"{self.name} needs objective {allowed} here, got {recipe.objective!r}")
+
+    @abc.abstractmethod
+    def read(self, root: Path) -> DataSet:
+        """The data set as it was downloaded."""
+
+    @abc.abstractmethod
+    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
+        """Writes a submission at `stem` and the format's suffix, and returns its path."""
+
+    @abc.abstractmethod
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
+        """The official figures of what `write` writes for these clips, which are in the order of `truth`."""
+
+
+def chosen_folds(fold: int | str) -> Sequence[int]:
+    return FOLDS if fold == "all" else [int(fold)]
+
+
+def score_cells(scores: np.ndarray) -> list[str]:
+    """The fewest digits that tell each float32 from every other, so that a file ranks as the scores do."""
+    return scores.astype(np.float32).astype(str).tolist()
