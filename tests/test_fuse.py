@@ -105,6 +105,14 @@ def changed_through_an_alias(self, x):
     return y + 1
 
 
+def changes_a_copy_of_a_size(self, x):
+    shape, count = x.shape, x.size(1)
+    longer, doubled = shape, count
+    longer += (1,)
+    doubled *= 2
+    return self.unit(x).reshape(longer).reshape(shape) * count + doubled
+
+
 def changed_after_a_bare_sum(self, x):
     y = self.unit(x) + x
     y *= 2
@@ -136,6 +144,9 @@ def changed_after_a_bare_sum(self, x):
         (changed_through_a_view, ["conv-BN"]),
         (changed_through_an_alias, ["conv-BN"]),
         (changed_after_a_bare_sum, ["conv-BN"]),
+        (changes_a_copy_of_a_size, ["conv-BN"]),
+        (lambda self, x: self.unit(x) * (-2) ** x.size(0), ["conv-BN"]),
+        (lambda self, x: self.unit(x) * (2 if self.training is True else 3), ["conv-BN"]),
     ],
 )
 def test_chains_are_found_and_keep_every_result(forward, patterns):
@@ -197,6 +208,11 @@ def reads_what_a_child_set(self, x):
         lambda self, x: F.relu(self.unit(x)) * (2 if isinstance(x, torch.Tensor) else 3),
         lambda self, x: F.relu(self.unit(x)) * (2 if self.maybe(x) is None else 3),
         lambda self, x: F.relu(self.unit(x)) * (2 if x.sum() > 0 else 3),
+        lambda self, x: F.relu(self.unit(x)) * (2 if x.dtype is torch.float32 else 3),
+        lambda self, x: F.relu(self.unit(x)) * (2 if x.is_floating_point() is True else 3),
+        lambda self, x: F.relu(self.unit(x)) * (2 if self.conv.weight.grad is None else 3),
+        lambda self, x: F.relu(self.unit(x)) * {4: 2}.get(x.dim(), 3),
+        lambda self, x: F.relu(self.unit(x)) * (2 if f"{x.device}" == "cpu" else 3),
     ],
 )
 def test_what_a_graph_cannot_repeat_is_left_alone_and_reported(forward):
@@ -265,6 +281,12 @@ def test_the_children_of_an_untraceable_model_are_fused():
     report = fusion_report(fused)
     assert report.fused == {"trunk.0": "conv-BN-ReLU"} and list(report.untraced) == [""]
     assert assert_alike(fused, stock, torch.randn(2, 2, 4, 4))
+
+
+def test_an_fx_graph_is_left_alone_and_reported():
+    fused, stock = pair(torch.fx.symbolic_trace(model_of(lambda self, x: F.relu(self.unit(x)))))
+    assert "torch.fx" in fusion_report(fused).untraced[""]
+    assert not assert_alike(copy.deepcopy(fused), stock, torch.randn(2, 8, 4, 4))
 
 
 def test_a_fused_model_compiles_whole():

@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...ops.batch_norm import is_unhooked
 from .layout import restore_layouts
 from .rewriting import find_chains, replace_chains
-from .tracing import Guards, Tracer, Untraceable, call_layer, is_constant, unfused_class
+from .tracing import Guards, Tracer, Untraceable, call_layer, is_constant, spell_out_operators, unfused_class
 
 Model = TypeVar("Model", bound=nn.Module)
 # A module whose settings change all the time stops being traced, and leaves the fusing to its children.
@@ -43,7 +43,8 @@ def fuse(model: Model, verbose: bool = True) -> Model:
     if not isinstance(model, nn.Module):
         raise InputError(f"fuse takes a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
-        if _may_hold_chains(module):
+        # A GraphModule rewrites its own class whenever it is copied or recompiled.
+        if _may_hold_chains(module) and not isinstance(module, fx.GraphModule):
             module.__class__ = _fused_class(unfused_class(module))
     if verbose:
         print(
@@ -63,6 +64,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
             continue
         modules, structure = _survey(module)
         try:
+            if isinstance(module, fx.GraphModule):
+                raise Untraceable("is a torch.fx graph; fuse the model that it was traced from")
             if structure is None:
                 raise Untraceable("holds a module with a hook")
             graph = Tracer(modules).trace([...] * _required_arguments(module), {})
@@ -169,4 +172,5 @@ def _compile(graph: fx.Graph, modules: list[nn.Module]) -> Callable[..., Any] | 
     if not (chains := find_chains(graph, modules)):
         return None
     restore_layouts(graph, replace_chains(graph, chains), modules)
+    spell_out_operators(graph)
     return fx.GraphModule(nn.Module(), graph).forward

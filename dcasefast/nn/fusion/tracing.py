@@ -23,6 +23,8 @@ _CONSTANT_TYPES = (bool, int, float, str, type(None), torch.dtype)
 _PURE_BUILTINS = (abs, dict, enumerate, float, int, len, list, max, min, range, reversed, sum, tuple, zip)
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF", "IMPORT_NAME")
 _IN_PLACE_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+# A tensor's attributes that may be None, which a test by `is` cannot see through a stand-in.
+_OPTIONAL_ATTRIBUTES = ("grad", "grad_fn", "_base")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _A_TENSOR, _MISSING = object(), object()
 
@@ -78,7 +80,15 @@ class _Value(fx.Proxy):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or callable(getattr(torch.Tensor, name, None)):
             return super().__getattr__(name)
+        if name in _OPTIONAL_ATTRIBUTES:
+            raise Untraceable(f"reads a tensor's {name}")
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+
+    def __hash__(self) -> int:
+        raise Untraceable("uses a tensor's property as a key")
+
+    def __str__(self) -> str:
+        raise Untraceable("turns a tensor's property into text")
 
     def _in_place(self, function: Callable[..., Any], other: Any) -> fx.Proxy:
         return self.tracer.create_proxy("call_function", function, (self, other), {})
@@ -88,6 +98,19 @@ for _name in _IN_PLACE_OPERATORS:
     setattr(
         _Value, f"__i{_name}__", functools.partialmethod(_Value._in_place, getattr(operator, f"i{_name}"))
     )
+
+
+def spell_out_operators(graph: fx.Graph) -> None:
+    """fx writes these as symbols. Then `m *= 2` changes every name of that number, and (-2) ** n its sign."""
+    for name in ("pow", *(f"i{name}" for name in _IN_PLACE_OPERATORS)):
+        for node in graph.find_nodes(op="call_function", target=getattr(operator, name)):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_function(_operate, (name, *node.args)))
+            graph.erase_node(node)
+
+
+def _operate(name: str, left: Any, right: Any) -> Any:
+    return getattr(operator, name)(left, right)
 
 
 class _StandIn:
@@ -229,7 +252,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
     def _confine(self, function: Any) -> Callable[..., Any]:
         """A copy of `function` that sees the outside world only through this tracer."""
         code = function.__code__
-        tests_for_none = _inspect(code)
+        tests_for_none, tests_identity = _inspect(code)
         closure = tuple(
             types.CellType(self.admit_variable(functools.partial(getattr, cell, "cell_contents"), name))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -244,9 +267,16 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             result = copy(*args, **kwargs)
             if tests_for_none and self._opaque:
                 raise Untraceable("tests for None, which a module that it calls may return")
+            if tests_identity and any(map(_may_be_a_property, self.graph.nodes)):
+                raise Untraceable("compares by `is`, perhaps a tensor's property")
             return result
 
         return run
+
+
+def _may_be_a_property(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", node.target)
+    return node.target is getattr or str(name).startswith("is_")
 
 
 @functools.cache
@@ -259,16 +289,25 @@ def _pure_functions() -> frozenset[int]:
 
 
 @functools.lru_cache(1024)
-def _inspect(code: types.CodeType) -> bool:
-    """Refuses side effects that stand-ins cannot see. Returns whether the code tests a variable by `is`."""
+def _inspect(code: types.CodeType) -> tuple[bool, bool]:
+    """Refuses side effects that stand-ins cannot see.
+
+    Returns whether the code tests a variable by `is`, and whether it uses `is` with anything but None.
+    """
     if code.co_exceptiontable:
         raise Untraceable("has a try or with block")
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("LOAD_CONST", "EXTENDED_ARG")]
+    all_steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in all_steps if step.opname != "LOAD_CONST"]
     for step in steps:
         if step.opname in _WRITES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
             raise Untraceable(f"sets or imports {step.argval}")
     nested = [_inspect(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return any(nested) or any(
+    for_none = any(
         (step.opname == "IS_OP" or step.opname.endswith("_NONE")) and before.opname != "LOAD_ATTR"
         for before, step in itertools.pairwise(steps)
     )
+    identity = any(
+        step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None)
+        for before, step in itertools.pairwise(all_steps)
+    )
+    return for_none or any(one for one, _ in nested), identity or any(one for _, one in nested)
