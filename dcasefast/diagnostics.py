@@ -18,6 +18,7 @@ from .models import create_model
 from .nn import ConvBNReLUPool, conv_chain
 from .ops.backend import kernels_for
 from .ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
+from .ops.foa import foa_features, foa_features_plain
 from .ops.logmel import logmel
 from .ops.logmel_plain import spectrogram_plain
 from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
@@ -79,6 +80,13 @@ def _logmel(setting: _Setting, backward: bool = False, **options: int) -> Work:
         lambda: logmel(waves, front_end) if setting.fused else spectrogram_plain(waves, front_end.plan),
         [waves] * backward,
     )
+
+
+def _foa(setting: _Setting) -> Work:
+    front_end = LogMelSettings(32000)
+    waves = setting.noise(setting.clips, 4, setting.frames * front_end.hop_length)
+    # Intensities are too small beside decibels to count in one norm with them.
+    return lambda: ((foa_features if setting.fused else foa_features_plain)(waves, front_end).split(4, 1), [])
 
 
 def _logmel_by_stft(setting: _Setting) -> Work:
@@ -144,6 +152,7 @@ def _cnn9(setting: _Setting, training: bool) -> Work:
 _FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "log-mel and its gradient": functools.partial(_logmel, backward=True),
     "log-mel, FFT 400": functools.partial(_logmel, n_fft=400, hop_length=160, n_mels=32),
+    "intensity vectors": _foa,
     "mixup batch": _batch,
 }
 _LAYER_CHECKS: dict[str, Callable[[_Setting], Work]] = {

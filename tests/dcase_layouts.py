@@ -82,15 +82,15 @@ def freesound(root, zenodo=False):
     return root
 
 
-def seld(root, recordings=6):
-    """Three classes, from directions that magnitudes alone can tell apart."""
+def seld(root, recordings=6, azimuths=range(-180, 180, 10)):
+    """Three classes, one at a time, as plane waves."""
     rng = np.random.default_rng(3)
     for split in (1, 2, 3, 4, None):
         for number in range(1, 1 + (recordings if split else 1)):
             rows, events = [], []
             for second in range(4):
                 label, onset, offset = 4 * rng.integers(3), second + 0.125, second + 0.875
-                azimuth, elevation = 10 * rng.integers(10), 10 * rng.integers(5)
+                azimuth, elevation = rng.choice(azimuths), 10 * rng.integers(3)
                 x, y, z = to_vectors([azimuth, elevation])
                 events.append((label, onset, offset, 1, y, z, x))
                 rows.append((SELD_CLASSES[label], onset, offset, elevation, azimuth, 1))

@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+import soundfile
 import torch
 
+import dcasefast
 from dcasefast import InputError, features
+from dcasefast.data.store import FeatureStore
 from dcasefast.features import FoaStream, LogMelSettings
 from dcasefast.ops.foa import foa_features, foa_features_plain
 
@@ -67,3 +70,16 @@ def test_other_layouts_and_settings_are_refused():
         features.foa_features(noise(900, 4), SMALL)
     with pytest.raises(InputError, match="deltas"):
         features.foa_features(noise(4, 900), LogMelSettings(16000, deltas=True))
+
+
+@pytest.mark.parametrize("samples", [900, 300_000])
+def test_files_give_the_features_of_their_samples_whole_or_streamed(tmp_path, samples):
+    wave = noise(4, samples)
+    soundfile.write(tmp_path / "field.wav", wave.T, 8000, "FLOAT")
+    soundfile.write(tmp_path / "stereo.wav", wave[:2, :900].T, 8000)
+    report = dcasefast.extract(tmp_path, tmp_path / "store", SMALL, intensity=True)
+    assert report.failed == {"stereo.wav": "first-order Ambisonics has 4 channels, not 2"}
+    stored = FeatureStore(tmp_path / "store")["field.wav"]
+    np.testing.assert_array_equal(stored.swapaxes(0, 1), features.foa_features(wave, SMALL))
+    with pytest.raises(InputError, match="intensity True"):
+        dcasefast.extract(tmp_path, tmp_path / "store", SMALL, mono=False)

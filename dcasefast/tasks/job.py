@@ -19,7 +19,7 @@ from ..models.run import parse_versioned
 from ..training.job import Progress, train_on_tables
 from ..training.recipe import CHECKPOINT_SECONDS
 from .recipe import TaskRecipe, load_recipe
-from .task import FOLDS, DataSet
+from .task import FOLDS, DataSet, Task
 
 FORMAT, VERSION = "dcasefast-results", 1
 RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER = "results.json", "submission", "features"
@@ -99,25 +99,15 @@ def score_runs(
     remarks: dict[str, str] | None = None,
 ) -> TaskResult:
     """Scores each fold's held-out clips with its run, all together, and each test set with their mean."""
-    task, record = recipe.task, _read_results(folder, recipe)
-    if record is None or not data.test_sets.keys() <= record["submissions"].keys():
+    task, record = recipe.task, _read_results(folder, recipe) or {"submissions": {}}
+    done = {name: path for name, path in record["submissions"].items() if (folder / path).exists()}
+    if sum(len(split.scored) for split in data.splits.values()) > record.get("clips", {}).get("scored", 0):
+        done.pop(_HELD_OUT, None)  # more of the data set has been downloaded
+    if due := [name for name in (_HELD_OUT, *data.test_sets) if name not in done]:
         predictor = load_model(*runs.values(), device=device, fused=recipe.training.fused)
-
-        def submit(name: str, clips: list[Scored]) -> str:
-            path = task.write(data, folder / SUBMISSION_FOLDER / name, predictor, clips)
-            return path.relative_to(folder).as_posix()
-
-        if record is None:
-            clips = []
-            for (fold, split), run in zip(data.splits.items(), predictor.runs, strict=True):
-                held_out = Recordings(data.root, split.scored.filenames)
-                clips += _score(
-                    Predictor([run]), held_out, f"Fold {fold}: " * (len(runs) > 1) + "Scoring", progress
-                )
-            report = task.score(
-                join_tables([split.scored for split in data.splits.values()]), predictor, clips
-            )
-            report.notes[:0] = data.notes
+    for name in due:
+        if name == _HELD_OUT:
+            clips, report = _score_held_out(task, data, predictor, progress)
             record = {
                 "format": FORMAT,
                 "version": VERSION,
@@ -125,17 +115,27 @@ def score_runs(
                 "clips": {"scored": len(clips), "missing": data.missing},
                 "remarks": (remarks or {}) | {clip.filename: clip.remark for clip in clips if clip.remark},
                 "report": report.as_dict(),
-                "submissions": {_HELD_OUT: submit(_HELD_OUT, clips)},
             }
-            write_json(folder / RESULTS_FILE, record)
-        for name, recordings in data.test_sets.items():
-            if name not in record["submissions"]:
-                record["submissions"][name] = submit(
-                    name, _score(predictor, recordings, name.title(), progress)
-                )
-                write_json(folder / RESULTS_FILE, record)
-    submissions = {name: folder / path for name, path in record["submissions"].items()}
+        else:
+            clips = _score(predictor, data.test_sets[name], name.title(), progress)
+        path = task.write(data, folder / SUBMISSION_FOLDER / name, predictor, clips)
+        done[name] = path.relative_to(folder).as_posix()
+        record["submissions"] = done
+        write_json(folder / RESULTS_FILE, record)
+    submissions = {name: folder / path for name, path in done.items()}
     return TaskResult(folder, Report.from_dict(record["report"]), submissions, record)
+
+
+def _score_held_out(
+    task: Task, data: DataSet, predictor: Predictor, progress: Progress | None
+) -> tuple[list[Scored], Report]:
+    clips = []
+    for (fold, split), run in zip(data.splits.items(), predictor.runs, strict=True):
+        stage = f"Fold {fold}: " * (len(data.splits) > 1) + "Scoring"
+        clips += _score(Predictor([run]), Recordings(data.root, split.scored.filenames), stage, progress)
+    report = task.score(join_tables([split.scored for split in data.splits.values()]), predictor, clips)
+    report.notes[:0] = data.notes
+    return clips, report
 
 
 def _identity(recipe: TaskRecipe) -> dict[str, Any]:
