@@ -1,4 +1,7 @@
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from dcasefast import InputError, load_audio
@@ -46,6 +49,14 @@ def test_several_labels(read, rows):
     table = read(f"fname,labels\n{rows}\nb,dog\n")
     assert table.classes == ["cat", "dog"] and table.targets.tolist() == [[1, 1], [0, 1]]
     assert not table.single_label
+
+
+@pytest.mark.parametrize("kind", [list, tuple, set, np.array, json.dumps])
+def test_labels_that_pandas_wrote_as_a_collection(tmp_path, kind):
+    names = ["Chewing, mastication", "Möwe", "dog's bark"]
+    pd.DataFrame({"file": ["a", "b"], "labels": [kind(names), kind(names[:1])]}).to_csv(tmp_path / "a.csv")
+    table = read_labels(tmp_path / "a.csv")
+    assert table.classes == names and table.targets.tolist() == [[1, 1, 1], [1, 0, 0]]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +125,13 @@ def test_names_find_their_recordings(read, tmp_path):
     for written, message in {"x.wav": "may be 'north/x.wav' or", "west/y.flac": "is not in"}.items():
         with pytest.raises(InputError, match=f"line 2: .*{message}"):
             read(f"file,label\n{written},dog", folder)
+
+
+def test_another_folders_namesake_lends_no_label(read, tmp_path):
+    (tmp_path / "1.wav").touch()
+    assert len(read("file,label\n1.wav,dog\n/data/train/1.wav,cat", tmp_path)) == 1
+    with pytest.raises(InputError, match=r"line 4: '/data/test/1\.wav' and '/data/train/1\.wav' differ"):
+        read("file,label\n1.wav,dog\n/data/train/1.wav,dog\n/data/test/1.wav,cat", tmp_path)
 
 
 def test_a_missing_fold_names_the_others(read):

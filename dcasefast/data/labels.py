@@ -1,5 +1,6 @@
 """Reads a label sheet into the clip table."""
 
+import ast
 import math
 import re
 import unicodedata
@@ -11,7 +12,7 @@ import numpy as np
 from ..errors import InputError
 from .clips import ClipTable, Events, fold_name
 from .files import PathLike
-from .recordings import NameMatcher, find_recordings
+from .recordings import NameMatcher, find_recordings, in_other_folders
 from .sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
 
 
@@ -30,6 +31,9 @@ _FOLD_COLUMNS = ("fold", "split")
 _GROUP_COLUMNS = ("group", "site", "identifier", "srcfile", "fsid")
 SHEET_TITLES = (*LABEL_COLUMNS, *ONSET_COLUMNS, *OFFSET_COLUMNS, *_FOLD_COLUMNS)
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?s?", re.IGNORECASE)
+# pandas writes a list, a set, a tuple or an array as Python prints it: ['dog', 'cat'] or ['dog' 'cat'].
+_QUOTED = r"""'(?:[^'\\\n\0]|\\['"\\]|\\u[0-9a-f]{4})*'|"(?:[^"\\\n\0]|\\['"\\]|\\u[0-9a-f]{4})*\""""
+_QUOTED_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_QUOTED})[,\s]*)*[\])}}]")
 MAX_TARGET_CELLS = 1 << 31
 
 BlankLabels = Literal["negative", "unlabelled"]
@@ -97,6 +101,7 @@ def _clips(sheet: Sheet, column: int, audio_folder: PathLike | None) -> tuple[li
     clips: dict[str, int] = {}
     clip_of_row = []
     missing: dict[str, int] = {}
+    longest_names: dict[str, str] = {}
     for line, cells in sheet.rows:
         if not (name := cells[column]):
             raise sheet.error(line, "the file name is empty")
@@ -104,6 +109,10 @@ def _clips(sheet: Sheet, column: int, audio_folder: PathLike | None) -> tuple[li
         if len(found) > 1:
             raise sheet.error(line, f"{name!r} may be {found[0]!r} or {found[1]!r}; give its full path")
         if found:
+            other = longest_names.setdefault(found[0], name)
+            if other != name and in_other_folders(name, other):
+                raise sheet.error(line, f"{name!r} and {other!r} differ, but both fit only {found[0]!r}")
+            longest_names[found[0]] = max(other, name, key=len)
             clip_of_row.append(clips.setdefault(found[0], len(clips)))
         else:
             missing.setdefault(name, line)
@@ -131,10 +140,10 @@ def _time_columns(sheet: Sheet, file_column: int) -> tuple[int, int] | None:
 def _labels(cell: str, several: bool) -> list[str]:
     cell = unicodedata.normalize("NFC", cell)
     names = [cell]
-    if several:
-        # pandas writes a list as ['dog', 'cat'].
-        listed = cell.startswith("[") and cell.endswith("]")
-        names = [name.strip(" '\"") for name in cell[1:-1].split(",")] if listed else re.split("[,;|]", cell)
+    if several and _QUOTED_LIST.fullmatch(cell):
+        names = [ast.literal_eval(name) for name in re.findall(_QUOTED, cell)]
+    elif several:
+        names = re.split("[,;|]", cell[1:-1] if cell.startswith("[") and cell.endswith("]") else cell)
     return [" ".join(name.split()) for name in names if name.strip()]
 
 

@@ -35,7 +35,7 @@ _LITTER = {
 
 class Recordings(NamedTuple):
     root: Path
-    filenames: list[str]  # relative to the root, with forward slashes, sorted
+    filenames: list[str]  # relative to the root, with forward slashes; sorted, unless they were listed
 
 
 def find_recordings(source: PathLike | Iterable[PathLike]) -> Recordings:
@@ -70,12 +70,12 @@ def _walk(folder: str, prefix: str, ancestors: set[str]) -> Iterator[str]:
 
 
 def _under_common_root(paths: Iterable[PathLike], origin: str) -> Recordings:
-    absolute = {os.path.abspath(path) for path in paths}
+    absolute = dict.fromkeys(os.path.abspath(path) for path in paths)
     if not absolute:
         raise InputError(f"{origin} names no recordings")
     root = os.path.commonpath({os.path.dirname(path) for path in absolute})
     names = (path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in absolute)
-    return Recordings(Path(root), sorted(names))
+    return Recordings(Path(root), list(names))
 
 
 def _parts(name: str) -> list[str]:
@@ -113,6 +113,12 @@ class NameMatcher:
             or (from_elsewhere and _ends_with(folders, parts[:-1]))
         ]
         return [filename for filename, own in found if own == last] or [filename for filename, _ in found]
+
+
+def in_other_folders(first: str, second: str) -> bool:
+    """Whether two paths name different folders, and are not a longer and a shorter way to say one."""
+    shorter, longer = sorted((_parts(first)[:-1], _parts(second)[:-1]), key=len)
+    return not _ends_with(longer, shorter)
 
 
 def _ends_with(steps: list[str], end: list[str]) -> bool:
