@@ -222,3 +222,12 @@ def test_finding_recordings(tmp_path):
     for name, cause in (("empty", "holds no recordings"), ("absent", "no such file")):
         with pytest.raises(InputError, match=cause):
             find_recordings(tmp_path / name)
+
+
+def test_a_list_keeps_its_order_and_every_recording(tmp_path):
+    names = ["b.wav", "#1 take.wav", "a.wav"]
+    for name in names:
+        (tmp_path / name).touch()
+    (tmp_path / "list.txt").write_text("\n".join(["# a remark", *names, "b.wav"]))
+    assert find_recordings(tmp_path / "list.txt").filenames == names
+    assert find_recordings([tmp_path / name for name in names]).filenames == names

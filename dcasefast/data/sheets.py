@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import gzip
 import io
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -157,5 +158,6 @@ def read_file_list(path: Path) -> list[str]:
         column = sheet.column(FILE_COLUMNS) or 0
         names = [cells[column] for _, cells in sheet.rows]
     else:
-        names = [line.strip().strip('"') for line in text.split("\n") if not line.startswith("#")]
+        names = [line.strip().strip('"') for line in text.split("\n")]
+        names = [name for name in names if not name.startswith("#") or os.path.exists(path.parent / name)]
     return [name.replace("\\", "/") for name in names if name]
