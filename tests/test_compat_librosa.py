@@ -269,3 +269,9 @@ def test_neither_torch_nor_a_peer_is_imported(recordings):
         "assert not {'torch', 'librosa', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, recordings[0]], check=True)
+
+
+@pytest.mark.parametrize("function", [ours.stft, ours.feature.melspectrogram, ours.feature.mfcc])
+def test_stereo_as_soundfile_gives_it_is_refused(function):
+    with pytest.raises(ours.ParameterError, match="transpose"):
+        function(y=np.zeros((100, 2), np.float32))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...features import Log, Plan, make_window
+from ...features.arrays import check_layout
 from ...features.plan import MAX_FFT_SIZE
 from . import filters
 
@@ -76,6 +77,7 @@ class Transform:
             found = f"{y.dtype} of shape {y.shape}" if isinstance(y, np.ndarray) else type(y).__name__
             raise InputError(f"y must be a NumPy array of floating-point samples, got {found}")
         if y.shape[-1] < self.n_fft:
+            check_layout(y.shape)
             self._check_short(y.shape[-1])
         if exact or self.plan is None:
             return self._with_numpy(y)
