@@ -117,6 +117,20 @@ def test_nothing_is_overwritten_unasked(audio, tmp_path, layout):
     assert (out / "notes.txt").exists() and not (out / "a.flac.npy").exists()
 
 
+def test_a_namesake_of_equal_size_and_time_is_not_taken_for_the_original(tmp_path):
+    clean, noisy, out = tmp_path / "clean/0.wav", tmp_path / "noisy/0.wav", tmp_path / "out"
+    for seed, path in enumerate((clean, noisy)):
+        record(path, seed=seed)
+        os.utime(path, (1, 1))
+    dcasefast.extract(clean, out, SETTINGS)
+    with pytest.raises(InputError, match=r"another '0\.wav' would replace"):
+        dcasefast.extract(noisy, out, SETTINGS)
+    assert dcasefast.extract(shutil.copy2(clean, tmp_path), out, SETTINGS).reused == 1
+    shutil.copy2(noisy, clean)
+    assert dcasefast.extract(clean, out, SETTINGS).extracted == 1
+    assert_current(noisy.parent, out, "0.wav")
+
+
 def test_other_peoples_files_are_left_alone(audio, tmp_path):
     (audio / "a.wav.npy").write_text("mine")
     (tmp_path / "index").mkdir()

@@ -31,6 +31,8 @@ class Entry(NamedTuple):
     source_channels: int = 0
     source_bytes: int = 0
     source_mtime_ns: int = 0
+    source_ctime_ns: int = 0
+    source_digest: int = 0
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -96,11 +98,11 @@ class Catalog:
         for path in index_files(folder):
             try:
                 with np.load(path) as index:
-                    tables.append(index["entries"])
+                    tables.append(index["entries"].astype(_ENTRY_TYPE, casting="no", copy=False))
                     filenames += _unpack(index["filenames"])
                     self.remarks += _unpack(index["remarks"])
                     self.roots += _unpack(index["root"])
-            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
                 raise InputError(f"{path} is damaged; delete it and extract again") from error
             self.shards.append(path.stem)
         self.entries = np.concatenate([np.empty(0, _ENTRY_TYPE), *tables])

@@ -19,7 +19,7 @@ from .catalog import Catalog, Entry
 from .file_features import file_features
 from .files import PathLike
 from .recordings import Recordings, find_recordings
-from .workers import ProcessWorker, Task, Worker, stamp
+from .workers import ProcessWorker, Task, Worker, digest, stamp
 from .writers import WRITERS, prepare_folder
 
 __all__ = ["Report", "extract", "file_features"]
@@ -138,14 +138,19 @@ class _Job:
         if (row := catalog.row_of.get(filename)) is None:
             return False
         entry, shard = catalog.entry(row), catalog.shard_of_row[row]
-        if stamp(os.path.join(root, filename)) != (entry.source_bytes, entry.source_mtime_ns):
-            namesake = os.path.join(catalog.roots[shard], filename)
-            if catalog.roots[shard] != root and os.path.exists(namesake):
+        path, namesake = os.path.join(root, filename), os.path.join(catalog.roots[shard], filename)
+        size, modified, changed = stamp(path)
+        is_alike = (size, modified) == (entry.source_bytes, entry.source_mtime_ns)
+        # Clips of one length from one archive or script share their size and time; their bytes tell.
+        if not (is_alike and path == namesake and changed == entry.source_ctime_ns):
+            has_same_bytes = digest(path) == entry.source_digest
+            if not has_same_bytes and path != namesake and os.path.exists(namesake):
                 raise InputError(
                     f"{folder} holds the features of {namesake}, which those of another {filename!r} "
-                    "would replace; choose another folder, or pass --overwrite to discard them"
+                    "would replace; choose another folder, or discard them with extract --overwrite"
                 )
-            return False
+            if not (is_alike and has_same_bytes):
+                return False
         if not WRITERS[self._task.layout].is_intact(folder, catalog.shards[shard], filename, entry):
             return False
         self.report.reused += 1

@@ -1,14 +1,27 @@
-"""Writing a file so that a reader finds the old one or the whole new one, even after a crash."""
+"""Telling files apart, and writing one so that a reader finds the old or the whole new one after a crash."""
 
 import contextlib
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 PathLike = str | os.PathLike[str]
+_SAMPLED_BYTES = 4096
+
+
+def sampled_digest(path: PathLike) -> int:
+    """A checksum of a file's size and of three pieces of it, since any one of them may be silence."""
+    with open(path, "rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        digest = zlib.crc32(size.to_bytes(8))
+        for start in (0, size // 4, size // 2):
+            file.seek(start)
+            digest = zlib.crc32(file.read(_SAMPLED_BYTES), digest)
+    return digest
 
 
 @contextlib.contextmanager

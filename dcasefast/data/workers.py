@@ -18,6 +18,7 @@ from ..features import LogMelSettings
 from .audio import AudioError, AudioReader
 from .catalog import Entry
 from .file_features import feature_blocks
+from .files import sampled_digest
 from .writers import WRITERS
 
 
@@ -35,13 +36,21 @@ Batch = list[tuple[str, bool]]  # file names, and whether the folder has older f
 Outcome = tuple[Entry | None, str]  # what was stored and any remark, or None and the cause
 
 
-def stamp(path: str) -> tuple[int, int]:
+def stamp(path: str) -> tuple[int, int, int]:
     """What changes when a file does. A file that cannot be looked at is reported when it is opened."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
-        return -1, -1
-    return status.st_size, status.st_mtime_ns
+        return -1, -1, -1
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest(path: str) -> int:
+    try:
+        # Opening a pipe would wait for its writer.
+        return sampled_digest(path) if os.path.isfile(path) else -1
+    except OSError:
+        return -1
 
 
 class Worker:
@@ -70,7 +79,7 @@ class Worker:
     def _extract(self, filename: str, is_stale: bool) -> Outcome:
         path = os.path.join(self._task.root, filename)
         # Taken before reading, so that a file that is still being recorded counts as changed next time.
-        before = stamp(path)
+        before = *stamp(path), digest(path)
         try:
             with AudioReader(path, self._task.settings.sample_rate, self._task.mono) as reader:
                 stored = self._writer.write(filename, self._blocks(reader))

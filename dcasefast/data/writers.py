@@ -185,7 +185,7 @@ def prepare_folder(folder: Path, description: dict[str, Any], filenames: list[st
             )
             raise InputError(
                 f"{folder} holds features with {name} {old.get(name)!r:.40}, not {new.get(name)!r:.40}; "
-                "choose another folder, or pass --overwrite to discard them"
+                "choose another folder, or discard them with extract --overwrite"
             )
     elif folder.exists():
         if not folder.is_dir():
