@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from tones import PITCHES, QUICK, QUICK_FLAGS, RATE, tone, write_tones
 
 import dcasefast
 from dcasefast import InputError
+from dcasefast.data.store import FeatureStore
 from dcasefast.ops import kernel_choice
 from dcasefast.training.folder import TrainingFolder
 
@@ -143,6 +145,37 @@ def test_a_run_that_failed_on_a_clip_starts_once_the_sheet_is_put_right(tmp_path
     result = train((audio, sheet), tmp_path / "run", steps=1, valid_fold=None, deterministic=True)
     assert result.metrics == {} and result.record["data"]["training"]["clips"] == 17
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_resumed_run_extracts_nothing_twice_and_deletes_only_its_own_features(tones, tmp_path):
+    with pytest.raises(Stopped):
+        train(tones, tmp_path, checkpoint_seconds=0, progress=stop_after(1))
+    shards = sorted(tmp_path.rglob("*.f32"))
+    with pytest.raises(Stopped):
+        train(tones, tmp_path, progress=stop_after(1))
+    assert shards and sorted(tmp_path.rglob("*.f32")) == shards
+    train(tones, tmp_path, features=tmp_path / "features")
+    assert len(FeatureStore(tmp_path / "features")) == 18 and not any(path.exists() for path in shards)
+
+
+def test_a_run_without_a_checkpoint_takes_another_front_end(tones, tmp_path):
+    with pytest.raises(Stopped):
+        train(tones, tmp_path, progress=stop_after(0))
+    train(tones, tmp_path, steps=1, front_end=dataclasses.replace(QUICK["front_end"], fmin=70))
+    assert dcasefast.load_model(tmp_path).front_end.fmin == 70
+
+
+@pytest.mark.parametrize(("fold", "clips"), [("val", [2, 1]), ("test", [3, 1]), (None, [3, 0])])
+def test_a_test_split_is_never_trained_on(tones, tmp_path, fold, clips):
+    (tmp_path / "split.csv").write_text("file,label,split\n00,a,train\n01,b,train\n02,a,val\n03,b,Test")
+    result = train((tones[0], tmp_path / "split.csv"), tmp_path / "run", steps=1, valid_fold=fold)
+    assert [part["clips"] for part in result.record["data"].values()] == clips
+
+
+def test_times_in_milliseconds_are_refused(tones, tmp_path):
+    (tmp_path / "events.csv").write_text("file,start,end,label\n00,0,120,a\n01,50,200,b")
+    with pytest.raises(InputError, match=r"events\.csv: an event starts at 50 s in '01\.wav', which lasts"):
+        train((tones[0], tmp_path / "events.csv"), tmp_path / "run", valid_fold=None)
 
 
 def test_a_damaged_checkpoint_and_a_second_process_are_refused(tones, tmp_path):

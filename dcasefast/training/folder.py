@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..data.clips import ClipTable
-from ..data.files import write_json
+from ..data.files import sampled_digest, write_json
 from ..errors import InputError
 from ..models.run import SETTINGS_FILE, parse_versioned
 
 FORMAT, VERSION = "dcasefast-training", 1
-_SAMPLED_BYTES = 4096
 
 
 class TrainingFolder:
@@ -24,7 +23,7 @@ class TrainingFolder:
         self.path = path
         self.record_file = path / "training.json"
         self.checkpoint = path / "checkpoint.safetensors"
-        self.features = path / "features"
+        self.features = path / ".features"  # it is deleted, so it has a name that no user would pick
         self.curves = path / "curves.png"
 
     @property
@@ -50,10 +49,12 @@ class TrainingFolder:
             if not self.record_file.exists():
                 if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                     raise InputError(f"{self.path} holds other files; choose a new or empty folder")
+                self.tidy()
                 self.write_record(**job)
             elif difference := _difference(self.read_record(), json.loads(json.dumps(job))):
                 if self.finished or self.checkpoint.exists():
                     raise InputError(f"{self.path} holds a run with {difference}; choose another folder")
+                self.tidy()
                 self.write_record(**job)
             yield
         finally:
@@ -80,8 +81,5 @@ def fingerprint(root: Path, table: ClipTable) -> str:
         if column is not None:
             digest.update(column.astype("<f8").tobytes())
     for filename in table.filenames:
-        with open(root / filename, "rb", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(size // 2)
-            digest.update(size.to_bytes(8) + file.read(_SAMPLED_BYTES))
+        digest.update(sampled_digest(root / filename).to_bytes(4))
     return digest.hexdigest()

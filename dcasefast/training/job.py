@@ -26,6 +26,8 @@ from .validation import validate
 
 # Called with the stage, how much of it is done, its total, and the latest figures by name.
 Progress = Callable[[str, float, int, dict[str, float]], None]
+_TEST_FOLDS = ("test", "testing", "eval", "evaluate", "evaluation")
+_LATE_EVENT_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +65,8 @@ def train(
     if not root.is_dir():
         raise InputError(f"{audio}: no such folder of recordings")
     training, validation = _split(read_labels(labels, root, blank_labels=blank_labels), valid_fold, labels)
-    return train_on_tables(
-        root, training, validation, Path(out), recipe, chosen_device, features, checkpoint_seconds, progress
-    )
+    options = chosen_device, features, checkpoint_seconds, progress
+    return train_on_tables(root, training, validation, Path(out), recipe, *options, sheet=labels)
 
 
 def train_on_tables(
@@ -78,8 +79,12 @@ def train_on_tables(
     features: PathLike | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: Progress | None = None,
+    sheet: PathLike | None = None,
 ) -> TrainingResult:
-    """`train` for clips that are already listed, by their paths under `root`."""
+    """`train` for clips that are already listed, by their paths under `root`.
+
+    The events of a user's `sheet` must lie in their recordings. A published set has a few that do not.
+    """
     progress = progress or (lambda *_: None)
     steps = recipe.step_count(len(training))
     model = new_model(recipe, training)
@@ -93,6 +98,8 @@ def train_on_tables(
         if not folder.finished:
             filenames = training.filenames + validation.filenames
             store, remarks = _features(root, filenames, recipe, features, folder, progress)
+            for table in (training, validation) if sheet else ():
+                _check_events(table, store, remarks, sheet)
             run, step = prepare(model, recipe, training, store, device)
             check = functools.partial(validate, run, validation, store, recipe.precision)
             history = fit(
@@ -124,10 +131,13 @@ def train_on_tables(
 
 def _split(table: ClipTable, valid_fold: int | str | None, sheet: PathLike) -> tuple[ClipTable, ClipTable]:
     held_out = np.zeros(len(table), bool) if valid_fold is None else table.fold_mask(valid_fold)
-    training, validation = table.select(table.annotated & ~held_out), table.select(table.annotated & held_out)
+    is_test = np.isin([""] if table.folds is None else table.folds, _TEST_FOLDS)
+    training = table.select(table.annotated & ~held_out & ~is_test)
+    validation = table.select(table.annotated & held_out)
     if not training.targets.any():
         where = "" if valid_fold is None else f" outside fold {valid_fold}"
-        raise InputError(f"{sheet} has no clip with a label{where}")
+        but = ", except in its test fold, which is never trained on" * bool((is_test & ~held_out).any())
+        raise InputError(f"{sheet} has no clip with a label{where}{but}")
     if held_out.any() and not len(validation):
         raise InputError(f"{sheet} has no annotated clip in fold {valid_fold}")
     if training.events is None and (training.targets == training.targets[0]).all():
@@ -137,6 +147,19 @@ def _split(table: ClipTable, valid_fold: int | str | None, sheet: PathLike) -> t
             f"{sheet} gives each training clip one label, but not each clip of fold {valid_fold}"
         )
     return training, validation
+
+
+def _check_events(table: ClipTable, store: FeatureStore, remarks: dict[str, str], sheet: object) -> None:
+    """Times in milliseconds, in samples or by the clock would otherwise train a model on no events at all."""
+    if (events := table.events) is None:
+        return
+    durations = store.durations(table.filenames)[events.clip]
+    for late in np.flatnonzero(events.onset > durations + _LATE_EVENT_SECONDS):
+        if (filename := table.filenames[events.clip[late]]) not in remarks:
+            raise InputError(
+                f"{sheet}: an event starts at {events.onset[late]:g} s in {filename!r}, which lasts "
+                f"{durations[late]:.2f} s; times are seconds from the start of the file"
+            )
 
 
 def _features(
@@ -156,7 +179,6 @@ def _features(
         filenames=filenames,
         mono=recipe.audio_channels == 1,
         intensity=recipe.intensity,
-        overwrite=shared_store is None,
         progress=lambda done, total: progress("Features", done, total, {}),
     )
     if report.failed:
