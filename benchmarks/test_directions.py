@@ -3,7 +3,6 @@
 import concurrent.futures
 import os
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +15,8 @@ from dcasefast.data.labels import read_labels
 from dcasefast.data.tables import write_table
 from dcasefast.metrics import SELD_CLASSES
 
-ESC10 = Path(os.environ.get("DCASEFAST_DATA", Path(__file__).parents[2] / "shared" / "data"), "esc10")
-RATE, SECONDS, RECORDINGS_IN_A_SPLIT, TESTED_SPLIT = 32000, 60, 24, 4
+RATE, SECONDS, TESTED_SPLIT = 32000, 60, 4
+RECORDINGS = {1: 40, 2: 40, 3: 40, 4: 20}  # by split
 LONGEST_EVENT_SECONDS, BLOCK = 3, 1600
 HEADER = ("sound_event_recording", "start_time", "end_time", "ele", "azi", "dist")
 
@@ -53,7 +52,7 @@ def write_recording(root, split, number, sounds):
     write_table(root / "metadata_dev" / f"{name}.csv", [HEADER, *rows])
 
 
-def write_soundscapes(root, esc10, recordings):
+def write_soundscapes(root, esc10):
     """Task 3's layout. Split k is made of fold k's clips, and ESC-10's classes borrow the task's names."""
     table = read_labels(esc10 / "meta.csv", esc10 / "audio")
     (root / "foa_dev").mkdir(parents=True)
@@ -62,7 +61,7 @@ def write_soundscapes(root, esc10, recordings):
         sounds = list(zip(table.targets.argmax(1), map(loudest_part, waves), strict=True))
         jobs = [
             pool.submit(write_recording, root, split, number, own)
-            for split in (1, 2, 3, 4)
+            for split, recordings in RECORDINGS.items()
             for own in [[sounds[clip] for clip in np.flatnonzero(table.fold_mask(split))]]
             for number in range(1, recordings + 1)
         ]
@@ -70,18 +69,21 @@ def write_soundscapes(root, esc10, recordings):
             job.result()
 
 
-@pytest.mark.skipif(not ESC10.is_dir(), reason="needs ESC-10: set DCASEFAST_DATA")
 @pytest.mark.skipif(
     not torch.cuda.is_available() and not os.environ.get("DCASEFAST_LONG"),
     reason="takes hours without a GPU: set DCASEFAST_LONG=1",
 )
-def test_accdoa_has_under_ten_degrees_and_half_the_papers_error(tmp_path, record):
-    write_soundscapes(tmp_path / "data", ESC10, RECORDINGS_IN_A_SPLIT)
+def test_accdoa_has_under_ten_degrees_and_half_the_papers_error(real_data, tmp_path, record):
+    write_soundscapes(tmp_path / "data", real_data / "esc10")
     figures = []
-    for recipe in ("dcase2019-task3-accdoa", "dcase2019-task3"):
+    for recipe, steps in (("dcase2019-task3-accdoa", 3000), ("dcase2019-task3", 5000)):
         started = time.perf_counter()
-        result = dcasefast.train_task(tmp_path / "data", recipe, tmp_path / recipe, fold=TESTED_SPLIT)
-        record(f"{recipe}, from files to figures", time.perf_counter() - started, **result.metrics)
+        result = dcasefast.train_task(
+            tmp_path / "data", recipe, tmp_path / recipe, fold=TESTED_SPLIT, steps=steps
+        )
+        record(
+            f"{recipe}, from files to figures", time.perf_counter() - started, steps=steps, **result.metrics
+        )
         print(recipe, result.metrics, flush=True)
         figures.append(result.metrics)
     ours, papers = figures

@@ -7,10 +7,11 @@ import torch
 from conv_reference import batch_norm, unit
 
 import dcasefast
-from dcasefast.features import Plan, make_window
+from dcasefast.features import LogMelSettings, Plan, make_window
 from dcasefast.nn import conv_unit
 from dcasefast.ops.bn_relu_pool import bn_relu_pool
 from dcasefast.ops.conv_tensor_core import has_tensor_cores
+from dcasefast.ops.foa import foa_features
 from dcasefast.ops.logmel import spectrogram
 from dcasefast.ops.mixup_batch import Bank, mixup_batch
 
@@ -78,6 +79,13 @@ def test_logmel(backend):
         for n_fft, clips in ((256, 9000), (15625, 1)):  # blocks that loop, and frames too large to share
             waveform = random(clips, n_fft)
             assert_finite(spectrogram(waveform.detach(), Plan(make_window("hann", n_fft), 100, power=1)))
+
+
+def test_foa_features(backend):
+    with backend.launches("foa_features"):
+        for n_fft in (1024, 315, 16384):  # the last is too large for shared memory
+            settings = LogMelSettings(32000, n_fft=n_fft, hop_length=n_fft // 2 + 1, n_mels=20)
+            assert_finite(foa_features(random(2, 4, n_fft + 3).detach(), settings))
 
 
 def test_mixup_batch(backend):

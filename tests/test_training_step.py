@@ -38,8 +38,10 @@ def losses_and_state(device, **settings):
     return torch.stack(losses), step.state()
 
 
-def test_the_step_is_plain_adamw_on_the_planned_batches():
-    step, bank, sampler = make_step(CPU, 16, 8, fused=False, weight_decay=0.5)
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_the_step_is_plain_adamw_on_the_planned_batches(amsgrad):
+    step, bank, sampler = make_step(CPU, 16, 8, fused=False, weight_decay=0.5, amsgrad=amsgrad)
+    assert ("adam.fc.bias.max_exp_avg_sq" in step.state()) == amsgrad
     torch.manual_seed(0)
     model = create_model("cnn9-avg", 3, fused=False).to(memory_format=torch.channels_last)
     model.load_state_dict(step.model.state_dict())
@@ -47,7 +49,7 @@ def test_the_step_is_plain_adamw_on_the_planned_batches():
         {"params": [parameter], "weight_decay": 0.5 * (parameter.ndim > 1)}
         for parameter in model.parameters()
     ]
-    optimiser = torch.optim.AdamW(groups)
+    optimiser = torch.optim.AdamW(groups, amsgrad=amsgrad)
     for index, rate in ((1, 1e-3), (sampler.steps_per_block + 2, 3e-4)):
         plans = plan_tensor(sampler.block(index // sampler.steps_per_block)).split(4)
         batch = mixup_batch(bank, plans[index % sampler.steps_per_block], 16)
