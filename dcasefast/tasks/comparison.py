@@ -60,6 +60,7 @@ def compare_tasks(
     for entry in entries:
         name = entry.table.recipe
         store = folder / "features" / name
+        noted_in: dict[str, list[str]] = {}
         for (variant, model), recipe in entry.runs.items():
             run = Path(name, "-".join(filter(None, (variant, model))))
             shown = staged(progress, f"{run}: ")
@@ -69,7 +70,10 @@ def compare_tasks(
             for line in entry.table.lines:
                 if _variant(line.row) == variant:
                     line.measured[model] = result.metrics.get(line.row.metric, math.nan)
-            entry.table.notes += (note for note in result.report.notes if note not in entry.table.notes)
+            for note in result.report.notes:
+                noted_in.setdefault(note, []).append(run.name)
+        for note, runs in noted_in.items():
+            entry.table.notes.append(note if len(runs) == len(entry.runs) else f"{', '.join(runs)}: {note}")
         shutil.rmtree(store.parent, ignore_errors=True)
     tables = [entry.table for entry in entries]
     write_report(folder, tables, models)

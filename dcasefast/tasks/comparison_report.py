@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,12 @@ from .published import BASELINE, Row
 
 TABLES_FILE, FIGURES_FILE, CHART_FILE = "tables.md", "figures.csv", "chart.png"
 _PANELS_IN_A_ROW = 4
+_BAR_LABEL: dict[str, Any] = {
+    "textcoords": "offset points",
+    "ha": "center",
+    "fontsize": 6.5,
+    "bbox": {"color": "white", "pad": 0},
+}
 _INTRODUCTION = (
     "# Cross-task comparison\n\nFigures are on held-out development data. Columns marked *published* are "
     "copied from Kong et al. (arXiv 1904.03476) and were not measured here.\n"
@@ -100,13 +106,13 @@ def _draw(path: Path, tables: Sequence[Table], models: Sequence[str]) -> None:
         panel = figure.add_subplot(rows, columns, index)
         measured = [line.measured[model] for model in models]
         cited = [table.published(line, model) for model in models]
-        for shift, figures, style in (
-            (-0.21 * table.is_papers, measured, {"color": colours}),
-            (0.21, cited, {"color": "white", "edgecolor": colours, "hatch": "////"}),
-        ):
-            bars = panel.bar(places + shift, np.nan_to_num(figures), 0.4, **style)
-            labels = ["" if math.isnan(value) else f"{value:.2f}" for value in figures]
-            panel.bar_label(bars, labels, padding=2, fontsize=7)
+        solid, hatched = places - 0.21 * table.is_papers, places + 0.21
+        panel.bar(solid, measured, 0.4, color=colours)
+        panel.bar(hatched, cited, 0.4, color="white", edgecolor=colours, hatch="////")
+        for centres, figures, absent in ((solid, measured, "n/a"), (hatched, cited, "")):
+            for centre, value in zip(centres, figures, strict=True):
+                text = absent if math.isnan(value) else f"{value:.3f}".removeprefix("0")
+                panel.annotate(text, (centre, np.nan_to_num(value)), (0, 3), **_BAR_LABEL)
         panel.axhline(table.published(line, BASELINE), color="0.3", linestyle="--", linewidth=1, zorder=0)
         panel.set_title(f"{table.recipe}\n{line.row.label}", fontsize=9, parse_math=False)
         panel.set_xticks(places, models, fontsize=8)

@@ -57,8 +57,9 @@ class Scenes(Task):
         return DataSet(root, {1: Split(training, known, held_out)}, self._test_sets(root))
 
     def _check_subtask(self, root: Path, table: ClipTable) -> None:
-        several_devices = len(set(map(device_of, table.filenames))) > 1
-        found = "c" if UNKNOWN in table.classes else "b" if several_devices else "a"
+        found = (
+            "c" if UNKNOWN in table.classes else "b" if len({*map(device_of, table.filenames)}) > 1 else "a"
+        )
         if found != self.subtask:
             marks = {"a": "ten scenes from one device", "b": "several devices", "c": "'unknown' scenes"}
             raise InputError(
