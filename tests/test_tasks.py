@@ -114,12 +114,12 @@ def test_seld(tmp_path, recipe, azimuths, rate):
         predictor.predict(tmp_path / "stereo.wav")
 
 
-@pytest.mark.parametrize("train_on", ["weak", "synthetic-strong"])
+@pytest.mark.parametrize("train_on", ["weak", "synthetic-weak", "synthetic-strong"])
 def test_domestic(tmp_path, train_on):
     root = layouts.domestic(tmp_path / "data")
     result = train(root, "4", tmp_path / "run", train_on=train_on, crop_seconds=1, batch_size=8)
     assert result.metrics["mean_average_precision"] > 0.9 and result.metrics["segment_f1_macro"] > 0.7
-    assert train_on == "weak" or result.metrics["event_f1_macro"] > 0.7
+    assert train_on != "synthetic-strong" or result.metrics["event_f1_macro"] > 0.7
     missing = {"weak": 2} if train_on == "weak" else {"synthetic": 0}
     assert result.record["clips"] == {"scored": 16, "missing": missing | {"validation": 2}}
     assert any("2 of the 18 clips" in note for note in result.report.notes)
@@ -146,7 +146,7 @@ def test_four_folds_are_scored_together_and_finished_work_is_kept(tmp_path, caps
     with pytest.raises(SystemExit, match="0"):
         main(command)
     assert "4 held-out clips" in capsys.readouterr().out
-    assert len(list((out / "submission/development").iterdir())) == 4 and not (out / "features").exists()
+    assert len(list((out / "submission/development").iterdir())) == 4 and not (out / ".features").exists()
     assert len(dcasefast.load_model(out).runs) == 4
 
     written = (out / "fold1/model.safetensors").stat().st_mtime_ns
@@ -183,7 +183,7 @@ def test_the_comparison_tabulates_each_variant_and_skips_finished_runs(tmp_path,
         ]
         measured = report["metrics"][f"{level}_micro_auprc"]
         assert figures[f"{level}_micro_auprc", "cnn9-max"] == [f"{measured:.6g}", published]
-    assert (out / "chart.png").read_bytes().startswith(b"\x89PNG") and not (out / "features").exists()
+    assert (out / "chart.png").read_bytes().startswith(b"\x89PNG") and not (out / ".features").exists()
 
     monkeypatch.setattr(job, "fit", None)
     with pytest.raises(SystemExit, match="0"):

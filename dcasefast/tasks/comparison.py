@@ -59,7 +59,7 @@ def compare_tasks(
 
     for entry in entries:
         name = entry.table.recipe
-        store = folder / "features" / name
+        store = folder / ".features" / name
         noted_in: dict[str, list[str]] = {}
         for (variant, model), recipe in entry.runs.items():
             run = Path(name, "-".join(filter(None, (variant, model))))

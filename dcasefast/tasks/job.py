@@ -22,7 +22,7 @@ from .recipe import TaskRecipe, load_recipe
 from .task import FOLDS, DataSet, Task
 
 FORMAT, VERSION = "dcasefast-results", 1
-RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER = "results.json", "submission", "features"
+RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER = "results.json", "submission", ".features"
 _HELD_OUT = "development"
 
 
@@ -158,7 +158,7 @@ def _read_results(folder: Path, recipe: TaskRecipe) -> dict[str, Any] | None:
 
 def _check_folder_of_folds(folder: Path) -> None:
     names = {path.name for path in folder.iterdir() if path.name[0] != "."} if folder.exists() else set()
-    ours = {*(f"fold{fold}" for fold in FOLDS), RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER}
+    ours = {*(f"fold{fold}" for fold in FOLDS), RESULTS_FILE, SUBMISSION_FOLDER}
     if names and not (names <= ours and "fold1" in names):
         raise InputError(f"{folder} holds other files; choose a new or empty folder")
 
