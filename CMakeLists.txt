@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 project(dcasefast LANGUAGES CXX)
 
 option(DCASEFAST_CUDA "Build the CUDA kernels when nvcc is found" ON)
@@ -8,6 +8,7 @@ option(DCASEFAST_STRICT "For CI: fail the build if a CUDA kernel spills register
 set(DCASEFAST_CUDA_ARCHITECTURES "80-real;90a-real;80-virtual" CACHE STRING "GPU targets")
 
 set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -71,11 +72,11 @@ if(DCASEFAST_CUDA AND CMAKE_CUDA_COMPILER)
   if(CMAKE_MATCH_1 LESS 12)
     message(WARNING "The CUDA kernels need nvcc 12 or newer; building the CPU kernels only.")
   else()
-    set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake before 3.28 rejects "90a"
+    set(CMAKE_CUDA_ARCHITECTURES OFF)  # older versions reject "90a"; the flags are set below
     enable_language(CUDA)
     add_kernel_module(_cuda ${cuda_sources})
     set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-    set(cuda_flags -std=c++20 --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+    set(cuda_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
     if(DCASEFAST_STRICT)
       list(APPEND cuda_flags -Xptxas=--warning-as-error)
     endif()
