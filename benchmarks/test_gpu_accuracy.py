@@ -1,9 +1,7 @@
 """Default training on ESC-10, once for each fold, on our kernels and on stock layers."""
 
-import os
 import statistics
 import time
-from pathlib import Path
 
 import pytest
 from device_timing import needs_gpu
@@ -14,10 +12,8 @@ pytestmark = needs_gpu
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_esc10(record, tmp_path, fused):
-    data = Path(os.environ.get("DCASEFAST_DATA", Path(__file__).parents[2] / "shared/data")) / "esc10"
-    if not data.is_dir():
-        pytest.skip("needs ESC-10: set DCASEFAST_DATA")
+def test_esc10(record, real_data, tmp_path, fused):
+    data = real_data / "esc10"
     start, accuracies = time.perf_counter(), []
     for fold in range(1, 5):
         options = {"valid_fold": fold, "fused": fused, "features": tmp_path / "features"}

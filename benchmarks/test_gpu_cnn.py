@@ -44,6 +44,14 @@ def training_step(name, fused, dtype=torch.bfloat16, compiled=False):
     return step
 
 
+def on_one_thread(step):
+    def run(batch):
+        with torch.autograd.set_multithreading_enabled(False):
+            step(batch)
+
+    return run
+
+
 def peak_megabytes(step, batch):
     """What a step allocates on top of the weights and the optimiser's state."""
     step(batch)
@@ -71,6 +79,7 @@ def test_training_step(compare, name):
     for label, dtype in DTYPES.items() if name == "cnn9-avg" else ():
         peers[f"torch.compile {label}, graphed"] = Graphed(training_step(name, False, dtype, True), batches)
     peers["dcasefast, eager"] = Eager(training_step(name, True), batches)
+    peers["dcasefast, eager on one thread"] = Eager(on_one_thread(training_step(name, True)), batches)
     compare(
         f"{name} training step, batch 32",
         Graphed(training_step(name, True), batches),

@@ -27,7 +27,7 @@ def test_batch(compare, batch, frames, timed, calls):
 
 
 def test_training_loop(compare, tmp_path):
-    """The loop's time runs from its first report to its last: graph capture, validations and all."""
+    """Validations count. Start-up is the time to the first report of progress, less its steps' own."""
     sheet, audio, features = (
         write_soundscapes(tmp_path, 128, seconds=10),
         tmp_path / "audio",
@@ -35,23 +35,26 @@ def test_training_loop(compare, tmp_path):
     )
     recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000)
     reported = []
-    result = dcasefast.train(
+    dcasefast.train(
         audio,
         sheet,
         tmp_path / "run",
         valid_fold=4,
         recipe=recipe,
         features=features,
-        progress=lambda stage, *_: stage == "Training" and reported.append(time.perf_counter()),
+        progress=lambda stage, done, *_: stage == "Training" and reported.append((done, time.perf_counter())),
     )
     table, device = read_labels(sheet, audio), torch.device("cuda")
     _, step = prepare(new_model(recipe, table), recipe, table, FeatureStore(features), device)
     bare = Eager(lambda index: step(index, 1e-3), range(50))
     comparison = compare("cnn9-avg step with its batch, batch 32", bare, clock=device_clock)
+    step_seconds = comparison.seconds[OURS]
+    (_, began), (first_steps, warm), (_, ended) = *reported[:2], reported[-1]
     comparison.columns.update(
         loop_steps=recipe.steps,
-        loop_share_of_bare_rate=comparison.seconds[OURS] * recipe.steps / (reported[-1] - reported[0]),
-        loop_examples_per_second=result.record["examples_per_second"],
+        start_up_seconds=warm - began - first_steps * step_seconds,
+        share_after_start_up=step_seconds * (recipe.steps - first_steps) / (ended - warm),
+        share_with_start_up=step_seconds * recipe.steps / (ended - began),
     )
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
 from ..inference.scoring import score_features
+from ..metrics import average_precision
 from ..models.run import Run
 from .targets import frame_targets
 
@@ -34,12 +35,7 @@ def validate(run: Run, table: ClipTable, store: FeatureStore, precision: str) ->
         return {"accuracy": float(present[np.arange(len(table)), predicted.argmax(1)].mean())}
     metrics = {}
     if (occurs := present.any(0)).any():
-        from sklearn.metrics import average_precision_score
-
-        columns = zip(present.T[occurs], predicted.T[occurs], strict=True)
-        metrics["mean_average_precision"] = float(
-            np.mean([average_precision_score(*pair) for pair in columns])
-        )
+        metrics["mean_average_precision"] = float(average_precision(present, predicted)[occurs].mean())
     if (occurs := counts[1] > 0).any():
         metrics["frame_f1"] = float(np.mean(2 * counts[0, occurs] / counts[1, occurs]))
     return metrics
