@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -198,7 +199,7 @@ def test_a_killed_run_resumes(audio, tmp_path, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_workers_in_processes(audio, tmp_path, monkeypatch, layout):
     monkeypatch.setattr(extraction, "_FEWEST_FOR_PROCESSES", 1)
-    monkeypatch.setattr(extraction, "Worker", None)
+    monkeypatch.setattr(extraction, "_THREADS_AMONG_PROCESSES", 0)
     (audio / "empty.wav").touch()
     report = dcasefast.extract(audio, tmp_path / "out", SETTINGS, layout=layout, workers=2)
     assert (report.extracted, report.failed) == (3, {"empty.wav": "is empty"})
@@ -210,13 +211,23 @@ def test_workers_in_processes(audio, tmp_path, monkeypatch, layout):
             dcasefast.extract(audio, tmp_path / "out", SETTINGS, layout=layout, workers=2)
 
 
+@pytest.mark.parametrize(("small_bytes", "processes"), [(1 << 19, 1), (100, 0)])
+def test_many_small_files_go_to_a_thread_and_a_process(audio, tmp_path, monkeypatch, small_bytes, processes):
+    monkeypatch.setattr(extraction, "_FEWEST_SMALL_FOR_PROCESSES", 3)
+    monkeypatch.setattr(extraction, "_SMALL_FILE_BYTES", small_bytes)
+    with mock.patch.object(extraction, "ProcessWorker", wraps=extraction.ProcessWorker) as started:
+        assert dcasefast.extract(audio, tmp_path / "out", SETTINGS, workers=2).extracted == 3
+    assert started.call_count == processes
+    assert_current(audio, tmp_path / "out", "a.wav", "a.flac", "site 2/ä.ogg")
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_workers_in_processes_end_with_their_parent(audio, tmp_path, ending):
     soundfile.write(audio / "z.wav", np.zeros(0), 16000)
     os.truncate(audio / "z.wav", 10**11)
     script = (
         "import signal, sys; from dcasefast.data import extraction as e; e._FEWEST_FOR_PROCESSES = 1;"
-        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "e._THREADS_AMONG_PROCESSES = 0; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "e.extract(*sys.argv[1:], workers=2, progress=lambda done, _: done == 3 and print(flush=True))"
     )
     command = [sys.executable, "-c", script, audio, tmp_path / "out"]

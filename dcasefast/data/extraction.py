@@ -27,8 +27,11 @@ __all__ = ["Report", "extract", "file_features"]
 Progress = Callable[[float, int], None]
 MAX_WORKERS = 1024
 _PROGRESS_SECONDS = 0.1
-# Below this, threads lose less to the GIL than processes take to start.
-_FEWEST_FOR_PROCESSES = 2000
+# Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
+_FEWEST_FOR_PROCESSES, _FEWEST_SMALL_FOR_PROCESSES = 2000, 250
+_SMALL_FILE_BYTES = 1 << 19
+# This many workers stay threads, and work while the processes start.
+_THREADS_AMONG_PROCESSES = 1
 _BATCH = 16
 
 
@@ -159,14 +162,14 @@ class _Job:
 
     def run(self, count: int, progress: Progress) -> None:
         count = min(count, len(self._waiting))
-        in_processes = count > 1 and len(self._waiting) >= _FEWEST_FOR_PROCESSES
+        threads = _THREADS_AMONG_PROCESSES if count > 1 and self._suits_processes() else count
         workers: list[Worker | ProcessWorker] = []
         running = set()
         with concurrent.futures.ThreadPoolExecutor(max(count, 1), "extract") as pool:
             try:
-                for _ in range(count):
-                    workers.append(ProcessWorker(self._task) if in_processes else Worker(self._task))
-                    running.add(pool.submit(self._feed, workers[-1], _BATCH if in_processes else 1, count))
+                for kind in [ProcessWorker] * (count - threads) + [Worker] * threads:
+                    workers.append(kind(self._task))
+                    running.add(pool.submit(self._feed, workers[-1], 1 if kind is Worker else _BATCH, count))
                 while running:
                     progress(self.report.total + sum(worker.fraction_done for worker in workers), self._total)
                     finished, running = concurrent.futures.wait(running, _PROGRESS_SECONDS, "FIRST_EXCEPTION")
@@ -179,8 +182,15 @@ class _Job:
                     worker.stop()
         progress(self._total, self._total)
 
+    def _suits_processes(self) -> bool:
+        if not _FEWEST_SMALL_FOR_PROCESSES <= len(self._waiting) < _FEWEST_FOR_PROCESSES:
+            return len(self._waiting) >= _FEWEST_FOR_PROCESSES
+        sizes = [stamp(os.path.join(self._task.root, name))[0] for name in list(self._waiting)[::32]]
+        return sum(sizes) < _SMALL_FILE_BYTES * len(sizes)
+
     def _feed(self, worker: Worker | ProcessWorker, largest_batch: int, workers: int) -> None:
         with contextlib.closing(worker):
+            worker.run([])  # a process takes no files until it has started
             while True:
                 with self._lock:
                     # Batches shrink towards the end, so that the workers finish together.

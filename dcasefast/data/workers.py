@@ -116,8 +116,10 @@ class ProcessWorker:
     fraction_done = 0.0
 
     def __init__(self, task: Task) -> None:
+        # An ordinary exit would take as long as twenty short recordings do.
         script = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {__name__} import serve; serve()"
+            f"import os, sys; sys.path[:] = {list(map(str, sys.path))!a};"
+            f"from {__name__} import serve; serve(); os._exit(0)"
         )
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", script],
