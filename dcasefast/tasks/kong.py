@@ -75,7 +75,7 @@ def _read_scaler(path: Path, shape: tuple[int, int]) -> tuple[np.ndarray, np.nda
     try:
         import h5py
     except ImportError:
-        raise InputError("reading Kong's scaler needs h5py: pip install 'dcasefast[kong]'") from None
+        raise InputError("reading Kong's scaler needs h5py: pip install h5py") from None
     with path.open("rb") as stream:
         try:
             with h5py.File(stream) as file:
