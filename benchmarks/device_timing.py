@@ -7,6 +7,7 @@ import statistics
 import pytest
 import torch
 
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -5,12 +5,11 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from device_timing import Eager, Graphed, device_clock, needs_gpu, rotation
+from device_timing import HALF_TYPES, Eager, Graphed, device_clock, needs_gpu, rotation
 
 import dcasefast
 
 pytestmark = needs_gpu
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @pytest.fixture(autouse=True)
@@ -73,10 +72,11 @@ def random_batches():
 def test_training_step(compare, name):
     batches = random_batches()
     peers = {
-        f"stock {label}": Eager(training_step(name, False, dtype), batches) for label, dtype in DTYPES.items()
+        f"stock {label}": Eager(training_step(name, False, dtype), batches)
+        for label, dtype in HALF_TYPES.items()
     }
     peers["stock bf16, graphed"] = Graphed(training_step(name, False), batches)
-    for label, dtype in DTYPES.items() if name == "cnn9-avg" else ():
+    for label, dtype in HALF_TYPES.items() if name == "cnn9-avg" else ():
         peers[f"torch.compile {label}, graphed"] = Graphed(training_step(name, False, dtype, True), batches)
     peers["dcasefast, eager"] = Eager(training_step(name, True), batches)
     peers["dcasefast, eager on one thread"] = Eager(on_one_thread(training_step(name, True)), batches)
@@ -113,7 +113,7 @@ def test_waveform_to_scores(compare, batch):
     clips = rotation(lambda: torch.randn(batch, 320000, device="cuda"))[:8]
     peers = {
         f"stock {label}": scorer(False, lambda x: stock_features(x).mT, dtype)
-        for label, dtype in DTYPES.items()
+        for label, dtype in HALF_TYPES.items()
     }
     ours = scorer(True, dcasefast.nn.LogMel(sample_rate=32000), torch.bfloat16)
     compare(f"cnn9-avg waveform to scores, batch {batch}", ours, peers, clock=device_clock)

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 from comparison import OURS
-from device_timing import Eager, Graphed, device_clock, needs_gpu
+from device_timing import HALF_TYPES, Eager, Graphed, device_clock, needs_gpu
 from test_mixup_batch import SHAPES, contenders
 
 import dcasefast
@@ -58,26 +58,31 @@ def test_training_loop(compare, tmp_path):
     )
 
 
-def test_fused_resnet50(compare, monkeypatch):
+@pytest.mark.parametrize("keeps_time", [False, True])
+def test_fused_resnet50(compare, monkeypatch, keeps_time):
+    """Without its strides in time, and on log-mel with deltas, it is the trunk of Wang et al.'s CRNN."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    stock = pytest.importorskip("timm").create_model("resnet50", in_chans=1, num_classes=10)
+    shape = (32, 3, 240, 64) if keeps_time else (32, 1, 640, 64)
+    stock = pytest.importorskip("timm").create_model("resnet50", in_chans=shape[1], num_classes=10)
+    for layer in stock.modules():
+        if keeps_time and getattr(layer, "stride", None) in (2, (2, 2)):
+            layer.stride = (1, 2)
     stock.to("cuda", memory_format=torch.channels_last)
-    batches = [torch.randn(32, 1, 640, 64, device="cuda") for _ in range(4)]
+    batches = [torch.randn(shape, device="cuda") for _ in range(4)]
 
-    def passes(model):
+    def passes(model, dtype):
         def run(x):
             model.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            with torch.autocast("cuda", dtype, cache_enabled=False):
                 model(x).float().square().mean().backward()
 
         return run
 
     for calls in (Eager, Graphed):
-        ours = calls(passes(dcasefast.nn.fuse(copy.deepcopy(stock), verbose=False)), batches)
-        peers = {"stock bf16": calls(passes(copy.deepcopy(stock)), batches)}
-        compare(
-            f"resnet50 forward and backward, batch 32, {calls.__name__.lower()}",
-            ours,
-            peers,
-            clock=device_clock,
-        )
+        ours = calls(passes(dcasefast.nn.fuse(copy.deepcopy(stock), verbose=False), torch.bfloat16), batches)
+        peers = {
+            f"stock {label}": calls(passes(copy.deepcopy(stock), dtype), batches)
+            for label, dtype in HALF_TYPES.items()
+        }
+        case = f"resnet50{' without time strides' * keeps_time}, {shape}, forward and backward"
+        compare(f"{case}, {calls.__name__.lower()}", ours, peers, clock=device_clock)
