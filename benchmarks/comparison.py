@@ -135,7 +135,10 @@ def save(folder, stem, comparisons):
     label = "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)|\d+-core|processor", "", device.lower())))
     path = Path(folder, f"{stem}.{label}.json")
     earlier = json.loads(path.read_text()) if path.exists() else {}
-    same_setup = all(earlier.get(key) == value for key, value in header.items())
+    # A library that has been installed since had no part in the earlier figures.
+    same_setup = earlier.get("hardware") == header["hardware"] and (
+        earlier["versions"].items() <= header["versions"].items()
+    )
     rows = {row["case"]: row for row in earlier["results"]} if same_setup else {}
     rows |= {comparison.case: comparison.as_row() for comparison in comparisons}
     with atomic_write(path, "w") as file:
