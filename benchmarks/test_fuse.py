@@ -26,6 +26,7 @@ CASES = {
     "PANNs-style Cnn10": (lambda: panns_like().Tagger((64, 128, 256, 512), 64), (2, 1, 1001, 64)),
     "resnet50 on log-mel": (lambda: timm_model("resnet50", 1), (4, 1, 640, 64)),
     "resnet50 on 1 s": (lambda: timm_model("resnet50", 1), (1, 1, 101, 64)),
+    "resnet50 on a 64 x 64 patch": (lambda: timm_model("resnet50", 1), (1, 1, 64, 64)),
     "resnet50 on images": (lambda: timm_model("resnet50", 3), (4, 3, 224, 224)),
     "resnet18 on log-mel": (lambda: timm_model("resnet18", 1), (4, 1, 640, 64)),
 }

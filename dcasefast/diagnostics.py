@@ -22,6 +22,7 @@ from .ops.foa import foa_features, foa_features_plain
 from .ops.logmel import logmel
 from .ops.logmel_plain import spectrogram_plain
 from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
+from .ops.pointwise import pointwise, pointwise_plain
 from .training.recipe import Recipe
 from .training.sampling import Sampler
 
@@ -142,6 +143,13 @@ def _units(setting: _Setting, widths: tuple[int, ...], kernel_size: int, trainin
     return setting.work(functools.partial(conv_chain, x, units) if setting.fused else stock, inputs)
 
 
+def _pointwise(setting: _Setting) -> Work:
+    x, filters = setting.noise(2, 128, 5, 3).requires_grad_(), setting.noise(64, 128, 1, 1).requires_grad_()
+    return setting.work(
+        functools.partial(pointwise if setting.fused else pointwise_plain, x, filters), [x, filters]
+    )
+
+
 def _cnn9(setting: _Setting, training: bool) -> Work:
     model = create_model("cnn9-avg", 10, fused=setting.fused).train(training)
     setting.place(model)
@@ -201,6 +209,8 @@ def check_kernels(device: torch.device) -> Iterator[Check]:
     kernels = kernels_for(device)
     assert kernels is not None
     cases = [(name, build, "fp32") for name, build in (_FLOAT32_CHECKS | _LAYER_CHECKS).items()]
+    if device.type == "cpu":
+        cases.append(("1x1 convolution", _pointwise, "fp32"))
     for precision in ("bf16", "fp16") if device.type == "cuda" else ():
         cases += [(f"{name}, {precision}", build, precision) for name, build in _LAYER_CHECKS.items()]
     for name, build, precision in cases:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops.bn_relu_pool import bn_relu_pool
 from ...ops.convolution import convolution_dtype
+from ...ops.pointwise import pointwise
 from ..conv import conv_chain, conv_unit
 
 Unit = tuple[int, int, str]
@@ -38,8 +38,7 @@ def run_unit(
     if not _is_small_product(x, conv):
         return conv_unit(x, conv, bn, pool, relu, residual)
     pixels = x if conv.stride == (1, 1) else x[:, :, :: conv.stride[0], :: conv.stride[1]]
-    y = F.linear(pixels.permute(0, 2, 3, 1), conv.weight.flatten(1)).permute(0, 3, 1, 2)
-    return bn_relu_pool(y, bn, pool, relu, residual, conv.bias)
+    return bn_relu_pool(pointwise(pixels, conv.weight), bn, pool, relu, residual, conv.bias)
 
 
 def _is_small_product(x: Tensor, conv: nn.Conv2d) -> bool:
