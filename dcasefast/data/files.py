@@ -1,6 +1,7 @@
 """Telling files apart, and writing one so that a reader finds the old or the whole new one after a crash."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -15,13 +16,14 @@ _SAMPLED_BYTES = 4096
 
 def sampled_digest(path: PathLike) -> int:
     """A checksum of a file's size and of three pieces of it, since any one of them may be silence."""
-    with open(path, "rb", buffering=0) as file:
-        size = file.seek(0, os.SEEK_END)
-        digest = zlib.crc32(size.to_bytes(8))
-        for start in (0, size // 4, size // 2):
-            file.seek(start)
-            digest = zlib.crc32(file.read(_SAMPLED_BYTES), digest)
-    return digest
+    # Few system calls, as each makes a thread queue for the GIL; and no waiting for a pipe's writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        size = os.fstat(descriptor).st_size
+        pieces = [os.pread(descriptor, _SAMPLED_BYTES, start) for start in (0, size // 4, size // 2)]
+    finally:
+        os.close(descriptor)
+    return functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, zlib.crc32(size.to_bytes(8)))
 
 
 @contextlib.contextmanager

@@ -47,9 +47,8 @@ def stamp(path: str) -> tuple[int, int, int]:
 
 def digest(path: str) -> int:
     try:
-        # Opening a pipe would wait for its writer.
-        return sampled_digest(path) if os.path.isfile(path) else -1
-    except OSError:
+        return sampled_digest(path)
+    except (OSError, ValueError):
         return -1
 
 
