@@ -231,3 +231,7 @@ def test_a_list_keeps_its_order_and_every_recording(tmp_path):
     (tmp_path / "list.txt").write_text("\n".join(["# a remark", *names, "b.wav"]))
     assert find_recordings(tmp_path / "list.txt").filenames == names
     assert find_recordings([tmp_path / name for name in names]).filenames == names
+    (tmp_path / "list.txt").write_text("b.wav\naudio\na.wav")
+    assert find_recordings(tmp_path / "list.txt").filenames == ["b.wav", "audio", "a.wav"]
+    with pytest.raises(InputError, match="must hold paths, got ndarray"):
+        find_recordings([np.zeros(9)])

@@ -41,7 +41,10 @@ class Recordings(NamedTuple):
 def find_recordings(source: PathLike | Iterable[PathLike]) -> Recordings:
     """The recordings in and below a folder, in one file, in a text file of paths, or in a list."""
     if not isinstance(source, str | os.PathLike):
-        return _under_common_root(source, "the list of recordings")
+        paths = list(source)
+        if others := [path for path in paths if not isinstance(path, str | os.PathLike)]:
+            raise InputError(f"a list of recordings must hold paths, got {type(others[0]).__name__}")
+        return _under_common_root(paths, "the list of recordings")
     path = Path(source)
     if path.is_dir():
         if filenames := sorted(_walk(os.fspath(path), "", {os.path.realpath(path)})):

@@ -153,7 +153,10 @@ def read_sheet(
 def read_file_list(path: Path) -> list[str]:
     """The paths in a sheet's column of file names, or on the lines of a file without a header."""
     text = _read_text(path)
-    if header := _find_header(path, text, FILE_COLUMNS):
+    header = _find_header(path, text, FILE_COLUMNS)
+    # Below a path, a line such as "audio" is no header.
+    above = text.split("\n", header[0])[: header[0]] if header else []
+    if header and not any(os.path.isfile(path.parent / line.strip()) for line in above):
         sheet = _parse(path, text, *header)
         column = sheet.column(FILE_COLUMNS) or 0
         names = [cells[column] for _, cells in sheet.rows]
