@@ -48,6 +48,10 @@ def test_train_then_predict(tmp_path, capsys):
         ("train audio --labels labels.csv --out run --steps 0", "steps"),
         ("train audio --labels labels.csv --out run --n-mels 4", "n_mels"),
         ("train audio --labels labels.csv --out run --device cuda:99", "cuda:99"),
+        (
+            "train audio --labels labels.csv --out run --n-mels 8 --batch-size 1 --crop-seconds 0.1",
+            "batch_size",
+        ),
         ("predict missing audio --out out", "missing: no such run"),
         ("predict audio audio --out out", "no run.json"),
         ("demo --out audio", "holds other files"),

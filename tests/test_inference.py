@@ -185,3 +185,16 @@ def test_pickled_weights_are_not_loaded(run_folder, tmp_path):
     (tmp_path / "weights.pt").rename(tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="damaged"):
         load_run(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:NaN or infinity")
+def test_bfloat16_is_scored_and_overflow_is_refused(run_folder):
+    predict, wave = dcasefast.load_model(run_folder).predict, torch.randn(RATE).bfloat16()
+    assert np.array_equal(*(predict(one, sample_rate=RATE).scores for one in (wave, wave.float())))
+    with pytest.raises(InputError, match="overflows"):
+        predict(1e30 * wave, sample_rate=RATE)
+
+
+def test_a_class_with_a_sign_stays_text_unless_it_is_a_number(tmp_path):
+    Predictions(["+A1", "-1-1", "-1.5", "+"], ["a.wav"], np.zeros((1, 4)), [], {}, {}).save(tmp_path)
+    assert read_table(tmp_path / "scores.csv")[0] == ["filename", "'+A1", "'-1-1", "-1.5", "+"]

@@ -9,6 +9,8 @@ from .files import atomic_write
 
 # What a spreadsheet would run. Plain names after a sign, such as YouTube's ids, call nothing.
 _FORMULA = re.compile(r"\s*([=@]|[-+].*[^\w./ -])", re.DOTALL)
+# Without a file's suffix, +A1 reads a cell and -1-1 is worked out.
+_SIGNED_WORD = re.compile(r"\s*[-+](?![\d.]*$)")
 
 
 def path_cell(filename: str) -> str:
@@ -16,7 +18,7 @@ def path_cell(filename: str) -> str:
 
 
 def text_cell(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
+    return f"'{text}" if _FORMULA.match(text) or _SIGNED_WORD.match(text) else text
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]], separator: str = ",") -> None:

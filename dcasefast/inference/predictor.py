@@ -95,7 +95,7 @@ class Predictor:
             waveforms = self._from_waveforms(audio, sample_rate)
             total, groups = len(waveforms), iter([waveforms])
         elif sample_rate is not None:
-            raise InputError("sample_rate is for waveforms; a file states its own")
+            raise InputError("sample_rate is for waveforms in one array or tensor; a file states its own")
         else:
             root, filenames = find_recordings(audio)
             total, groups = len(filenames), self._from_files(root, filenames, failed)
@@ -175,6 +175,8 @@ class Predictor:
         if sample_rate is None:
             raise InputError("a waveform needs its sample_rate")
         check_sample_rate(sample_rate)
+        if isinstance(audio, torch.Tensor) and audio.is_floating_point():
+            audio = audio.float()  # NumPy has no bfloat16
         waves = np.atleast_2d(audio.numpy(force=True) if isinstance(audio, torch.Tensor) else audio)
         if (channels := self.runs[0].audio_channels) > 1:
             if waves.ndim > 3 or waves.shape[-2] != channels or not waves.size:
@@ -196,6 +198,8 @@ class Predictor:
             features = waveform_features(
                 resampled if channels > 1 else resampled[0], settings, self.runs[0].intensity
             )
+            if not np.isfinite(features).all():
+                raise InputError(f"waveform {index} has samples so large that their power overflows")
             recordings.append(_Recording(str(index), features, wave.shape[1] / sample_rate))
         return recordings
 

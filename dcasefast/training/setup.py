@@ -104,6 +104,8 @@ def prepare(
     """The untrained run for the clips in `table`, and the step that trains its model."""
     objective = objective_for(recipe, table)
     frames = recipe.crop_frames(store.lengths(table.filenames), objective == "tag", model.frames_per_step)
+    if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.frames_per_step:
+        raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
     if recipe.crops == "start":
         silence = silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity)
         features, starts, lengths = store.bank(table.filenames, frames, silence)
