@@ -26,10 +26,11 @@ sanitize() {
 step card "$python" -c "import torch; print(torch.cuda.get_device_name(), torch.__version__)" || exit 1
 step build "$python" -m pip install --no-build-isolation --no-deps --no-index --target "$site" . || exit 1
 step doctor "$python" -m dcasefast doctor &
-OMP_NUM_THREADS=2 step tests "${pytest[@]}" --numprocesses 6 --dist loadfile tests &
+OMP_NUM_THREADS=2 step tests "${pytest[@]}" --numprocesses 8 --dist loadfile tests &
 step memcheck sanitize memcheck --kernel-name kns=dcf &
 step racecheck sanitize racecheck --kernel-name kns=dcf &
 step initcheck sanitize initcheck &
 wait
-step benchmarks "${pytest[@]}" benchmarks/test_gpu_*.py --benchmark-disable --save-results "$results"
+# An interrupted run still saves what it has measured.
+step benchmarks timeout --signal INT 300 "${pytest[@]}" benchmarks/test_gpu_*.py --benchmark-disable --save-results "$results"
 ! grep -q FAILED "$results/summary.txt"
