@@ -24,7 +24,6 @@ class TrainingStep:
         self.model = model.to(self._device)
         if not recipe.fused:
             model.to(memory_format=torch.channels_last)
-        self._tensors = [*model.parameters(), *model.buffers()]
         self._rate = torch.zeros((), device=self._device)
         self._optimiser = _adam(model, self._rate, recipe, capturable=on_gpu)
         self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and recipe.precision == "fp16")
@@ -40,8 +39,6 @@ class TrainingStep:
         else:
             self._graph = self._graph or self._capture()
             self._graph.replay()
-        # A replay writes behind torch's back, and whatever caches folded weights goes by their versions.
-        torch.autograd.graph.increment_version(self._tensors)
         return self._latest_loss
 
     def _update(self) -> Tensor:
@@ -65,7 +62,6 @@ class TrainingStep:
             with torch.cuda.stream(side):
                 for _ in range(_WARM_UP_STEPS):
                     self._update()
-                    torch.autograd.graph.increment_version(self._tensors)
             self._optimiser.zero_grad()
             with torch.cuda.graph(graph, stream=side):
                 self._latest_loss = self._update()
