@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import os
 import sys
 from pathlib import Path
 
@@ -52,15 +51,6 @@ def record(request):
     """Keeps one time, in seconds, of a job that is too long to repeat."""
     kept = _comparisons[request.path.stem.removeprefix("test_")]
     return lambda case, seconds, **columns: kept.append(Comparison(case, {OURS: seconds}, columns))
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    """The folder of third-party audio and labels: $DCASEFAST_DATA, or ../shared/data."""
-    folder = Path(os.environ.get("DCASEFAST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not folder.is_dir():
-        pytest.skip("needs real data: set DCASEFAST_DATA")
-    return folder
 
 
 @pytest.fixture

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-from pathlib import Path
 from types import ModuleType
 
 import hypothesis
@@ -91,12 +89,3 @@ def backend(request, monkeypatch):
         monkeypatch.setenv("DCASEFAST_THREAD_ORDER", thread_order)
     torch.manual_seed(0)
     return Backend(name, kernels, torch.device("cuda" if name == "cuda" else "cpu"))
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    """The folder of third-party audio and labels: $DCASEFAST_DATA, or ../shared/data."""
-    folder = Path(os.environ.get("DCASEFAST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not folder.is_dir():
-        pytest.skip("needs real data: set DCASEFAST_DATA")
-    return folder

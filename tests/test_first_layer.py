@@ -3,6 +3,7 @@ import torch
 from conv_reference import POOLS, TOLERANCE, assert_matches_stock, unit
 
 from dcasefast.nn import conv_unit
+from dcasefast.ops.first_layer import first_layer_plain
 
 KERNELS = ("first_layer_forward", "first_layer_backward")
 
@@ -13,7 +14,7 @@ def check(backend, layers, x, pool, autocast=None, **options):
             return conv_unit(x, *layers, pool)
 
     def stock(layers, x):
-        return POOLS[pool](layers[1](layers[0](x)).relu())
+        return first_layer_plain(x, *layers, pool)
 
     with backend.launches(*KERNELS, *["first_layer_statistics"] * layers[1].training):
         return assert_matches_stock(backend.device, fused, stock, layers, x, **options)
