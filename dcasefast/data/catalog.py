@@ -4,7 +4,6 @@ Each writer keeps an index file of its own and replaces it atomically, so writer
 docs/data.md describes the format.
 """
 
-import json
 import os
 import zipfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from .files import atomic_write, write_json
+from .files import atomic_write, parse_versioned, write_json
 
 MANIFEST = "store.json"
 INDEX_FOLDER = "index"
@@ -49,15 +48,10 @@ def write_manifest(folder: Path, description: dict[str, Any]) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = parse_versioned(path.read_bytes(), path, _FORMAT, _VERSION)
     except OSError as error:
         raise InputError(f"{folder} is not a feature store: {MANIFEST}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    if not isinstance(manifest, dict) or manifest.pop("format", None) != _FORMAT:
-        raise InputError(f"{path} does not describe a dcasefast feature store")
-    if (version := manifest.pop("version", None)) != _VERSION:
-        raise InputError(f"{path} has format version {version}; this dcasefast reads version {_VERSION}")
+    del manifest["format"], manifest["version"]
     return manifest
 
 

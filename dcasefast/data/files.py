@@ -1,4 +1,4 @@
-"""Telling files apart, and writing one so that a reader finds the old or the whole new one after a crash."""
+"""Stored files: telling them apart, checking their format version, and replacing them atomically."""
 
 import contextlib
 import functools
@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+from ..errors import InputError
 
 PathLike = str | os.PathLike[str]
 _SAMPLED_BYTES = 4096
@@ -67,3 +69,17 @@ def write_json(path: PathLike, content: Any) -> None:
     with atomic_write(path, "w") as file:
         json.dump(content, file, indent=2)
         file.write("\n")
+
+
+def parse_versioned(text: str | bytes, origin: Path, kind: str, version: int) -> dict[str, Any]:
+    """The JSON object in `text`, which must be of format `kind` and no newer than `version`."""
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{origin} is damaged: {error}") from error
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise InputError(f"{origin} is not a {kind} file")
+    if content.get("version") not in range(1, version + 1):
+        found = content.get("version")
+        raise InputError(f"{origin} has format version {found}, but this dcasefast reads up to {version}")
+    return content

@@ -1,7 +1,6 @@
 """The run folder: a trained model with all that it needs to score audio. Loading one never executes code."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from ..data.files import PathLike, atomic_write, write_json
+from ..data.files import PathLike, atomic_write, parse_versioned, write_json
 from ..errors import InputError
 from ..features import LogMelSettings
 from ..features.foa import count_maps
@@ -79,20 +78,6 @@ def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         raise InputError(f"{path} is missing or damaged: {error}") from error
 
 
-def parse_versioned(text: str | bytes, origin: Path, kind: str, version: int) -> dict[str, Any]:
-    """The JSON object in `text`, which must be of format `kind` and no newer than `version`."""
-    try:
-        content = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{origin} is damaged: {error}") from error
-    if not isinstance(content, dict) or content.get("format") != kind:
-        raise InputError(f"{origin} is not a {kind} file")
-    if content.get("version") not in range(1, version + 1):
-        found = content.get("version")
-        raise InputError(f"{origin} has format version {found}, but this dcasefast reads up to {version}")
-    return content
-
-
 def save_run(run: Run, folder: PathLike) -> None:
     """Writes the settings last: a folder that has them is complete."""
     save_tensors(Path(folder, WEIGHTS_FILE), run.model.state_dict())
@@ -148,8 +133,8 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
 def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
     front_end = LogMelSettings.from_dict(settings["front_end"])
     classes = [str(name) for name in settings["classes"]]
-    audio, scoring, decoding = settings.get("audio", {}), settings["scoring"], settings["decoding"]
-    channels, intensity = int(audio.get("channels", 1)), bool(audio.get("intensity", False))
+    audio, scoring, decoding = settings["audio"], settings["scoring"], settings["decoding"]
+    channels, intensity = int(audio["channels"]), bool(audio["intensity"])
     maps = count_maps(front_end, channels, intensity)
     with torch.device("meta"):  # no random weights: they cost time and move the caller's generator
         model = create_model(**settings["model"], num_classes=len(classes), in_channels=maps, fused=fused)
@@ -165,10 +150,10 @@ def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
         window_frames=int(scoring["window_frames"]),
         thresholds=np.array(decoding["thresholds"], np.float64),
         max_gap_seconds=float(decoding["max_gap_seconds"]),
-        peak_threshold=float(decoding.get("peak_threshold", 0)),
-        min_event_seconds=float(decoding.get("min_event_seconds", 0)),
+        peak_threshold=float(decoding["peak_threshold"]),
+        min_event_seconds=float(decoding["min_event_seconds"]),
         audio_channels=channels,
         intensity=intensity,
-        pad_with_silence=bool(scoring.get("pad_with_silence", False)),
-        segment_hop_frames=int(scoring.get("segment_hop_frames", 0)),
+        pad_with_silence=bool(scoring["pad_with_silence"]),
+        segment_hop_frames=int(scoring["segment_hop_frames"]),
     )

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from ..data.clips import ClipTable, join_tables
-from ..data.files import PathLike, write_json
+from ..data.files import PathLike, parse_versioned, write_json
 from ..data.recordings import Recordings
 from ..errors import InputError
 from ..inference import Predictor, load_model
 from ..inference.device import choose_device
 from ..inference.predictor import Scored
 from ..metrics import Report
-from ..models.run import parse_versioned
 from ..training.job import Progress, train_on_tables
 from ..training.recipe import CHECKPOINT_SECONDS
 from .recipe import TaskRecipe, load_recipe

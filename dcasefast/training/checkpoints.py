@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from ..data.files import parse_versioned
 from ..errors import InputError
-from ..models.run import load_tensors, parse_versioned, save_tensors
+from ..models.run import load_tensors, save_tensors
 from ..ops import kernel_choice
 from .step import TrainingStep
 

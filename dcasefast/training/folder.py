@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..data.clips import ClipTable
-from ..data.files import sampled_digest, write_json
+from ..data.files import parse_versioned, sampled_digest, write_json
 from ..errors import InputError
-from ..models.run import SETTINGS_FILE, parse_versioned
+from ..models.run import SETTINGS_FILE
 
 FORMAT, VERSION = "dcasefast-training", 1
 
