@@ -16,7 +16,7 @@ def seeded(name, **options):
     return create_model(name, 5, **options)
 
 
-@pytest.mark.parametrize("name", list_models())
+@pytest.mark.parametrize("name", [name for name in list_models() if name.startswith("cnn")])
 def test_sizes_keys_and_shapes_are_the_published_ones(name):
     trunk = name.split("-")[0]
     with torch.device("meta"):

@@ -1,7 +1,18 @@
 """Trunks, heads, the registry and the run folder."""
 
-from .cnn import CNN, Outputs
+from .base import Model, Outputs
+from .cnn import CNN
+from .crnn import CRNN
 from .directions import DirectionCNN, DirectionOutputs
 from .registry import create_model, list_models
 
-__all__ = ["CNN", "DirectionCNN", "DirectionOutputs", "Outputs", "create_model", "list_models"]
+__all__ = [
+    "CNN",
+    "CRNN",
+    "DirectionCNN",
+    "DirectionOutputs",
+    "Model",
+    "Outputs",
+    "create_model",
+    "list_models",
+]

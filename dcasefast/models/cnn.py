@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import InputError
 from ..nn import conv_chain
+from .base import Model, without_padding
 
 Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
 
 
-class Outputs(NamedTuple):
-    clip_logits: Tensor  # (batch, classes)
-    frame_logits: Tensor  # (batch, frames, classes); frames that pooling drops at the end are missing
-
-
-class CNN(nn.Module):
+class CNN(Model):
     """Blocks of conv-BN-ReLU units with 2x2 pooling between them, and one linear layer for both heads."""
+
+    context_frames: int
+    masks_padding = False  # Kong's code pools the silence too
 
     def __init__(
         self,
@@ -34,8 +31,7 @@ class CNN(nn.Module):
         mel_pool: str,
         fused: bool,
     ) -> None:
-        super().__init__()
-        self.head, self.mel_pool, self.fused = head, mel_pool, fused
+        super().__init__(head=head, mel_pool=mel_pool, fused=fused)
         self.frames_per_step = 2 ** (len(widths) - 1)
         # How far to each side of a step its input frames reach, rounded up to whole steps.
         reach = units_per_block * (kernel_size // 2) * (2 ** len(widths) - 1)
@@ -75,35 +71,24 @@ class CNN(nn.Module):
             units.append((getattr(block, conv), getattr(block, bn), pool))
         return units
 
-    def embed(self, features: Tensor) -> Tensor:
-        """(batch, channels, frames, mels) -> (batch, frames // frames_per_step, width)."""
-        if features.ndim != 4 or min(features.shape[2], features.shape[3]) < self.frames_per_step:
-            raise InputError(
-                f"the model takes (batch, channels, frames, mels) with at least {self.frames_per_step} "
-                f"frames and mels, got {tuple(features.shape)}"
-            )
-        maps = (conv_chain if self.fused else _stock_chain)(features, self.units()).permute(0, 2, 3, 1)
-        return maps.mean(2) if self.mel_pool == "avg" else maps.amax(2)
+    def maps(self, features: Tensor) -> Tensor:
+        """(batch, channels, frames, mels) -> (batch, width, steps, pooled mels)."""
+        return run_units(features, self.units(), self.fused)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        return self.pool_mels(self.maps(features))
 
     def step_logits(self, steps: Tensor) -> Tensor:
-        """(..., steps, width) -> (..., steps, classes)."""
         return self.fc(steps)
 
-    def clip_logits(self, steps: Tensor) -> Tensor:
-        """(..., steps, width) -> (..., classes)."""
-        return self.fc(steps.amax(-2)) if self.head == "clip" else self.step_logits(steps).amax(-2)
-
-    def forward(self, features: Tensor) -> Outputs:
-        steps = self.embed(features)
-        frame_logits = self.to_frames(self.step_logits(steps))
-        return Outputs(self.clip_logits(steps), frame_logits)
-
-    def to_frames(self, of_steps: Tensor) -> Tensor:
-        """(batch, steps, ...) -> (batch, frames, ...), by repeating each step."""
-        return of_steps.unsqueeze(2).expand(-1, -1, self.frames_per_step, *of_steps.shape[2:]).flatten(1, 2)
+    def pool_clip(self, steps: Tensor, padding: Tensor | None) -> Tensor:
+        return self.fc(without_padding(steps, padding).amax(-2))
 
 
-def _stock_chain(x: Tensor, units: Sequence[Unit]) -> Tensor:
+def run_units(x: Tensor, units: Sequence[Unit], fused: bool) -> Tensor:
+    """Conv, BN, ReLU and pooling for each unit, on our operators or on stock layers."""
+    if fused:
+        return conv_chain(x, units)
     for conv, bn, pool in units:
         x = F.relu_(bn(conv(x)))
         if pool != "none":

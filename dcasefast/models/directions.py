@@ -27,7 +27,7 @@ class DirectionCNN(CNN):
         """(..., steps, width) -> (..., steps, 2, classes): azimuth and elevation."""
         return self.step_directions(steps)
 
-    def forward(self, features: Tensor) -> DirectionOutputs:  # type: ignore[override]
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> DirectionOutputs:  # type: ignore[override]
         steps = self.embed(features)
         # bf16 holds a large angle only to the nearest degree.
         with torch.autocast(steps.device.type, enabled=False):

@@ -1,25 +1,52 @@
 """Models by name."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..errors import InputError
+from .backbones import FULL_STRIDE, Backbone, Tagger
+from .base import Model
 from .cnn import CNN
+from .crnn import CRNN, DesedCRNN
 from .directions import AccdoaCNN, AngleCNN
+from .trunks import CnnTrunk, DesedTrunk, SmallTrunk, Trunk
 
 _WIDTHS = (64, 128, 256, 512, 1024, 2048)
-_TRUNKS: dict[str, dict[str, Any]] = {
+_LAYOUTS: dict[str, dict[str, Any]] = {
     "cnn5": {"widths": _WIDTHS[:4], "kernel_size": 5, "units_per_block": 1},
     "cnn9": {"widths": _WIDTHS[:4], "kernel_size": 3, "units_per_block": 2},
     "cnn13": {"widths": _WIDTHS, "kernel_size": 3, "units_per_block": 2},
 }
-_MODELS: dict[str, dict[str, Any]] = {
-    f"{name}-{pool}": trunk | {"pool": pool} for name, trunk in _TRUNKS.items() for pool in ("avg", "max")
+_CNNS: dict[str, dict[str, Any]] = {
+    f"{name}-{pool}": layout | {"pool": pool} for name, layout in _LAYOUTS.items() for pool in ("avg", "max")
 }
-_HEADS: dict[str, type[CNN]] = {"clip": CNN, "frame": CNN, "doa": AngleCNN, "accdoa": AccdoaCNN}
+_CNN_HEADS: dict[str, type[CNN]] = {"clip": CNN, "frame": CNN, "doa": AngleCNN, "accdoa": AccdoaCNN}
+
+
+class _OnTrunk(NamedTuple):
+    model: Callable[..., Model]
+    trunk: Callable[..., Trunk]
+    options: dict[str, Any]
+
+
+_ON_TRUNKS = {
+    **{
+        f"crnn-{name}{suffix}": _OnTrunk(CRNN, trunk, options | {"frames_per_step": frames_per_step})
+        for name, trunk, options in (
+            ("resnet50", Backbone, dict[str, Any](network="resnet50")),
+            ("xception", Backbone, {"network": "xception"}),
+            ("small", SmallTrunk, {"widths": (32, 32, 64, 64, 128)}),
+        )
+        for suffix, frames_per_step in (("", 2), ("-fine", 1))
+    },
+    **{f"crnn-{name}": _OnTrunk(CRNN, CnnTrunk, layout) for name, layout in _CNNS.items()},
+    "crnn-desed": _OnTrunk(DesedCRNN, DesedTrunk, {}),
+    "resnext101": _OnTrunk(Tagger, Backbone, {"network": "resnext101", "frames_per_step": FULL_STRIDE}),
+}
 
 
 def list_models() -> list[str]:
-    return list(_MODELS)
+    return [*_CNNS, *_ON_TRUNKS]
 
 
 def create_model(
@@ -30,22 +57,30 @@ def create_model(
     head: str = "clip",
     mel_pool: str = "avg",
     fused: bool = True,
-) -> CNN:
+    imagenet: bool = False,
+) -> Model:
     """A new model. `fused=False` runs stock layers, with the same state dict and initial weights.
 
-    With `head="clip"` the clip logits come from each feature's maximum over time; with `head="frame"` they
-    are the peak of the frame logits. "doa" and "accdoa" are frame heads that also give directions.
-    `mel_pool` says how the mel axis is removed: "avg" or "max".
+    With `head="clip"` the clip logits come from pooling over time: each feature's maximum in a CNN, attention
+    in a CRNN. With `head="frame"` they are the peak of the frame logits. "doa" and "accdoa" are frame heads
+    of the CNNs that also give directions. `mel_pool` says how the mel axis is removed: "avg" or "max".
+    `imagenet` starts a backbone from timm with its ImageNet weights, which timm downloads.
     """
     for setting, value, choices in (
         ("model", name, list_models()),
-        ("head", head, list(_HEADS)),
+        (f"head for {name}:", head, list(_CNN_HEADS) if name in list(_CNNS) else ["clip", "frame"]),
         ("mel_pool", mel_pool, ["avg", "max"]),
     ):
         if value not in choices:
             raise InputError(f"unknown {setting} {value!r}; choose from {', '.join(choices)}")
     if num_classes < 1 or in_channels < 1:
         raise InputError(f"num_classes and in_channels must be at least 1, got {num_classes}, {in_channels}")
-    return _HEADS[head](
-        num_classes, **_MODELS[name], in_channels=in_channels, head=head, mel_pool=mel_pool, fused=fused
-    )
+    backbones = [other for other, entry in _ON_TRUNKS.items() if entry.trunk is Backbone]
+    if imagenet and name not in backbones:
+        raise InputError(f"{name} has no imagenet weights; these do: {', '.join(backbones)}")
+    shared: dict[str, Any] = {"head": head, "mel_pool": mel_pool, "fused": fused}
+    if name in _CNNS:
+        return _CNN_HEADS[head](num_classes, **_CNNS[name], in_channels=in_channels, **shared)
+    model, trunk, options = _ON_TRUNKS[name]
+    weights = {"imagenet": True} if imagenet else {}
+    return model(num_classes, trunk(in_channels, fused, **options, **weights), **shared)

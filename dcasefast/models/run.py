@@ -13,7 +13,7 @@ from ..data.files import PathLike, atomic_write, parse_versioned, write_json
 from ..errors import InputError
 from ..features import LogMelSettings
 from ..features.foa import count_maps
-from .cnn import CNN
+from .base import Model
 from .registry import create_model
 
 FORMAT, VERSION = "dcasefast-run", 1
@@ -25,7 +25,7 @@ class Run:
     """docs/runs.md describes each field."""
 
     model_name: str
-    model: CNN
+    model: Model
     front_end: LogMelSettings
     mean: np.ndarray  # float32 (channels, mels)
     std: np.ndarray

@@ -1,0 +1,76 @@
+"""What training, scoring and export expect of every model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+
+
+class Outputs(NamedTuple):
+    clip_logits: Tensor  # (batch, classes)
+    frame_logits: Tensor  # (batch, frames, classes); frames that pooling drops at the end are missing
+
+
+class Model(nn.Module):
+    """Turns frames into one vector per step, and those into logits for each step and for the whole clip."""
+
+    frames_per_step: int
+    # How far to each side of a step its input frames reach, in whole steps' frames. None is without bound.
+    context_frames: int | None = None
+    # Whether the silence that fills a short clip stays out of the clip logits.
+    masks_padding = True
+
+    def __init__(self, *, head: str, mel_pool: str, fused: bool) -> None:
+        super().__init__()
+        self.head, self.mel_pool, self.fused = head, mel_pool, fused
+
+    def embed(self, features: Tensor) -> Tensor:
+        """(batch, channels, frames, mels) -> (batch, frames // frames_per_step, width)."""
+        if features.ndim != 4 or min(features.shape[2], features.shape[3]) < self.frames_per_step:
+            raise InputError(
+                f"the model takes (batch, channels, frames, mels) with at least {self.frames_per_step} "
+                f"frames and mels, got {tuple(features.shape)}"
+            )
+        return self._embed(features)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def step_logits(self, steps: Tensor) -> Tensor:
+        """(..., steps, width) -> (..., steps, classes)."""
+        raise NotImplementedError
+
+    def pool_clip(self, steps: Tensor, padding: Tensor | None) -> Tensor:
+        """`clip_logits` for the "clip" head."""
+        raise NotImplementedError
+
+    def clip_logits(self, steps: Tensor, padding: Tensor | None = None) -> Tensor:
+        """(..., steps, width) -> (..., classes). `padding` (..., steps, 1) marks steps to leave out."""
+        if self.head == "clip":
+            return self.pool_clip(steps, padding)
+        return without_padding(self.step_logits(steps), padding).amax(-2)
+
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> Outputs:
+        """`lengths` (batch,) says how many frames of each clip are audio rather than padding."""
+        steps = self.embed(features)
+        padding = None
+        if lengths is not None and self.masks_padding:
+            first_frames = torch.arange(steps.shape[1], device=steps.device) * self.frames_per_step
+            padding = (first_frames >= lengths.clamp(min=1)[:, None]).unsqueeze(2)
+        frame_logits = self.to_frames(self.step_logits(steps))
+        return Outputs(self.clip_logits(steps, padding), frame_logits)
+
+    def to_frames(self, of_steps: Tensor) -> Tensor:
+        """(batch, steps, ...) -> (batch, frames, ...), by repeating each step."""
+        return of_steps.unsqueeze(2).expand(-1, -1, self.frames_per_step, *of_steps.shape[2:]).flatten(1, 2)
+
+    def pool_mels(self, maps: Tensor) -> Tensor:
+        """(batch, width, steps, mels) -> (batch, steps, width)."""
+        maps = maps.permute(0, 2, 3, 1)
+        return maps.mean(2) if self.mel_pool == "avg" else maps.amax(2)
+
+
+def without_padding(values: Tensor, padding: Tensor | None, fill: float = -torch.inf) -> Tensor:
+    return values if padding is None else values.masked_fill(padding, fill)
