@@ -52,7 +52,8 @@ _CHOICES = {
     "crops": ("random", "uniform", "start", "segments"),
     "schedule": ("cosine", "stairs", "constant"),
     **dict.fromkeys(
-        ("intensity", "amsgrad", "balanced", "fused", "cuda_graph", "deterministic"), (True, False)
+        ("intensity", "amsgrad", "balanced", "fused", "cuda_graph", "deterministic", "imagenet"),
+        (True, False),
     ),
 }
 
@@ -91,6 +92,7 @@ class Recipe:
     peak_threshold: float = 0.0
     max_gap_seconds: float | None = None
     min_event_seconds: float = 0.0
+    imagenet: bool = False
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in (_WHOLE_NUMBERS | _NUMBERS).items():

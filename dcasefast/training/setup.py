@@ -8,7 +8,7 @@ from ..data.file_features import silent_frame
 from ..data.store import FeatureStore
 from ..errors import InputError
 from ..inference.scoring import segment_starts
-from ..models import CNN, create_model
+from ..models import Model, create_model
 from ..models.run import Run
 from ..ops.mixup_batch import Bank
 from .batches import Batches
@@ -41,12 +41,12 @@ def objective_for(recipe: Recipe, table: ClipTable) -> str:
     return objective
 
 
-def new_model(recipe: Recipe, table: ClipTable) -> CNN:
+def new_model(recipe: Recipe, table: ClipTable) -> Model:
     """The recipe's model for these labels."""
     return seeded_model(recipe, objective_for(recipe, table), len(table.classes))
 
 
-def seeded_model(recipe: Recipe, objective: str, num_classes: int) -> CNN:
+def seeded_model(recipe: Recipe, objective: str, num_classes: int) -> Model:
     """Initial weights come from the recipe's seed. torch's own generator stays as it was."""
     mel_pool = recipe.mel_pool
     if mel_pool == "max-except-cnn5":
@@ -60,6 +60,7 @@ def seeded_model(recipe: Recipe, objective: str, num_classes: int) -> CNN:
             head=_HEADS[objective],
             mel_pool=mel_pool,
             fused=recipe.fused,
+            imagenet=recipe.imagenet,
         )
     if recipe.front_end.n_mels < model.frames_per_step:
         raise InputError(f"{recipe.model} needs n_mels of at least {model.frames_per_step}")
@@ -67,7 +68,7 @@ def seeded_model(recipe: Recipe, objective: str, num_classes: int) -> CNN:
 
 
 def new_run(
-    model: CNN,
+    model: Model,
     recipe: Recipe,
     objective: str,
     classes: list[str],
@@ -76,6 +77,8 @@ def new_run(
 ) -> Run:
     """A run that scores and decodes as `recipe` says, for a model trained on crops of `frames`."""
     rate, segmented = recipe.front_end.frame_rate, recipe.crops == "segments"
+    # What a GRU has learnt holds for the length that it was trained on.
+    keeps_length = segmented or model.context_frames is None
     default_gap = _MAX_GAP_SECONDS_WITHOUT_TIMES if model.head == "clip" else 0.0
     return Run(
         model_name=recipe.model,
@@ -86,7 +89,7 @@ def new_run(
         classes=classes,
         single_label=objective == "class",
         min_frames=frames,
-        window_frames=frames if segmented else max(frames, round(_WINDOW_SECONDS * rate)),
+        window_frames=frames if keeps_length else max(frames, round(_WINDOW_SECONDS * rate)),
         thresholds=np.full(len(classes), recipe.threshold),
         max_gap_seconds=default_gap if recipe.max_gap_seconds is None else recipe.max_gap_seconds,
         peak_threshold=recipe.peak_threshold,
@@ -99,7 +102,7 @@ def new_run(
 
 
 def prepare(
-    model: CNN, recipe: Recipe, table: ClipTable, store: FeatureStore, device: torch.device
+    model: Model, recipe: Recipe, table: ClipTable, store: FeatureStore, device: torch.device
 ) -> tuple[Run, TrainingStep]:
     """The untrained run for the clips in `table`, and the step that trains its model."""
     objective = objective_for(recipe, table)
