@@ -25,6 +25,7 @@ _HOME_OF = {
 _SUBPACKAGES = (
     "compat",
     "data",
+    "distributed",
     "features",
     "inference",
     "metrics",

@@ -13,6 +13,7 @@ from .doctor import doctor
 from .evaluate import evaluate
 from .extract import extract
 from .predict import predict
+from .ranks import fail, on_ranks
 from .tasks import compare, import_kong, recipes
 from .train import train
 
@@ -40,18 +41,14 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command. What a user can put right ends it with one line and no traceback."""
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="dcasefast")
+        with on_ranks(words[0] if words else ""):
+            app(words, prog_name="dcasefast")
     except (InputError, OSError) as error:
-        _fail(str(error))
+        fail(str(error))
     except (MemoryError, RuntimeError) as error:
         # torch's allocators raise RuntimeError.
         if not isinstance(error, MemoryError) and "allocate" not in str(error):
             raise
-        _fail(
-            f"out of memory; try a smaller batch or shorter crops ({str(error).partition(chr(10))[0]:.200})"
-        )
-
-
-def _fail(message: str) -> None:
-    sys.exit("error: " + " ".join(message.splitlines()))
+        fail(f"out of memory; try a smaller batch or shorter crops ({str(error).partition(chr(10))[0]:.200})")

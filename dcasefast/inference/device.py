@@ -5,18 +5,23 @@ from collections.abc import Iterator
 
 import torch
 
+from .. import distributed
 from ..errors import InputError
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The named device, or the current GPU if there is one, or the CPU."""
+    """The named device, or the current GPU if there is one, or the CPU. Each rank has its own GPU."""
     name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if name == "cpu":
         return torch.device("cpu")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "cuda" and gpus:
+        if (own := distributed.local_rank()) is not None:
+            if own >= len(gpus):
+                raise InputError(f"this machine has more ranks than its {len(gpus)} GPUs; start fewer")
+            torch.cuda.set_device(own)
         return torch.device("cuda", torch.cuda.current_device())
     if name not in gpus:
         raise InputError(f"there is no device {name!r}; this machine has {', '.join(['cpu', *gpus])}")
