@@ -1,21 +1,26 @@
-"""Clip and step scores for the features of recordings of any length."""
+"""Clip and step scores for the features of recordings of any length, in memory that does not grow with it."""
 
 import collections
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.file_features import silent_frame
-from ..models import CNN, DirectionCNN
+from ..models import DirectionCNN
 from ..models.run import Run
 from .device import autocast, convolution_search
+from .windows import Cutter, Piece, Segmenter, Stitcher, Tape, Window, segment_starts, window_steps
+
+__all__ = ["Scores", "score_features", "segment_starts"]
 
 # Frames in one pass through the model, which bounds its memory.
 _BATCH_FRAMES = {"cpu": 4096, "cuda": 32768}
+
+Outcome = list[Window] | Tensor  # a piece's windows, or the (steps, width) embedding of a stretch
 
 
 class Scores(NamedTuple):
@@ -33,99 +38,197 @@ class Scores(NamedTuple):
         return self.steps[self.steps_at(frames)]
 
 
-def segment_starts(length: int, frames: int, hop: int) -> list[int]:
-    """Where segments of `frames` begin: `hop` apart, and then one that ends with the recording."""
-    last = max(length - frames, 0)
-    return [*range(0, last, hop), last]
+class Sink(Protocol):
+    """Takes a recording's scores as they become final."""
+
+    def push(self, steps: np.ndarray) -> None:
+        """(steps, 1, classes) scores, or (steps, 3, classes) with azimuth and elevation."""
+
+    def finish(self, clip: np.ndarray) -> None: ...
+
+
+class Collector:
+    """The sink that keeps everything."""
+
+    def __init__(self, frames_per_step: int) -> None:
+        self._frames_per_step, self._steps = frames_per_step, Tape()
+
+    def push(self, steps: np.ndarray) -> None:
+        self._steps.append(steps)
+
+    def finish(self, clip: np.ndarray) -> None:
+        steps = self._steps.read(0, self._steps.end)
+        self.scores = Scores(
+            clip, steps[:, 0], self._frames_per_step, steps[:, 1:] if steps.shape[1] > 1 else None
+        )
+
+
+class Lanes(Protocol):
+    """Threads that run batches."""
+
+    @property
+    def share(self) -> int:
+        """How many batches one caller should leave waiting or running."""
+
+    def submit(self, batch: Callable[[], list[Outcome]]) -> Future[list[Outcome]]: ...
+
+
+def score_features(run: Run, recordings: Sequence[np.ndarray], precision: str = "fp32") -> list[Scores]:
+    """Scores for each unscaled (frames, channels, mels) array, from the run's model in evaluation mode."""
+    batcher, collectors = Batcher(run, precision), [Collector(run.model.frames_per_step) for _ in recordings]
+    with convolution_search(False):
+        for features, sink in sorted(zip(recordings, collectors, strict=True), key=lambda pair: len(pair[0])):
+            stream = ScoreStream(batcher, sink)
+            stream.push(features)
+            stream.finish()
+        batcher.drain()
+    return [collector.scores for collector in collectors]
+
+
+class Batcher:
+    """Runs pieces in batches, on `lanes` or else at once, and hands over their outcomes in order.
+
+    Batches depend on the pieces alone, never on timing, so the same pieces give the same bits.
+    """
+
+    def __init__(self, run: Run, precision: str = "fp32", lanes: Lanes | None = None) -> None:
+        self.run, self._precision, self._lanes = run, precision, lanes
+        self._device = next(run.model.parameters()).device
+        self.limit = _BATCH_FRAMES[self._device.type]
+        self._pieces: list[Piece] = []
+        self._frames = 0
+        self._takers: collections.deque[Callable[[Outcome], None]] = collections.deque()
+        self._running: collections.deque[Future[list[Outcome]]] = collections.deque()
+
+    def add(self, piece: Piece, take: Callable[[Outcome], None]) -> None:
+        if self._frames + len(piece.features) > self.limit:
+            self.flush()
+        self._pieces.append(piece)
+        self._takers.append(take)
+        self._frames += len(piece.features)
+
+    def flush(self) -> None:
+        if not self._pieces:
+            return
+        batch = functools.partial(_run_batch, self.run, self._pieces, self._device, self._precision)
+        self._pieces, self._frames = [], 0
+        if self._lanes is None:
+            self._hand_over(batch())
+            return
+        self._running.append(self._lanes.submit(batch))
+        while len(self._running) > self._lanes.share:
+            self._hand_over(self._running.popleft().result())
+
+    def drain(self) -> None:
+        self.flush()
+        while self._running:
+            self._hand_over(self._running.popleft().result())
+
+    def _hand_over(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            self._takers.popleft()(outcome)
+
+
+class ScoreStream:
+    """One recording on its way through a batcher. Its sink has all the scores once that is drained."""
+
+    def __init__(self, batcher: Batcher, sink: Sink) -> None:
+        self._batcher, self._run, self._sink = batcher, batcher.run, sink
+        self._cutter, self._stitcher = Cutter(batcher.run, batcher.limit), Stitcher(batcher.run)
+        self._embedded = Tape(torch.cat)
+        self._segmenter = Segmenter(self._embedded, *window_steps(batcher.run))
+        self._pieces_out, self._is_cut = 0, False
+
+    def push(self, features: np.ndarray) -> None:
+        self._send(self._cutter.push(features))
+
+    def finish(self) -> None:
+        self._send(self._cutter.finish())
+        self._is_cut = True
+
+    def _send(self, pieces: Iterable[Piece]) -> None:
+        # A piece waits in the batcher at least until the next call, so the last finds `_is_cut` set.
+        for piece in pieces:
+            self._pieces_out += 1
+            self._batcher.add(piece, self._take)
+
+    def _take(self, outcome: Outcome) -> None:
+        self._pieces_out -= 1
+        is_last = self._is_cut and not self._pieces_out
+        windows = self._windows_of(outcome, is_last) if isinstance(outcome, Tensor) else outcome
+        steps = [self._stitcher.add(window) for window in windows]
+        if is_last:
+            rest, clip = self._stitcher.finish()
+            self._sink.push(np.concatenate([*steps, rest]))
+            self._sink.finish(clip)
+        elif steps:
+            self._sink.push(np.concatenate(steps))
+
+    @torch.no_grad()
+    def _windows_of(self, stretch: Tensor, is_last: bool) -> list[Window]:
+        self._embedded.append(stretch)
+        if not (windows := dict(self._segmenter.take(is_last))):
+            return []
+        packed = _apply_heads(self._run, torch.stack(list(windows.values()))).cpu().numpy()
+        return [Window(start, rows[0, 0], rows[1:]) for start, rows in zip(windows, packed, strict=True)]
 
 
 @torch.no_grad()
-def score_features(run: Run, recordings: Sequence[np.ndarray], precision: str = "fp32") -> list[Scores]:
-    """Scores for each unscaled (frames, channels, mels) array, from the run's model in evaluation mode."""
-    if not (hop := run.segment_hop_frames):
-        return _score_whole(run, recordings, precision)
-    size = run.window_frames
-    starts = [segment_starts(len(features), size, hop) for features in recordings]
-    segments = [one[at : at + size] for one, own in zip(recordings, starts, strict=True) for at in own]
-    scores = iter(_score_whole(run, segments, precision))
-    return [_join_segments(own, [next(scores) for _ in own]) for own in starts]
+def _run_batch(run: Run, pieces: list[Piece], device: torch.device, precision: str) -> list[Outcome]:
+    """Pieces of equal length go through the model together, and the host waits for the device once."""
+    alike = collections.defaultdict(list)
+    for index, piece in enumerate(pieces):
+        alike[len(piece.features), piece.context_steps].append(index)
+    outcomes: dict[int, Outcome] = {}
+    scored = []
+    for (_, context), indices in alike.items():
+        own = [pieces[index] for index in indices]
+        with autocast(device, precision):
+            embedded = run.model.embed(_inputs(run, own, device)).float()
+        if context is None:
+            scored.append((indices, *_score_windows(run, own, embedded)))
+        else:
+            outcomes.update(zip(indices, embedded[:, context : context + own[0].steps], strict=True))
+    on_host = [packed.to("cpu", non_blocking=True) for *_, packed in scored]
+    if scored and device.type == "cuda":
+        torch.cuda.current_stream(device).record_event().synchronize()
+    for (indices, starts, _), packed in zip(scored, on_host, strict=True):
+        for index, windows in zip(indices, packed.numpy(), strict=True):
+            _, first, steps, _ = pieces[index]
+            outcomes[index] = [
+                Window(first + start, rows[0, 0], rows[1 : 1 + steps])
+                for start, rows in zip(starts, windows, strict=True)
+            ]
+    return [outcomes[index] for index in range(len(pieces))]
 
 
-def _score_whole(run: Run, recordings: Sequence[np.ndarray], precision: str) -> list[Scores]:
-    model, device = run.model, next(run.model.parameters()).device
-    with convolution_search(False), autocast(device, precision):
-        embeddings = _embed(model, run.scaler().to(device), [_filled(run, one) for one in recordings])
-    scores = []
-    for features, steps in zip(recordings, embeddings, strict=True):
-        clip, local = _apply_heads(run, steps.float())
-        own = math.ceil(len(features) / model.frames_per_step)
-        angles = None
-        if isinstance(model, DirectionCNN):
-            angles = model.step_angles(steps[:own].float()).cpu().numpy()
-        scores.append(Scores(clip, local[:own], model.frames_per_step, angles))
-    return scores
+def _inputs(run: Run, pieces: list[Piece], device: torch.device) -> Tensor:
+    frames, channels, mels = pieces[0].features.shape
+    inputs = torch.empty(
+        (len(pieces), channels, frames, mels), dtype=torch.float32, pin_memory=device.type == "cuda"
+    )
+    np.stack([piece.features.swapaxes(0, 1) for piece in pieces], out=inputs.numpy())
+    mean, scale = run.scaler().to(device, non_blocking=True).unsqueeze(2)
+    return inputs.to(device, non_blocking=True).sub_(mean).mul_(scale)
 
 
-def _filled(run: Run, features: np.ndarray) -> np.ndarray:
-    """At least `min_frames`, made as in training."""
-    if run.pad_with_silence and len(features) < run.min_frames + run.model.frames_per_step:
-        filled = np.empty((run.min_frames, *features.shape[1:]), np.float32)
-        filled[: len(features)] = features[: run.min_frames]
-        if len(features) < run.min_frames:
-            filled[len(features) :] = silent_frame(run.front_end, run.audio_channels, run.intensity)
-        return filled
-    if len(features) < run.min_frames:
-        return np.resize(features, (run.min_frames, *features.shape[1:]))
-    return features
+def _score_windows(run: Run, pieces: list[Piece], embedded: Tensor) -> tuple[list[int], Tensor]:
+    """Where the windows of each piece start, and (pieces, windows, ...) of what `_apply_heads` gives."""
+    count, (size, hop) = embedded.shape[1], window_steps(run)
+    starts = segment_starts(count, size, hop)
+    windows = torch.stack([embedded[:, start : start + size] for start in starts], 1).flatten(0, 1)
+    padding, real = None, [piece.steps for piece in pieces]
+    if run.pad_with_silence and run.model.masks_padding and min(real) < count:
+        padding = torch.from_numpy(np.arange(count)[:, None] >= np.array(real)[:, None, None])
+        padding = padding.to(embedded.device, non_blocking=True)
+    return starts, _apply_heads(run, windows, padding).unflatten(0, (len(pieces), -1))
 
 
-def _join_segments(starts: list[int], segments: list[Scores]) -> Scores:
-    """The mean of their clip scores. Each step comes from the last segment that holds it."""
-    stride, last = segments[0].frames_per_step, segments[-1]
-    firsts = np.array(starts) // stride
-    steps = np.arange(firsts[-1] + len(last.steps))
-    holders = np.searchsorted(firsts, steps, "right") - 1
-    places = holders, np.minimum(steps - firsts[holders], len(last.steps) - 1)
-    angles = None if last.angles is None else np.array([one.angles for one in segments])[places]
-    clip = np.mean([one.clip for one in segments], 0)
-    return Scores(clip, np.array([one.steps for one in segments])[places], stride, angles)
-
-
-def _embed(model: CNN, scaler: Tensor, recordings: Sequence[np.ndarray]) -> list[Tensor]:
-    """What `model.embed` gives for each whole recording, from batches of pieces of equal length."""
-    limit, context, stride = _BATCH_FRAMES[scaler.device.type], model.context_frames, model.frames_per_step
-    # Each piece of a long recording brings along all the frames that its steps depend on.
-    piece_frames = limit - 2 * context
-    by_length = collections.defaultdict(list)
-    for index, features in enumerate(recordings):
-        for start in range(0, len(features) - stride + 1, piece_frames):
-            before = min(start, context)
-            piece = features[start - before : start + piece_frames + context]
-            by_length[len(piece)].append((index, start, before // stride, piece))
-
-    parts: list[dict[int, Tensor]] = [{} for _ in recordings]
-    mean, scale = scaler.unsqueeze(2)
-    for length, pieces in by_length.items():
-        for first in range(0, len(pieces), limit // length):
-            batch = pieces[first : first + limit // length]
-            inputs = torch.from_numpy(np.stack([piece for *_, piece in batch])).to(scaler.device)
-            embedded = model.embed(inputs.transpose(1, 2).contiguous().sub_(mean).mul_(scale))
-            for (index, start, skipped, _), steps in zip(batch, embedded, strict=True):
-                parts[index][start] = steps[skipped : skipped + piece_frames // stride]
-    return [torch.cat([part[start] for start in sorted(part)]) for part in parts]
-
-
-def _apply_heads(run: Run, steps: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """A recording's clip and step scores, from windows that overlap by at least half."""
-    model, count = run.model, len(steps)
-    window = min(run.window_frames // model.frames_per_step, count)
-    starts = np.linspace(0, count - window, math.ceil(2 * (count - window) / window) + 1).round().astype(int)
-    windows = model.clip_logits(torch.stack([steps[start : start + window] for start in starts]))
-    logits = torch.cat([windows, model.step_logits(steps)])
-    scores = (logits.softmax(1) if run.single_label else logits.sigmoid()).cpu().numpy()
-    of_windows, of_steps = scores[: len(starts)], scores[len(starts) :]
-    # A model that learnt from clip labels can be trusted about a step only where it hears the class at all.
-    heard = np.zeros_like(of_steps)
-    for start, of_window in zip(starts, of_windows, strict=True):
-        np.maximum(heard[start : start + window], of_window, out=heard[start : start + window])
-    return of_windows.mean(0) if run.single_label else of_windows.max(0), np.minimum(of_steps, heard)
+def _apply_heads(run: Run, windows: Tensor, padding: Tensor | None = None) -> Tensor:
+    """(windows, steps, width) -> (windows, 1 + steps, 1 or 3, classes): clip scores, then each step's."""
+    model = run.model
+    logits = torch.cat([model.clip_logits(windows, padding).unsqueeze(1), model.step_logits(windows)], 1)
+    scores = (logits.softmax(2) if run.single_label else logits.sigmoid()).unsqueeze(2)
+    if not isinstance(model, DirectionCNN):
+        return scores
+    return torch.cat([scores, torch.nn.functional.pad(model.step_angles(windows), (0, 0, 0, 0, 1, 0))], 2)
