@@ -12,16 +12,20 @@ _BANK_MEMORY_SHARE = 0.4
 class Batches:
     """`prepare(step)` is the host's part of a batch. `make()` is the rest, and a CUDA graph can replay it."""
 
-    def __init__(self, bank: Bank, sampler: Sampler, device: torch.device) -> None:
+    def __init__(
+        self, bank: Bank, sampler: Sampler, device: torch.device, unpadded: torch.Tensor | None = None
+    ) -> None:
+        """`unpadded` is each clip's length before it was filled up with silence."""
         self.device, self._sampler = device, sampler
         self._bank = bank.to(device) if _fits(bank, device) else bank
+        self._unpadded = None if unpadded is None else unpadded.to(self._bank.features.device)
         self._block_index = 0
         self._block = self._plans(0)
         self._plan = self._block[0].clone()
         # Where batches arrive when the bank has stayed in host memory.
         self._uploaded: Batch | None = None
         if self._plan.device.type != device.type:
-            self._uploaded = Batch._make(part.to(device) for part in self._cut())
+            self._uploaded = Batch._make(None if part is None else part.to(device) for part in self._cut())
 
     def _plans(self, index: int) -> torch.Tensor:
         plans = plan_tensor(self._sampler.block(index)).unflatten(0, (self._sampler.steps_per_block, -1))
@@ -29,7 +33,8 @@ class Batches:
         return plans.pin_memory().to(home, non_blocking=True) if home.type == "cuda" else plans
 
     def _cut(self) -> Batch:
-        return mixup_batch(self._bank, self._plan, self._sampler.frames)
+        lengths = None if self._unpadded is None else self._unpadded[self._plan[:, :2]].amax(1)
+        return mixup_batch(self._bank, self._plan, self._sampler.frames)._replace(lengths=lengths)
 
     def prepare(self, step: int) -> None:
         index, within = divmod(step, self._sampler.steps_per_block)
@@ -38,8 +43,9 @@ class Batches:
         self._plan.copy_(self._block[within])
         if self._uploaded is not None:
             for target, part in zip(self._uploaded, self._cut(), strict=True):
-                # torch reuses pinned memory only once the copy from it has finished.
-                target.copy_(part.pin_memory(), non_blocking=True)
+                if target is not None and part is not None:
+                    # torch reuses pinned memory only once the copy from it has finished.
+                    target.copy_(part.pin_memory(), non_blocking=True)
 
     def make(self) -> Batch:
         return self._cut() if self._uploaded is None else self._uploaded

@@ -1,8 +1,12 @@
-"""One loss for each kind of label. Targets may be soft, as mixup makes them."""
+"""One loss for each kind of label. Targets may be soft, as mixup makes them.
+
+A batch's targets are those of its first rows: the rest have no labels of that kind.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,15 +18,25 @@ _ANGLE_WEIGHT = 0.01
 
 
 def class_loss(outputs: Outputs, batch: Batch) -> Tensor:
-    return F.cross_entropy(outputs.clip_logits.float(), batch.clip_targets)
+    return F.cross_entropy(outputs.clip_logits[: len(batch.clip_targets)].float(), batch.clip_targets)
 
 
 def tag_loss(outputs: Outputs, batch: Batch) -> Tensor:
-    return F.binary_cross_entropy_with_logits(outputs.clip_logits.float(), batch.clip_targets)
+    logits = outputs.clip_logits[: len(batch.clip_targets)].float()
+    return F.binary_cross_entropy_with_logits(logits, batch.clip_targets)
 
 
 def event_loss(outputs: Outputs, batch: Batch) -> Tensor:
-    return F.binary_cross_entropy_with_logits(outputs.frame_logits.float(), batch.frame_targets)
+    logits = outputs.frame_logits[: len(batch.frame_targets)].float()
+    if batch.lengths is None:
+        return F.binary_cross_entropy_with_logits(logits, batch.frame_targets)
+    is_audio = torch.arange(logits.shape[1], device=logits.device) < batch.lengths[: len(logits), None]
+    errors = F.binary_cross_entropy_with_logits(logits, batch.frame_targets, reduction="none")
+    return (errors.mean(2) * is_audio).sum() / is_audio.sum()
+
+
+def event_and_tag_loss(outputs: Outputs, batch: Batch) -> Tensor:
+    return event_loss(outputs, batch) + tag_loss(outputs, batch)
 
 
 def doa_loss(outputs: DirectionOutputs, batch: Batch) -> Tensor:

@@ -44,12 +44,17 @@ _NUMBERS = {
     "peak_threshold": (0, 1),
     "max_gap_seconds": (0, 3600),
     "min_event_seconds": (0, 3600),
+    **dict.fromkeys(("strong_share", "weak_share", "pseudo_share", "unlabelled_share"), (1e-3, 2**16)),
+    "consistency": (0, 1000),
+    "consistency_ramp": (0, 1),
+    "teacher_decay": (0, 1),
 }
 _CHOICES = {
     "precision": ("bf16", "fp16", "fp32"),
     "objective": (None, "class", "tag", "event", "doa", "accdoa"),
     "mel_pool": ("avg", "max", "max-except-cnn5"),
     "crops": ("random", "uniform", "start", "segments"),
+    "mixup_on": ("features", "waveforms"),
     "schedule": ("cosine", "stairs", "constant"),
     **dict.fromkeys(
         ("intensity", "amsgrad", "balanced", "fused", "cuda_graph", "deterministic", "imagenet"),
@@ -93,6 +98,14 @@ class Recipe:
     max_gap_seconds: float | None = None
     min_event_seconds: float = 0.0
     imagenet: bool = False
+    mixup_on: str = "features"
+    strong_share: float = 1.0
+    weak_share: float = 1.0
+    pseudo_share: float = 1.0
+    unlabelled_share: float = 2.0
+    consistency: float = 2.0
+    consistency_ramp: float = 0.25
+    teacher_decay: float = 0.999
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in (_WHOLE_NUMBERS | _NUMBERS).items():
@@ -114,6 +127,8 @@ class Recipe:
             raise InputError(f"model must be a name, got {self.model!r}")
         if self.objective == "doa" and self.mixup:
             raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")
+        if self.mixup_on == "waveforms" and self.audio_channels > 1:
+            raise InputError("mixup_on 'waveforms' needs audio_channels 1")
         self.input_maps  # noqa: B018  (refuses intensity vectors that the audio or front end cannot give)
 
     @property

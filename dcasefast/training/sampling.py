@@ -70,11 +70,8 @@ class Sampler:
         partners = rng.permutation(clips) if recipe.mixup else clips
         examples["clips"] = np.stack([clips, partners], 1)
         examples["offsets"] = self._offsets(rng, examples["clips"])
-        weights = rng.beta(recipe.mixup, recipe.mixup, count) if recipe.mixup else np.ones(count)
-        examples["weight"] = np.maximum(weights, 1 - weights)
-        examples["level"] = rng.uniform(-recipe.level_shift, recipe.level_shift, count)
-        examples["time_masks"] = _masks(rng, count, self.frames, recipe.time_mask)
-        examples["mel_masks"] = _masks(rng, count, self._mels, recipe.mel_mask)
+        examples["weight"] = mixup_weights(rng, recipe, count)
+        augment(rng, examples, recipe, self.frames, self._mels)
         return examples
 
     def _clips(self, first: int, count: int) -> np.ndarray:
@@ -97,6 +94,19 @@ class Sampler:
             anchors = self._loud_rows[rng.integers(first, end)] - starts
         offsets = anchors - rng.integers(self.frames, size=clips.shape)
         return np.where(lengths < self.frames, offsets % lengths, offsets.clip(0, lengths - self.frames))
+
+
+def mixup_weights(rng: np.random.Generator, recipe: Recipe, count: int) -> np.ndarray:
+    """The first clip of a pair gets the larger weight, so that the class whose turn it is can be heard."""
+    weights = rng.beta(recipe.mixup, recipe.mixup, count) if recipe.mixup else np.ones(count)
+    return np.maximum(weights, 1 - weights)
+
+
+def augment(rng: np.random.Generator, examples: np.ndarray, recipe: Recipe, frames: int, mels: int) -> None:
+    """Draws the levels and masks of `examples`."""
+    examples["level"] = rng.uniform(-recipe.level_shift, recipe.level_shift, len(examples))
+    examples["time_masks"] = _masks(rng, len(examples), frames, recipe.time_mask)
+    examples["mel_masks"] = _masks(rng, len(examples), mels, recipe.mel_mask)
 
 
 def _masks(rng: np.random.Generator, count: int, size: int, widest_share: float) -> np.ndarray:

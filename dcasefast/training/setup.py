@@ -1,22 +1,22 @@
 """From labelled clips and their features to what the loop needs: a new model, a bank and a step."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
 from ..data.clips import ClipTable
-from ..data.file_features import silent_frame
 from ..data.store import FeatureStore
 from ..errors import InputError
-from ..inference.scoring import segment_starts
 from ..models import Model, create_model
 from ..models.run import Run
-from ..ops.mixup_batch import Bank
-from .batches import Batches
-from .losses import LOSSES
+from .banks import make_batches, stored_bank
+from .losses import LOSSES, event_and_tag_loss
+from .pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
 from .recipe import Recipe
-from .sampling import Sampler
-from .step import TrainingStep
-from .targets import frame_targets
+from .remix import unaugmented
+from .step import BatchSource, TrainingStep
+from .teacher import MeanTeacher
 
 _SCALER_ROWS = 1 << 14
 # A band that hardly varies in training, as in resampled audio, must not be amplified without bound.
@@ -102,40 +102,38 @@ def new_run(
 
 
 def prepare(
-    model: Model, recipe: Recipe, table: ClipTable, store: FeatureStore, device: torch.device
+    model: Model,
+    recipe: Recipe,
+    table: ClipTable,
+    store: FeatureStore,
+    device: torch.device,
+    more: Mapping[str, ClipTable] | None = None,
 ) -> tuple[Run, TrainingStep]:
-    """The untrained run for the clips in `table`, and the step that trains its model."""
-    objective = objective_for(recipe, table)
-    frames = recipe.crop_frames(store.lengths(table.filenames), objective == "tag", model.frames_per_step)
+    """The untrained run for the clips in `table` and in `more` pools, and the step that trains its model."""
+    objective, pools = objective_for(recipe, table), by_pool(table, more or {})
+    tagged = [name for name in pools if name in ("weak", "pseudo")]
+    # Tags hold for whole clips, so their lengths decide the crops.
+    lengths = store.lengths(pools[tagged[0]].filenames if tagged else table.filenames)
+    frames = recipe.crop_frames(lengths, objective == "tag", model.frames_per_step)
     if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.frames_per_step:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
-    if recipe.crops == "start":
-        silence = silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity)
-        features, starts, lengths = store.bank(table.filenames, frames, silence)
-    else:
-        features, starts, lengths = store.bank(table.filenames)
+    features = stored_bank(recipe, table, store, frames).features
     scaler = fit_scaler(features, recipe.audio_channels, recipe.front_end.channels)
     run = new_run(model, recipe, objective, table.classes, frames, scaler)
 
-    spans, of_clips, of_frames = np.stack([starts, lengths], 1), table.targets, None
-    if model.head != "clip":
-        of_frames = frame_targets(table, lengths, recipe.front_end.frame_rate, objective)
-        # The batch kernel mixes clip and frame targets of one width.
-        of_clips = np.pad(of_clips, ((0, 0), (0, of_frames.shape[1] - of_clips.shape[1])))
-    if run.segment_hop_frames:
-        offsets = [segment_starts(length, frames, run.segment_hop_frames) for length in lengths.tolist()]
-        clips = np.repeat(np.arange(len(table)), list(map(len, offsets)))
-        spans = np.stack([starts[clips] + np.concatenate(offsets), lengths[clips].clip(max=frames)], 1)
-        of_clips = of_clips[clips]
-    bank = Bank(
-        torch.from_numpy(features),
-        torch.from_numpy(spans),
-        run.scaler(),
-        torch.tensor(of_clips).contiguous(),
-        None if of_frames is None else torch.from_numpy(of_frames),
-    )
-    batches = Batches(bank, Sampler(bank, recipe, frames), device)
-    return run, TrainingStep(model, batches, LOSSES[objective], recipe)
+    is_mixed, has_teacher = "strong" in pools and bool(tagged), "unlabelled" in pools
+    sources: dict[str, BatchSource] = {}
+    for name, own in pool_recipes(unaugmented(recipe) if has_teacher else recipe, pools).items():
+        targets = "tag" if name != "strong" else "event" if is_mixed else objective
+        clips = as_distributions(pools[name]) if run.single_label else pools[name]
+        sources[name] = make_batches(own, clips, store, run, targets, device)
+    batches = Pools(sources) if len(sources) > 1 else sources.popitem()[1]
+    teacher = None
+    if has_teacher:
+        unlabelled = quotas(recipe, pools)["unlabelled"]
+        teacher = MeanTeacher(run, recipe, step_count(recipe, pools), unlabelled, device)
+    loss = event_and_tag_loss if is_mixed else LOSSES[objective]
+    return run, TrainingStep(model, batches, loss, recipe, teacher)
 
 
 def fit_scaler(

@@ -1,24 +1,46 @@
 """One update of the weights: batch, forward, backward and optimiser. On a GPU it is one graph launch."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import distributed
 from ..inference.device import autocast, convolution_search
-from .batches import Batches
+from ..ops.mixup_batch import Batch
 from .losses import Loss
 from .recipe import Recipe
+from .teacher import MeanTeacher
 
 # cuDNN, cuBLAS and our own kernels choose algorithms and allocate workspaces the first times they run.
 _WARM_UP_STEPS = 3
 
 
+class BatchSource(Protocol):
+    """`prepare(step)` is the host's part of a batch. `make()` is the rest, and a CUDA graph can replay it."""
+
+    device: torch.device
+
+    def prepare(self, step: int) -> None: ...
+
+    def make(self) -> Batch: ...
+
+
 class TrainingStep:
     """Moves `model` to the batches' device and trains it with AdamW. No call waits for the device."""
 
-    def __init__(self, model: nn.Module, batches: Batches, loss: Loss, recipe: Recipe) -> None:
-        self._batches, self._loss, self._recipe = batches, loss, recipe
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: BatchSource,
+        loss: Loss,
+        recipe: Recipe,
+        teacher: MeanTeacher | None = None,
+    ) -> None:
+        self._batches, self._loss, self._recipe, self.teacher = batches, loss, recipe, teacher
         self._device = batches.device
         on_gpu = self._device.type == "cuda"
         self.model = model.to(self._device)
@@ -34,23 +56,51 @@ class TrainingStep:
         """Trains on the batch of `step`, and returns its loss. The next call may overwrite that tensor."""
         self._batches.prepare(step)
         self._rate.fill_(learning_rate)
-        if not self._wants_graph:
-            self._latest_loss = self._update()
-        else:
-            self._graph = self._graph or self._capture()
-            self._graph.replay()
+        if self.teacher:
+            self.teacher.prepare(step)
+        if self._wants_graph and not self._graph:
+            with self._seeded(step):
+                self._graph = self._capture()
+        with self._seeded(step):
+            if self._graph:
+                self._graph.replay()
+            else:
+                self._latest_loss = self._update()
         return self._latest_loss
+
+    @contextlib.contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        """Dropout depends only on the seed, the step and the rank, so a checkpoint needs no random state.
+
+        A graph reads the generator's seed each time that it is replayed.
+        """
+        on_gpu = self._device.type == "cuda"
+        generator = (
+            torch.cuda.default_generators[self._rate.device.index] if on_gpu else torch.default_generator
+        )
+        seeds = np.random.SeedSequence([self._recipe.seed, step, distributed.rank()])
+        before = generator.get_state()
+        generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
+        try:
+            yield
+        finally:
+            generator.set_state(before)
 
     def _update(self) -> Tensor:
         self._optimiser.zero_grad()
         batch = self._batches.make()
         with convolution_search(not self._recipe.deterministic):
             with autocast(self._device, self._recipe.precision):
-                outputs = self.model(batch.inputs)
+                lesson = self.teacher.lesson(batch) if self.teacher else batch
+                outputs = self.model(lesson.inputs, lesson.lengths)
             loss = self._loss(outputs, batch)
+            if self.teacher:
+                loss = loss + self.teacher.loss(outputs, lesson)
             self._scaler.scale(loss).backward()
         self._scaler.step(self._optimiser)
         self._scaler.update()
+        if self.teacher:
+            self.teacher.follow()
         return loss.detach()
 
     def _capture(self) -> torch.cuda.CUDAGraph:
@@ -71,6 +121,8 @@ class TrainingStep:
 
     def _live_state(self) -> dict[str, Tensor]:
         state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        if self.teacher:
+            state |= {f"teacher.{name}": tensor for name, tensor in self.teacher.model.state_dict().items()}
         for name, parameter in self.model.named_parameters():
             state |= {f"adam.{name}.{key}": value for key, value in self._optimiser.state[parameter].items()}
         return state
