@@ -11,7 +11,7 @@ from tones import FRONT_END, RATE, tone
 import dcasefast
 from dcasefast import InputError
 from dcasefast.inference import Event, Predictions, scoring
-from dcasefast.inference.decoding import decode_events
+from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, load_run, save_run
 
 
@@ -20,8 +20,8 @@ def random_run(seed=0, name="cnn9-avg", head="clip", single_label=False, window_
     model = dcasefast.create_model(name, 3, head=head).eval()
     model.fc.weight.data *= 0.2
     mean, std = np.linspace(-30, -20, 8, dtype="f")[None], np.linspace(8, 12, 8, dtype="f")[None]
-    classes, thresholds = ["a", "b", "c"], np.full(3, 0.5)
-    return Run(name, model, FRONT_END, mean, std, classes, single_label, 16, window_frames, thresholds, 0.0)
+    classes, decoding = ["a", "b", "c"], Decoding.uniform(3)
+    return Run(name, model, FRONT_END, mean, std, classes, single_label, 16, window_frames, decoding)
 
 
 @pytest.fixture(scope="module")
@@ -74,19 +74,6 @@ def test_a_long_recording_combines_its_windows(single_label):
         logits = run.model.fc(torch.stack([steps[start : start + 4].amax(0) for start in (0, 2, 4)]))
     expected = logits.softmax(1).mean(0) if single_label else logits.sigmoid().amax(0)
     np.testing.assert_allclose(scoring.score_features(run, [features])[0].clip, expected, atol=1e-5)
-
-
-def test_decoding_finds_runs_joins_gaps_and_ends_with_the_recording():
-    scores = np.array([[0.6, 0.5, 0.1, 0.9, 0.1, 0.1, 0.7], [0.1, 0.1, 0.6, 0.8, 0.1, 0.1, 0.1]]).T
-    thresholds = np.array([0.5, 0.7])
-    assert decode_events(scores, 0.5, 3.7, thresholds, 0) == [
-        (0, 1, 0),
-        (1.5, 2, 0),
-        (1.5, 2, 1),
-        (3, 3.7, 0),
-    ]
-    assert decode_events(scores, 0.5, 3.2, thresholds, 0.5) == [(0, 2, 0), (1.5, 2, 1), (3, 3.2, 0)]
-    assert decode_events(scores, 0.5, 3.5, 0.95, 0) == []
 
 
 def test_a_folder_is_scored_with_its_bad_files_listed(run_folder, tmp_path):
@@ -163,7 +150,7 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"format": "other"}, "not a dcasefast-run file"),
         ({"scaler": {}}, "lacks the field 'mean'"),
         ({"scaler": {"mean": [[0]], "std": [[1]]}}, "scaler"),

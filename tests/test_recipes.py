@@ -18,6 +18,7 @@ from dcasefast.features import LogMelSettings, make_settings
 from dcasefast.inference.decoding import decode_events
 from dcasefast.inference.scoring import score_features, segment_starts
 from dcasefast.models import DirectionOutputs
+from dcasefast.models.decoding import Decoding
 from dcasefast.ops.mixup_batch import Batch
 from dcasefast.tasks import list_recipes, load_recipe
 from dcasefast.training.losses import doa_loss
@@ -122,7 +123,10 @@ def test_two_threshold_decoding_is_kongs():
     expected = [
         (*times, label) for label, own in enumerate(scores.T) for times in kongs_decoding(own.repeat(8))
     ]
-    assert len(expected) > 40 and decode_events(scores, 1 / 8, 10, 0.5, 0.25, 0.9, 0.25) == sorted(expected)
+    kongs = Decoding.uniform(
+        scores.shape[1], max_gap_seconds=0.25, peak_threshold=0.9, min_event_seconds=0.25
+    )
+    assert len(expected) > 40 and decode_events(scores, 1 / 8, 10, kongs) == sorted(expected)
 
 
 def test_segments_cover_a_clip_to_its_last_frame():

@@ -17,6 +17,7 @@ from ..data.files import PathLike
 from ..data.recordings import find_recordings
 from ..errors import InputError
 from ..models import DirectionCNN
+from ..models.decoding import Decoding
 from ..models.run import SETTINGS_FILE, Run, load_run
 from .decoding import Detection, decode_events
 from .device import choose_device
@@ -67,8 +68,9 @@ def _folds_of(folder: Path) -> list[Path]:
 
 
 class Predictor:
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[Run], decoding: Decoding | None = None) -> None:
         self.runs = list(runs)
+        self.decoding = decoding or Decoding.mean([run.decoding for run in runs])
         self.classes, self.front_end = runs[0].classes, runs[0].front_end
         self.locates = all(isinstance(run.model, DirectionCNN) for run in runs)
 
@@ -151,7 +153,7 @@ class Predictor:
 
     @property
     def thresholds(self) -> np.ndarray:
-        return np.mean([run.thresholds for run in self.runs], 0)
+        return self.decoding.thresholds
 
     def detect(self, scored: Scored, threshold: float | None = None) -> list[Detection]:
         """A recording's events. `threshold` replaces both of the runs' thresholds."""
@@ -159,10 +161,7 @@ class Predictor:
             scored.scores.steps,
             scored.scores.frames_per_step / self.front_end.frame_rate,
             scored.duration,
-            threshold or self.thresholds,
-            max(run.max_gap_seconds for run in self.runs),
-            0.0 if threshold else max(run.peak_threshold for run in self.runs),
-            max(run.min_event_seconds for run in self.runs),
+            self.decoding.with_threshold(threshold),
         )
 
     def _direction(self, scores: Scores, event: Detection) -> tuple[float, float]:

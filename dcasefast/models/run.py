@@ -14,9 +14,10 @@ from ..errors import InputError
 from ..features import LogMelSettings
 from ..features.foa import count_maps
 from .base import Model
+from .decoding import Decoding
 from .registry import create_model
 
-FORMAT, VERSION = "dcasefast-run", 1
+FORMAT, VERSION = "dcasefast-run", 2
 SETTINGS_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
 
 
@@ -33,10 +34,7 @@ class Run:
     single_label: bool
     min_frames: int  # a shorter recording is repeated to this length, as in training
     window_frames: int  # a longer recording's clip scores are combined from windows this long
-    thresholds: np.ndarray  # (classes,)
-    max_gap_seconds: float
-    peak_threshold: float = 0.0  # an event needs a score above this
-    min_event_seconds: float = 0.0  # and must be longer than this
+    decoding: Decoding
     audio_channels: int = 1  # 1 mixes any recording to mono
     intensity: bool = False
     pad_with_silence: bool = False  # rather than repeat a recording shorter than min_frames
@@ -48,7 +46,7 @@ class Run:
             "the scaler": self.mean.shape == self.std.shape == bands
             and np.isfinite([self.mean, self.std]).all()
             and (self.std > 0).all(),
-            "the thresholds": self.thresholds.shape == (len(self.classes),),
+            "the thresholds": self.decoding.thresholds.shape == (len(self.classes),),
             "the window": self.model.frames_per_step <= self.min_frames <= self.window_frames
             and self.segment_hop_frames >= 0,
         }
@@ -81,7 +79,12 @@ def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 def save_run(run: Run, folder: PathLike) -> None:
     """Writes the settings last: a folder that has them is complete."""
     save_tensors(Path(folder, WEIGHTS_FILE), run.model.state_dict())
-    settings = {
+    write_json(Path(folder, SETTINGS_FILE), run_settings(run))
+
+
+def run_settings(run: Run) -> dict[str, Any]:
+    """The content of run.json."""
+    return {
         "format": FORMAT,
         "version": VERSION,
         "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool},
@@ -93,17 +96,11 @@ def save_run(run: Run, folder: PathLike) -> None:
             "pad_with_silence": run.pad_with_silence,
             "segment_hop_frames": run.segment_hop_frames,
         },
-        "decoding": {
-            "thresholds": run.thresholds.tolist(),
-            "max_gap_seconds": run.max_gap_seconds,
-            "peak_threshold": run.peak_threshold,
-            "min_event_seconds": run.min_event_seconds,
-        },
+        "decoding": run.decoding.to_dict(),
         "audio": {"channels": run.audio_channels, "intensity": run.intensity},
         "front_end": run.front_end.to_dict(),
         "scaler": {"mean": run.mean.tolist(), "std": run.std.tolist()},
     }
-    write_json(Path(folder, SETTINGS_FILE), settings)
 
 
 def load_run(folder: PathLike, fused: bool = True) -> Run:
@@ -117,7 +114,7 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
         )
     settings = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
     try:
-        run = _from_settings(settings, fused)
+        run = _from_settings(_migrated(settings), fused)
     except KeyError as error:
         raise InputError(f"{path} lacks the field {error}") from error
     except (TypeError, ValueError) as error:
@@ -130,10 +127,17 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
     return run
 
 
+def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings["version"] == 1:
+        decoding = settings["decoding"]
+        decoding.setdefault("median_seconds", [0.0] * len(decoding["thresholds"]))
+    return settings
+
+
 def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
     front_end = LogMelSettings.from_dict(settings["front_end"])
     classes = [str(name) for name in settings["classes"]]
-    audio, scoring, decoding = settings["audio"], settings["scoring"], settings["decoding"]
+    audio, scoring = settings["audio"], settings["scoring"]
     channels, intensity = int(audio["channels"]), bool(audio["intensity"])
     maps = count_maps(front_end, channels, intensity)
     with torch.device("meta"):  # no random weights: they cost time and move the caller's generator
@@ -148,10 +152,7 @@ def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
         single_label=bool(settings["single_label"]),
         min_frames=int(scoring["min_frames"]),
         window_frames=int(scoring["window_frames"]),
-        thresholds=np.array(decoding["thresholds"], np.float64),
-        max_gap_seconds=float(decoding["max_gap_seconds"]),
-        peak_threshold=float(decoding["peak_threshold"]),
-        min_event_seconds=float(decoding["min_event_seconds"]),
+        decoding=Decoding.from_dict(settings["decoding"]),
         audio_channels=channels,
         intensity=intensity,
         pad_with_silence=bool(scoring["pad_with_silence"]),

@@ -9,6 +9,7 @@ from ..data.clips import ClipTable
 from ..data.store import FeatureStore
 from ..errors import InputError
 from ..models import Model, create_model
+from ..models.decoding import Decoding
 from ..models.run import Run
 from .banks import make_batches, stored_bank
 from .losses import LOSSES, event_and_tag_loss
@@ -90,10 +91,13 @@ def new_run(
         single_label=objective == "class",
         min_frames=frames,
         window_frames=frames if keeps_length else max(frames, round(_WINDOW_SECONDS * rate)),
-        thresholds=np.full(len(classes), recipe.threshold),
-        max_gap_seconds=default_gap if recipe.max_gap_seconds is None else recipe.max_gap_seconds,
-        peak_threshold=recipe.peak_threshold,
-        min_event_seconds=recipe.min_event_seconds,
+        decoding=Decoding.uniform(
+            len(classes),
+            recipe.threshold,
+            max_gap_seconds=default_gap if recipe.max_gap_seconds is None else recipe.max_gap_seconds,
+            peak_threshold=recipe.peak_threshold,
+            min_event_seconds=recipe.min_event_seconds,
+        ),
         audio_channels=recipe.audio_channels,
         intensity=recipe.intensity,
         pad_with_silence=recipe.crops == "start",

@@ -26,7 +26,7 @@ def validate(run: Run, table: ClipTable, store: FeatureStore, precision: str) ->
             lengths = np.array([len(features) for features in recordings])
             true = frame_targets(part, lengths, run.front_end.frame_rate) > 0
             frames = [score.at(np.arange(length)) for score, length in zip(scores, lengths, strict=True)]
-            detected = np.concatenate(frames) >= run.thresholds
+            detected = np.concatenate(frames) >= run.decoding.thresholds
             counts += (true & detected).sum(0), true.sum(0) + detected.sum(0)
     run.model.train()
 
