@@ -78,23 +78,36 @@ def event_scores(
 
     Onsets may differ by `collar` seconds, and offsets by that or by `offset_share` of the reference's length.
     """
-    for name, value in ("collar", collar), ("offset share", offset_share):
-        if not 0 <= value < math.inf:
-            raise InputError(f"the {name} must be 0 or more, got {value:g}")
+    check_collar(collar, offset_share)
     reference = checked_events(reference, num_classes, "reference")
     detections = checked_events(detections, num_classes, "detections")
-    true, found = _pairs_in_time(reference, detections, collar, offset_share, 0 if official else ROUNDING)
-
-    same = reference.label[true] == detections.label[found]
-    right, hit = match(found[same], true[same], most_pairs)
-    left_over = ~np.isin(true, hit) & ~np.isin(found, right)
-    substitutions = len(match(true[left_over], found[left_over], first_come)[0])
-
+    hit, _, substitutions = match_events(reference, detections, collar, offset_share, official)
     hits, references, detected = (
         np.bincount(labels, minlength=num_classes)
         for labels in (reference.label[hit], reference.label, detections.label)
     )
     return DetectionScores(hits, references, detected, substitutions, official and references == 0)
+
+
+def check_collar(collar: float, offset_share: float = OFFSET_SHARE) -> None:
+    for name, value in ("collar", collar), ("offset share", offset_share):
+        if not 0 <= value < math.inf:
+            raise InputError(f"the {name} must be 0 or more, got {value:g}")
+
+
+def match_events(
+    reference: Events,
+    detections: Events,
+    collar: float,
+    offset_share: float = OFFSET_SHARE,
+    official: bool = False,
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The rows of the references that are hit and of the detections that hit them, and the substitutions."""
+    true, found = _pairs_in_time(reference, detections, collar, offset_share, 0 if official else ROUNDING)
+    same = reference.label[true] == detections.label[found]
+    right, hit = match(found[same], true[same], most_pairs)
+    left_over = ~np.isin(true, hit) & ~np.isin(found, right)
+    return hit, right, len(match(true[left_over], found[left_over], first_come)[0])
 
 
 def _pairs_in_time(
