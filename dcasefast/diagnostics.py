@@ -18,6 +18,7 @@ from .models import create_model
 from .nn import ConvBNReLUPool, conv_chain
 from .ops.backend import kernels_for
 from .ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
+from .ops.conv_matmul import conv_matmul
 from .ops.foa import foa_features, foa_features_plain
 from .ops.logmel import logmel
 from .ops.logmel_plain import spectrogram_plain
@@ -150,6 +151,12 @@ def _pointwise(setting: _Setting) -> Work:
     )
 
 
+def _strided(setting: _Setting) -> Work:
+    conv, x = torch.nn.Conv2d(40, 72, 3, (1, 2), 1, bias=False), setting.noise(2, 40, 9, 7).requires_grad_()
+    setting.place(conv)
+    return setting.work(lambda: conv_matmul(x, conv) if setting.fused else conv(x), [x, conv.weight])
+
+
 def _cnn9(setting: _Setting, training: bool) -> Work:
     model = create_model("cnn9-avg", 10, fused=setting.fused).train(training)
     setting.place(model)
@@ -210,7 +217,7 @@ def check_kernels(device: torch.device) -> Iterator[Check]:
     assert kernels is not None
     cases = [(name, build, "fp32") for name, build in (_FLOAT32_CHECKS | _LAYER_CHECKS).items()]
     if device.type == "cpu":
-        cases.append(("1x1 convolution", _pointwise, "fp32"))
+        cases += [("1x1 convolution", _pointwise, "fp32"), ("strided convolution", _strided, "fp32")]
     for precision in ("bf16", "fp16") if device.type == "cuda" else ():
         cases += [(f"{name}, {precision}", build, precision) for name, build in _LAYER_CHECKS.items()]
     for name, build, precision in cases:

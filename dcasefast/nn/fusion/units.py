@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.bn_relu_pool import bn_relu_pool
+from ...ops.conv_matmul import conv_matmul, is_conv_matmul
 from ...ops.convolution import convolution_dtype
 from ...ops.pointwise import pointwise
 from ..conv import conv_chain, conv_unit
@@ -21,7 +22,7 @@ def run_units(modules: Sequence[Any], x: Tensor, units: Sequence[Unit]) -> Tenso
     chain = []
     for unit in units:
         conv, bn, pool = unit
-        if modules[conv].kernel_size != (1, 1):
+        if not _is_pointwise_or_strided(modules[conv]):
             chain.append((modules[conv], modules[bn], pool))
         else:
             x, chain = run_unit(modules, conv_chain(x, chain), unit, True), []
@@ -35,10 +36,16 @@ def run_unit(
     conv, bn, pool = modules[unit[0]], modules[unit[1]], unit[2]
     if residual is not None:
         residual = torch.as_tensor(residual, dtype=convolution_dtype(x) if in_place else None)
+    if _is_pointwise_or_strided(conv) and is_conv_matmul(x, conv):
+        return bn_relu_pool(conv_matmul(x, conv), bn, pool, relu, residual, conv.bias)
     if not _is_small_product(x, conv):
         return conv_unit(x, conv, bn, pool, relu, residual)
     pixels = x if conv.stride == (1, 1) else x[:, :, :: conv.stride[0], :: conv.stride[1]]
     return bn_relu_pool(pointwise(pixels, conv.weight), bn, pool, relu, residual, conv.bias)
+
+
+def _is_pointwise_or_strided(conv: nn.Conv2d) -> bool:
+    return conv.kernel_size == (1, 1) or conv.stride != (1, 1)
 
 
 def _is_small_product(x: Tensor, conv: nn.Conv2d) -> bool:
