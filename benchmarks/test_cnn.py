@@ -25,15 +25,15 @@ CLASSES = 10
 CLIP = (640, 64)  # 10 s
 
 
-def create(name, fused=True):
+def create(name, fused=True, **options):
     torch.manual_seed(0)
-    return dcasefast.create_model(name, num_classes=CLASSES, fused=fused)
+    return dcasefast.create_model(name, num_classes=CLASSES, fused=fused, **options)
 
 
-def stock_models(name, compiled=False):
+def stock_models(name, compiled=False, **options):
     models = {
-        "eager": create(name, False),
-        "channels last": create(name, False).to(memory_format=torch.channels_last),
+        "eager": create(name, False, **options),
+        "channels last": create(name, False, **options).to(memory_format=torch.channels_last),
     }
     if compiled:
         models["compiled"] = torch.compile(copy.deepcopy(models["channels last"]), dynamic=False)
