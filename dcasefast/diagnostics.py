@@ -117,7 +117,7 @@ def _batch(setting: _Setting) -> Work:
     bank = Bank(features, spans, scaler, host.noise(clips, 10), host.noise(clips * length, 10))
     examples = Sampler(bank, Recipe(), setting.frames).block(0)[:clips]
     arguments = bank.to(setting.device), plan_tensor(examples).to(setting.device), setting.frames
-    return lambda: ((mixup_batch if setting.fused else mixup_batch_plain)(*arguments)[:3], [])
+    return lambda: ((mixup_batch if setting.fused else mixup_batch_plain)(*arguments), [])
 
 
 def _bn_relu_pool(setting: _Setting, pool: str) -> Work:

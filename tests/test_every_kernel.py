@@ -96,5 +96,5 @@ def test_mixup_batch(backend):
             bank = Bank(
                 torch.randn(100, 2, mels), spans, torch.rand(2, 2, mels), torch.eye(2), torch.rand(100, 2)
             )
-            for part in mixup_batch(bank.to(backend.device), plan.cuda(), 45)[:3]:
+            for part in mixup_batch(bank.to(backend.device), plan.cuda(), 45):
                 assert_finite(part)

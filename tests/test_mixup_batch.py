@@ -63,7 +63,7 @@ def run(backend, bank, examples, frames):
 
 
 def assert_batch(batch, expected):
-    for got, wanted in zip(batch[:3], expected[:3], strict=True):
+    for got, wanted in zip(batch, expected, strict=True):
         assert got.is_contiguous() and got.shape == wanted.shape
         np.testing.assert_allclose(got.cpu(), wanted, atol=1e-5)
 

@@ -42,7 +42,6 @@ class Batch(NamedTuple):
     inputs: Tensor  # (batch, channels, frames, mels)
     clip_targets: Tensor  # (batch, classes)
     frame_targets: Tensor  # (batch, frames, classes), with no frames if the bank has no frame targets
-    lengths: Tensor | None = None  # (batch,): the frames before any padding, where training keeps count
 
 
 def plan_tensor(examples: np.ndarray) -> Tensor:

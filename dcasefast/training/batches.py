@@ -22,10 +22,11 @@ class Batches:
         self._block_index = 0
         self._block = self._plans(0)
         self._plan = self._block[0].clone()
+        self.lengths = None if unpadded is None else self._plan[:, 0].to(device, copy=True)
         # Where batches arrive when the bank has stayed in host memory.
         self._uploaded: Batch | None = None
         if self._plan.device.type != device.type:
-            self._uploaded = Batch._make(None if part is None else part.to(device) for part in self._cut())
+            self._uploaded = Batch._make(part.to(device) for part in self._cut())
 
     def _plans(self, index: int) -> torch.Tensor:
         plans = plan_tensor(self._sampler.block(index)).unflatten(0, (self._sampler.steps_per_block, -1))
@@ -33,19 +34,19 @@ class Batches:
         return plans.pin_memory().to(home, non_blocking=True) if home.type == "cuda" else plans
 
     def _cut(self) -> Batch:
-        lengths = None if self._unpadded is None else self._unpadded[self._plan[:, :2]].amax(1)
-        return mixup_batch(self._bank, self._plan, self._sampler.frames)._replace(lengths=lengths)
+        return mixup_batch(self._bank, self._plan, self._sampler.frames)
 
     def prepare(self, step: int) -> None:
         index, within = divmod(step, self._sampler.steps_per_block)
         if index != self._block_index:
             self._block_index, self._block = index, self._plans(index)
         self._plan.copy_(self._block[within])
+        if self.lengths is not None and self._unpadded is not None:
+            self.lengths.copy_(self._unpadded[self._plan[:, :2]].amax(1), non_blocking=True)
         if self._uploaded is not None:
             for target, part in zip(self._uploaded, self._cut(), strict=True):
-                if target is not None and part is not None:
-                    # torch reuses pinned memory only once the copy from it has finished.
-                    target.copy_(part.pin_memory(), non_blocking=True)
+                # torch reuses pinned memory only once the copy from it has finished.
+                target.copy_(part.pin_memory(), non_blocking=True)
 
     def make(self) -> Batch:
         return self._cut() if self._uploaded is None else self._uploaded

@@ -83,6 +83,11 @@ class Pools:
         self._sources = sources
         self.device = next(iter(sources.values())).device
 
+    @property
+    def lengths(self) -> torch.Tensor | None:
+        parts = [source.lengths for source in self._sources.values() if source.lengths is not None]
+        return torch.cat(parts) if parts else None
+
     def prepare(self, step: int) -> None:
         for source in self._sources.values():
             source.prepare(step)
@@ -95,10 +100,8 @@ class Pools:
             for name, part in parts.items()
             if name != "unlabelled"
         ]
-        lengths = [part.lengths for part in parts.values() if part.lengths is not None]
         return Batch(
             torch.cat([part.inputs for part in parts.values()]),
             torch.cat(tags),
             next(iter(parts.values())).frame_targets,
-            torch.cat(lengths) if lengths else None,
         )

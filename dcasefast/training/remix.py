@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from .. import distributed
-from ..ops.mixup_batch import EXAMPLE, Bank, Batch, mixup_batch, plan_tensor
+from ..ops.mixup_batch import EXAMPLE, Bank, mixup_batch, plan_tensor
+from .losses import Examples
 from .recipe import Recipe
 from .sampling import augment, mixup_weights
 
@@ -42,14 +43,14 @@ class Remix:
         plan = plan_tensor(self.examples(step))
         self._plan.copy_(plan.pin_memory() if self._plan.is_cuda else plan, non_blocking=True)
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: Examples) -> Examples:
         rows = batch.inputs.transpose(1, 2).contiguous().flatten(0, 1)
         of_rows = batch.frame_targets.contiguous().flatten(0, 1) if batch.frame_targets.shape[1] else None
         bank = Bank(rows, self._spans, self._scaler, batch.clip_targets.contiguous(), of_rows)
         lengths = batch.lengths
         if lengths is not None:  # a rolled example has its padding anywhere
             lengths = torch.cat([lengths[: self._first_mixed], self._spans[self._first_mixed :, 1]])
-        return mixup_batch(bank, self._plan, self._frames)._replace(lengths=lengths)
+        return Examples(*mixup_batch(bank, self._plan, self._frames), lengths)
 
 
 def unaugmented(recipe: Recipe) -> Recipe:

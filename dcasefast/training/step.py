@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import distributed
 from ..inference.device import autocast, convolution_search
 from ..ops.mixup_batch import Batch
-from .losses import Loss
+from .losses import Examples, Loss
 from .recipe import Recipe
 from .teacher import MeanTeacher
 
@@ -23,6 +23,9 @@ class BatchSource(Protocol):
     """`prepare(step)` is the host's part of a batch. `make()` is the rest, and a CUDA graph can replay it."""
 
     device: torch.device
+
+    @property
+    def lengths(self) -> Tensor | None: ...
 
     def prepare(self, step: int) -> None: ...
 
@@ -88,7 +91,7 @@ class TrainingStep:
 
     def _update(self) -> Tensor:
         self._optimiser.zero_grad()
-        batch = self._batches.make()
+        batch = Examples(*self._batches.make(), self._batches.lengths)
         with convolution_search(not self._recipe.deterministic):
             with autocast(self._device, self._recipe.precision):
                 lesson = self.teacher.lesson(batch) if self.teacher else batch

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..models import Outputs
 from ..models.run import Run
-from ..ops.mixup_batch import Batch
+from .losses import Examples
 from .recipe import Recipe
 from .remix import Remix, identity_scaler
 
@@ -39,12 +39,12 @@ class MeanTeacher:
         self._pull.fill_(max(1 - self._recipe.teacher_decay, 1 / (step + 1)))
 
     @torch.no_grad()
-    def lesson(self, batch: Batch) -> Batch:
+    def lesson(self, batch: Examples) -> Examples:
         """The student's inputs, with the teacher's scores as their targets."""
         of_clips, of_frames = self._scores(self.model(batch.inputs, batch.lengths))
         return self._remix(batch._replace(clip_targets=of_clips, frame_targets=of_frames))
 
-    def loss(self, outputs: Outputs, lesson: Batch) -> Tensor:
+    def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
         of_clips, of_frames = self._scores(outputs)
         errors = F.mse_loss(of_clips, lesson.clip_targets) + F.mse_loss(of_frames, lesson.frame_targets)
         return self._weight * errors
