@@ -1,5 +1,6 @@
 """The CNNs with heads that also say where each class is heard from. Angles are in degrees."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -69,4 +70,5 @@ class AccdoaCNN(DirectionCNN):
 
     def step_angles(self, steps: Tensor) -> Tensor:
         x, y, z = self.step_directions(steps).unbind(-2)
-        return torch.stack([y.atan2(x), z.atan2(x.hypot(y))], -2).rad2deg()
+        # ONNX has no hypot or rad2deg.
+        return torch.stack([y.atan2(x), z.atan2((x * x + y * y).sqrt())], -2) * math.degrees(1)

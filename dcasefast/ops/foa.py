@@ -30,7 +30,13 @@ def foa_features_plain(waveform: Tensor, settings: LogMelSettings) -> Tensor:
     plan = settings.plan
     transform = Plan(plan.window, plan.hop_length, plan.padding, plan.pad_mode, power=None)
     bins = spectrogram_plain(waveform, transform).unflatten(-1, (transform.width // 2, 2))
-    w, xyz = bins[..., :1, :, :, :], bins[..., [3, 1, 2], :, :, :]
-    intensity = (w * xyz).sum(-1) / (_EPSILON + bins.square().sum(-1).sum(-3, keepdim=True) / 2)
     filters = torch.as_tensor(plan.filters, dtype=bins.dtype, device=bins.device)
-    return torch.cat([spectrogram_plain(waveform, plan), (intensity @ filters.T).to(bins.dtype)], -3)
+    return torch.cat(
+        [spectrogram_plain(waveform, plan), (intensity_plain(bins) @ filters.T).to(bins.dtype)], -3
+    )
+
+
+def intensity_plain(bins: Tensor) -> Tensor:
+    """(..., 4, frames, bins, 2) real and imaginary parts to (..., 3, frames, bins)."""
+    w, xyz = bins[..., :1, :, :, :], bins[..., [3, 1, 2], :, :, :]
+    return (w * xyz).sum(-1) / (_EPSILON + bins.square().sum(-1).sum(-3, keepdim=True) / 2)

@@ -20,7 +20,7 @@ def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = Non
     own = torch.full((len(clips), 1), samples, device=device) if lengths is None else lengths.reshape(-1, 1)
     own = own.clamp(0, samples)
     positions = torch.arange((frames - 1) * plan.hop_length + plan.n_fft, device=device) - plan.padding[0]
-    padded = F.pad(clips, (1, 0)).gather(1, 1 + _padded_index(positions, own, plan.pad_mode))
+    padded = F.pad(clips, (1, 0)).gather(1, 1 + padded_index(positions, own, plan.pad_mode))
     framed = padded.unfold(1, plan.n_fft, plan.hop_length)
     is_own = torch.arange(frames, device=device) < plan.frame_counts(own)
     with contextlib.nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False):
@@ -31,12 +31,16 @@ def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = Non
         )
         if plan.filters is not None:
             values = values @ torch.as_tensor(plan.filters, dtype=dtype, device=device).T
-    if log := plan.log:
-        values = log.scale * (values + log.offset).clamp(log.floor, log.ceiling).log10() + log.bias
-    return values.reshape(*batch, frames, plan.width)
+    return log_plain(values, plan).reshape(*batch, frames, plan.width)
 
 
-def _padded_index(positions: Tensor, lengths: Tensor, pad_mode: str) -> Tensor:
+def log_plain(values: Tensor, plan: Plan) -> Tensor:
+    if not (log := plan.log):
+        return values
+    return log.scale * (values + log.offset).clamp(log.floor, log.ceiling).log10() + log.bias
+
+
+def padded_index(positions: Tensor, lengths: Tensor, pad_mode: str) -> Tensor:
     """The sample that each position of each clip reads, or -1 for a zero."""
     if pad_mode == "constant":
         return torch.where((positions >= 0) & (positions < lengths), positions, -1)
@@ -60,8 +64,9 @@ def delta_plain(levels: Tensor, reach: int, frame_counts: Tensor | None = None) 
     """The least-squares slope over time of (..., frames, mels), each clip's end frames repeated."""
     frames = levels.shape[-2]
     index = torch.arange(frames, device=levels.device)[:, None]
-    counts = index.new_full((), frames) if frame_counts is None else frame_counts.clamp(max=frames)
-    last = (counts if frame_counts is None else counts.reshape(*levels.shape[:-2], 1, 1)) - 1
+    last = index[-1:]
+    if frame_counts is not None:
+        last = frame_counts.clamp(max=frames).reshape(*levels.shape[:-2], 1, 1) - 1
 
     def shifted(n: int) -> Tensor:
         return levels.gather(-2, (index + n).minimum(last).clamp(min=0).expand_as(levels))
