@@ -76,7 +76,8 @@ def extract(
 
     Give `settings`, or the keyword `options` of dcasefast.logmel (the sample rate defaults to 32 kHz).
     `filenames` picks recordings within the folder `audio`. `layout` is "store", for FeatureStore and
-    training, or "npy". Unchanged recordings that `out` already holds are skipped; `overwrite` discards
+    training, "npy", or "samples": a store of waveforms, for mixing them in training.
+    Unchanged recordings that `out` already holds are skipped; `overwrite` discards
     what it holds first. `progress(done, total)` is called on this thread, and counts recordings.
     `intensity` keeps the four channels of first-order Ambisonics, and adds their intensity vectors.
     """
@@ -84,7 +85,7 @@ def extract(
         raise InputError(f"give either settings or {next(iter(options))}, not both")
     settings = settings or make_settings(**{"sample_rate": _default_rate(options.get("preset")), **options})
     if layout not in WRITERS:
-        raise InputError(f"the layout must be 'store' or 'npy', got {layout!r}")
+        raise InputError(f"the layout must be 'store', 'npy' or 'samples', got {layout!r}")
     workers = _native.get_num_threads() if workers is None else workers
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")

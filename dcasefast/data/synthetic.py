@@ -44,14 +44,19 @@ _SOURCES: dict[str, Callable[[np.random.Generator, np.ndarray, int], np.ndarray]
 CLASSES = tuple(_SOURCES)
 
 
+def coloured_noise(rng: np.random.Generator, samples: int, sample_rate: int) -> np.ndarray:
+    """Noise of unit power, whose spectrum falls at a random slope."""
+    tilt = (20 + np.fft.rfftfreq(samples, 1 / sample_rate)) ** -rng.uniform(0.2, 0.7)
+    wave = np.fft.irfft(np.fft.rfft(rng.standard_normal(samples)) * tilt, samples)
+    return wave / wave.std()
+
+
 def soundscape(rng: np.random.Generator, seconds: float, sample_rate: int) -> tuple[np.ndarray, list[Event]]:
     """Noise with one to three events of different classes, which may overlap: (onset, offset, class)."""
     if seconds < 0.1 or sample_rate < _MIN_SAMPLE_RATE:
         raise InputError(f"a soundscape needs at least 0.1 s and {_MIN_SAMPLE_RATE} Hz")
     samples = round(seconds * sample_rate)
-    tilt = (20 + np.fft.rfftfreq(samples, 1 / sample_rate)) ** -rng.uniform(0.2, 0.7)
-    wave = np.fft.irfft(np.fft.rfft(rng.standard_normal(samples)) * tilt, samples)
-    wave *= 10 ** (rng.uniform(-46, -34) / 20) / wave.std()
+    wave = coloured_noise(rng, samples, sample_rate) * 10 ** (rng.uniform(-46, -34) / 20)
     events = []
     for label in rng.permutation(CLASSES)[: rng.integers(1, 4)].tolist():
         length = int(rng.uniform(0.2, 0.5) * min(seconds, 4) * sample_rate)

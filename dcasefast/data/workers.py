@@ -19,6 +19,7 @@ from .audio import AudioError, AudioReader
 from .catalog import Entry
 from .file_features import feature_blocks
 from .files import sampled_digest
+from .samples import sample_blocks
 from .writers import WRITERS
 
 
@@ -95,7 +96,12 @@ class Worker:
         return outcome
 
     def _blocks(self, reader: AudioReader) -> Iterator[np.ndarray]:
-        for block in feature_blocks(reader, self._task.settings, self._task.intensity):
+        task = self._task
+        if task.layout == "samples":
+            blocks = sample_blocks(reader, task.settings.hop_length)
+        else:
+            blocks = feature_blocks(reader, task.settings, task.intensity)
+        for block in blocks:
             if self._is_cancelled():
                 raise CancelledError
             self.fraction_done = reader.fraction_read

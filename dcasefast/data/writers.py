@@ -167,7 +167,7 @@ class NpyWriter(Writer):
         super().withdraw(filename)
 
 
-WRITERS: dict[str, type[Writer]] = {"store": ShardWriter, "npy": NpyWriter}
+WRITERS: dict[str, type[Writer]] = {"store": ShardWriter, "npy": NpyWriter, "samples": ShardWriter}
 
 
 def prepare_folder(folder: Path, description: dict[str, Any], filenames: list[str], overwrite: bool) -> None:
