@@ -222,7 +222,11 @@ class AudioReader:
 
     def blocks(self) -> Iterator[np.ndarray]:
         """The recording as float32 blocks of shape (samples,), or (channels, samples) unless `mono`."""
-        for block in resample_blocks(self.source_blocks(), self.source_rate, self.sample_rate):
+        return self.resampled(self.source_blocks(), self.sample_rate)
+
+    def resampled(self, source_blocks: Iterable[np.ndarray], sample_rate: float) -> Iterator[np.ndarray]:
+        """`blocks` at any rate, for callers that share one pass of `source_blocks` among several rates."""
+        for block in resample_blocks(source_blocks, self.source_rate, sample_rate):
             yield block[:, 0] if self.mono else block.T
         if self.source_samples_read == 0:
             raise AudioError(self.path, "holds no samples")

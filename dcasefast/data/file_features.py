@@ -32,16 +32,20 @@ def _frames_first(maps: np.ndarray) -> np.ndarray:
 
 
 def feature_blocks(
-    reader: AudioReader, settings: LogMelSettings, intensity: bool = False
+    reader: AudioReader,
+    settings: LogMelSettings,
+    intensity: bool = False,
+    samples: Iterator[np.ndarray] | None = None,
 ) -> Iterator[np.ndarray]:
     """Contiguous (frames, channels, mels) blocks. With deltas, each audio channel gives three channels.
 
     With `intensity` the recording must be first-order Ambisonics, and gives the channels of `foa_features`.
+    `samples` stands in for `reader.blocks()`.
     """
     if intensity and reader.source_channels != FOA_CHANNELS:
         raise AudioError(reader.path, f"first-order Ambisonics has 4 channels, not {reader.source_channels}")
     frames = 0
-    for features in _features(reader, settings, intensity):
+    for features in _features(reader, samples or reader.blocks(), settings, intensity):
         if not (count := features.shape[-2]):
             continue
         if not np.isfinite(features).all():
@@ -60,8 +64,9 @@ def file_features(
         return np.concatenate(list(feature_blocks(reader, settings, intensity)))
 
 
-def _features(reader: AudioReader, settings: LogMelSettings, intensity: bool) -> Iterator[np.ndarray]:
-    blocks = reader.blocks()
+def _features(
+    reader: AudioReader, blocks: Iterator[np.ndarray], settings: LogMelSettings, intensity: bool
+) -> Iterator[np.ndarray]:
     head, samples = [], 0
     for block in blocks:
         head.append(block)

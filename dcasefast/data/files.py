@@ -1,6 +1,7 @@
 """Stored files: telling them apart, checking their format version, and replacing them atomically."""
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import json
@@ -63,6 +64,21 @@ def atomic_write(
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "replace", "newline": ""}
     with _replacing(Path(path), tag[:8].hex(), durable) as partial, partial.open(mode, **text) as file:
         yield file
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path, activity: str) -> Iterator[None]:
+    """Makes `folder` and holds it against other processes. A killed process leaves no lock behind."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another process is {activity} in {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_json(path: PathLike, content: Any) -> None:

@@ -48,15 +48,21 @@ class EventDecoder:
 
     def finish(self, duration: float) -> list[Detection]:
         """The events, in order of onset. The last step lasts until `duration`."""
+        onsets, offsets, labels = self.finish_as_arrays(duration)
+        return list(map(Detection, onsets.tolist(), offsets.tolist(), labels.tolist()))
+
+    def finish_as_arrays(self, duration: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`finish`, as the onsets, the offsets and the labels."""
         self._decide(self._outside)
         if not self._count:
-            return []
+            return np.empty(0), np.empty(0), np.empty(0, np.int64)
         stretches = self._stretches[: self._count]
         stretches = stretches[np.argsort(stretches["track"], kind="stable")]
         each = np.ones(len(self._reaches), np.int64)
         ends = self._decided * each, self._step_seconds * each, duration * each
         labels, onsets, offsets = join_stretches(stretches, self._decoding, *ends)
-        return sorted(map(Detection, onsets.tolist(), offsets.tolist(), labels.tolist()))
+        order = np.lexsort((labels, offsets, onsets))
+        return onsets[order], offsets[order], labels[order]
 
     def _decide(self, scores: np.ndarray) -> None:
         kept, margin = np.concatenate([self._kept, scores], 1), self._margin

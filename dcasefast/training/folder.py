@@ -1,17 +1,15 @@
 """The run folder while it is being trained: whose it is, and what may be resumed in it."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..data.clips import ClipTable
-from ..data.files import parse_versioned, sampled_digest, write_json
+from ..data.files import locked_folder, parse_versioned, sampled_digest, write_json
 from ..errors import InputError
 from ..models.run import SETTINGS_FILE
 
@@ -39,13 +37,7 @@ class TrainingFolder:
     @contextlib.contextmanager
     def claim(self, job: dict[str, Any]) -> Iterator[None]:
         """Holds the folder for `job`, a recipe and its data. Work for any other job is never touched."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another process is training in {self.path}") from None
+        with locked_folder(self.path, "training"):
             if not self.record_file.exists():
                 if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                     raise InputError(f"{self.path} holds other files; choose a new or empty folder")
@@ -57,8 +49,6 @@ class TrainingFolder:
                 self.tidy()
                 self.write_record(**job)
             yield
-        finally:
-            os.close(descriptor)
 
     def tidy(self) -> None:
         """Removes what only an unfinished run needs."""
