@@ -84,6 +84,44 @@ def test_kernel_and_twin_follow_the_definition(backend, lengths, channels, mels,
     assert_batch(mixup_batch_plain(bank, plan_tensor(examples), frames), expected)
 
 
+def scattered(bank, stored):
+    """A bank whose targets come in runs and whose clips end in padding, and its form with nothing per row."""
+    rng = np.random.default_rng(1)
+    features, padding, rows = bank.features.clone(), bank.features[0] + 5, len(bank.features)
+    starts = torch.from_numpy(np.union1d(0, rng.integers(rows, size=rows // 6)))
+    runs = bank.frame_targets[starts]
+    targets = runs.repeat_interleave(starts.diff(append=torch.tensor([rows])), 0)
+    values, places = [], torch.empty_like(bank.spans)
+    for clip, (start, length) in reversed(list(enumerate(bank.spans.tolist()))):
+        features[start + stored : start + length] = padding
+        values.append(torch.full((rng.integers(7),), torch.nan))
+        places[clip] = torch.tensor([sum(map(len, values)), min(stored, length)])
+        values.append(features[start : start + min(stored, length)].flatten())
+    flat = torch.cat([*values, padding.flatten()])
+    flat = flat[: len(flat) // padding.numel() * padding.numel()].view(-1, *padding.shape)
+    return bank._replace(features=features, frame_targets=targets), bank._replace(
+        features=flat, frame_targets=runs, run_starts=starts, places=places, padding=padding
+    )
+
+
+@pytest.mark.parametrize(("channels", "mels", "frames"), [(1, 64, 70), (3, 7, 33)])
+def test_places_padding_and_runs_stand_for_the_rows(backend, channels, mels, frames):
+    bank, examples = make_case([3, 90, 41, 1], channels, mels, batch=6, frames=frames)
+    dense, compact = scattered(bank, 60)
+    expected = by_definition(dense, examples, frames)
+    assert_batch(run(backend, compact, examples, frames), expected)
+    assert_batch(mixup_batch_plain(compact, plan_tensor(examples), frames), expected)
+    with_runs = dense._replace(frame_targets=compact.frame_targets, run_starts=compact.run_starts)
+    assert_batch(run(backend, with_runs, examples, frames), expected)
+    assert torch.equal(compact.features_of(torch.arange(compact.rows)), dense.features)
+
+
+@pytest.mark.parametrize("place", [(-1, 30), (8, 30), (2**62, 30), (0, 2**62), (0, 29)])
+def test_a_place_past_the_features_or_short_of_its_span_is_not_read(backend, place):
+    bank, examples = make_case([30])
+    assert run(backend, bank._replace(places=torch.tensor([place])), examples, 20).clip_targets.isnan().all()
+
+
 @pytest.mark.backends("cpu")
 def test_threads_that_split_an_example_agree(backend):
     bank, examples = make_case([700, 90, 641], mels=64, batch=3, frames=640)

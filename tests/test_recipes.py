@@ -22,7 +22,8 @@ from dcasefast.models.decoding import Decoding
 from dcasefast.ops.mixup_batch import Batch
 from dcasefast.tasks import list_recipes, load_recipe
 from dcasefast.training.losses import doa_loss
-from dcasefast.training.setup import fit_scaler, new_model, new_run, prepare, seeded_model
+from dcasefast.training.scaler import fit_scaler
+from dcasefast.training.setup import new_model, new_run, prepare, seeded_model
 from dcasefast.training.targets import frame_targets
 
 SMALL = LogMelSettings(8000, n_fft=256, hop_length=125, n_mels=8)
@@ -159,6 +160,7 @@ def test_training_and_scoring_cut_the_same_examples(clips, crops):
     recipe = recipe.replace(batch_size=sum(map(len, examples)))
     run, step = prepare(new_model(recipe, table), recipe, table, store, torch.device("cpu"))
     inputs = [torch.from_numpy((np.stack(own) - run.mean) / run.std).transpose(1, 2) for own in examples]
+    step._batches.prepare(0)
     batch = step._batches.make()
     for label, own in enumerate(inputs):
         drawn = batch.inputs[batch.clip_targets[:, label] == 1]
@@ -173,7 +175,7 @@ def test_training_and_scoring_cut_the_same_examples(clips, crops):
 
 def test_audio_channels_share_a_scaler_and_intensity_maps_do_not():
     features = np.random.default_rng(0).normal(np.arange(7)[:, None], 1, (500, 7, 3)).astype("f")
-    mean, std = fit_scaler(features, 4)
+    mean, std = fit_scaler([features], 4)
     np.testing.assert_allclose(std[:4], np.tile(features[:, :4].std((0, 1)), (4, 1)), rtol=1e-5)
     np.testing.assert_allclose(mean[4:], features[:, 4:].mean(0), rtol=1e-5)
 

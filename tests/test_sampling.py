@@ -6,7 +6,7 @@ from dcasefast import InputError, Recipe
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training.sampling import Sampler
-from dcasefast.training.setup import fit_scaler
+from dcasefast.training.scaler import fit_scaler
 from dcasefast.training.targets import frame_targets
 
 FRAMES = 16
@@ -84,7 +84,7 @@ def test_crops_hold_the_sound_of_a_mostly_silent_clip_unless_times_are_known():
 
 def test_the_scaler_matches_numpy_and_bounds_a_dead_band():
     features = np.random.default_rng(0).normal(-60, [3, 5, 8, 0], (40_000, 1, 4)).astype(np.float32)
-    mean, std = fit_scaler(features)
+    mean, std = fit_scaler(np.split(features, [100]))
     np.testing.assert_allclose(mean, features.mean(0, np.float64), rtol=1e-6)
     np.testing.assert_allclose(std[0, :3], features.std(0, np.float64)[0, :3], rtol=1e-6)
     assert std[0, 3] == pytest.approx(0.4, rel=0.02)

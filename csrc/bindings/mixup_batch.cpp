@@ -7,6 +7,7 @@ namespace {
 
 // Lets the kernels index within a tile of frames in 32 bits.
 constexpr int64_t kMaxRowValues = 1 << 24, kMaxFrames = 1 << 30;
+constexpr int64_t kMaxRows = int64_t{1} << 62;
 
 template <class Record>
 const Record* records(const char* name, const Array& array) {
@@ -16,7 +17,8 @@ const Record* records(const char* name, const Array& array) {
 }
 
 void batch(py::handle queue, const Array& features, const Array& spans, const Array& scaler,
-           const Array& clip_targets, const Array& frame_targets, const Array& plan, const Array& inputs,
+           const Array& clip_targets, const Array& frame_targets, const Array& run_starts,
+           const Array& places, const Array& padding, const Array& plan, const Array& inputs,
            const Array& mixed_clip_targets, const Array& mixed_frame_targets) {
   require(features.shape.size() == 3 && features.size() > 0, "features",
           "must be (rows, channels, mels) and not empty");
@@ -29,6 +31,7 @@ void batch(py::handle queue, const Array& features, const Array& spans, const Ar
   MixupBatch op{};
   op.spans = records<Span>("spans", spans);
   op.plan = records<Example>("plan", plan);
+  op.values = features.size();
   op.bank_rows = features.shape[0];
   op.clips = spans.shape[0];
   op.batch = plan.shape[0];
@@ -37,6 +40,14 @@ void batch(py::handle queue, const Array& features, const Array& spans, const Ar
   op.mels = features.shape[2];
   op.classes = classes;
   op.features = features.dense<const float>("features", features.size());
+  if (places.given) {
+    op.places = records<Place>("places", places);
+    require(places.shape[0] == op.clips, "places", "must have one row for each span");
+    op.padding = padding.dense_or_null<const float>("padding", width);
+    // The rows only count frames now, unless each has targets of its own.
+    const bool has_rows = frame_targets.shape.size() == 2 && !run_starts.given;
+    op.bank_rows = has_rows ? frame_targets.shape[0] : kMaxRows;
+  }
   op.mean = scaler.dense<const float>("scaler", 2 * width);
   op.scale = op.mean + width;
   require(clip_targets.shape[0] == op.clips, "clip_targets", "must have one row for each span");
@@ -44,7 +55,11 @@ void batch(py::handle queue, const Array& features, const Array& spans, const Ar
   op.inputs = inputs.dense<float>("inputs", op.batch * op.frames * width);
   op.mixed_clip_targets = mixed_clip_targets.dense<float>("mixed_clip_targets", op.batch * classes);
   if (frame_targets.given) {
-    op.frame_targets = frame_targets.dense<const float>("frame_targets", op.bank_rows * classes);
+    op.runs = run_starts.given ? run_starts.size() : op.bank_rows;
+    require(frame_targets.shape.size() == 2 && op.runs > 0, "frame_targets",
+            "must be (rows, classes) and not empty");
+    op.run_starts = run_starts.dense_or_null<const int64_t>("run_starts", op.runs);
+    op.frame_targets = frame_targets.dense<const float>("frame_targets", op.runs * classes);
     op.mixed_frame_targets =
         mixed_frame_targets.dense<float>("mixed_frame_targets", op.batch * op.frames * classes);
   }

@@ -25,14 +25,22 @@ struct Span {
   int64_t start, length;  // rows of the bank
 };
 
+// Where a span's features are, if not at its rows.
+struct Place {
+  int64_t value, frames;  // the first float, and how many frames are stored from there
+};
+
 struct MixupBatch {
-  int64_t bank_rows, clips, batch;
+  int64_t values, bank_rows, clips, runs, batch;
   int frames, channels, mels, classes;
-  const float* features;  // (bank_rows, channels, mels)
+  const float* features;  // (values), in frames of (channels, mels)
   const Span* spans;      // (clips)
+  const Place* places;    // (clips) or null
+  const float* padding;   // the frame that follows a place's own, or null
   const float *mean, *scale;
   const float* clip_targets;   // (clips, classes)
-  const float* frame_targets;  // (bank_rows, classes) or null
+  const float* frame_targets;  // (bank_rows or runs, classes) or null
+  const int64_t* run_starts;   // (runs) or null: each row of frame targets holds from this bank row on
   const Example* plan;         // (batch)
   float* inputs;               // (batch, channels, frames, mels)
   float* mixed_clip_targets;   // (batch, classes)
@@ -42,22 +50,55 @@ struct MixupBatch {
 // A stretch of one clip. It starts over when it reaches the clip's end.
 struct Crop {
   int64_t clip, start, length, offset;
+  Place place;
 
-  DCF_INLINE int64_t row(int frame) const {
-    const int64_t position = offset + frame;
-    return start + (position < length ? position : position % length);
+  DCF_INLINE int64_t position(int frame) const {
+    const int64_t unwrapped = offset + frame;
+    return unwrapped < length ? unwrapped : unwrapped % length;
+  }
+
+  DCF_INLINE int64_t row(int frame) const { return start + position(frame); }
+
+  DCF_INLINE const float* features(const MixupBatch& op, int frame) const {
+    const int64_t at = position(frame);
+    return at < place.frames ? op.features + place.value + at * op.channels * op.mels : op.padding;
   }
 };
 
-// False, with a crop that is safe to read, if the plan or the span points outside the bank.
+// False, with a crop that is safe to read, if the plan, the span or its place points outside the bank.
 DCF_INLINE bool find_crop(const MixupBatch& op, int64_t clip, int64_t offset, Crop& crop) {
-  crop = {0, 0, 1, 0};
+  crop = {0, 0, 1, 0, {0, 1}};
   if (clip < 0 || clip >= op.clips) return false;
   const Span span = op.spans[clip];
   if (offset < 0 || offset >= span.length) return false;
   if (span.start < 0 || span.start > op.bank_rows - span.length) return false;
-  crop = {clip, span.start, span.length, offset};
+  const int width = op.channels * op.mels;
+  Place place{0, span.length};
+  if (op.places) {
+    place = op.places[clip];
+    if (place.value < 0 || place.value > op.values) return false;
+    if (place.frames > (op.values - place.value) / width) return false;
+    if (place.frames < span.length && !op.padding) return false;
+  } else {
+    place.value = span.start * width;
+  }
+  crop = {clip, span.start, span.length, offset, place};
   return true;
+}
+
+// The row of `frame_targets` that holds for a row of the bank.
+DCF_INLINE int64_t target_row(const MixupBatch& op, int64_t row) {
+  if (!op.run_starts) return row;
+  int64_t low = 0, high = op.runs;
+  while (high - low > 1) {
+    const int64_t middle = (low + high) / 2;
+    if (op.run_starts[middle] <= row) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
 }
 
 struct Mixture {

@@ -29,10 +29,9 @@ void mix_targets(const Mixture& mixture, const float* __restrict first, const fl
 void mix_inputs(const MixupBatch op, int64_t index, const Mixture mixture, const float* kept, int begin,
                 int end) {
   const Example example = op.plan[index];
-  const int width = op.channels * op.mels;
   for (int frame = begin; frame < end; ++frame) {
-    const float* first = op.features + mixture.first.row(frame) * width;
-    const float* second = op.features + mixture.second.row(frame) * width;
+    const float* first = mixture.first.features(op, frame);
+    const float* second = mixture.second.features(op, frame);
     const bool masked = is_masked(example.time_masks, frame);
     for (int channel = 0; channel < op.channels; ++channel) {
       float* out = op.inputs + ((index * op.channels + channel) * op.frames + frame) * op.mels;
@@ -51,15 +50,30 @@ void mix_inputs(const MixupBatch op, int64_t index, const Mixture mixture, const
   }
 }
 
+// A crop's targets at one frame, and for how many frames its clip and its run of equal targets go on.
+struct TargetStretch {
+  const float* values;
+  int64_t frames;
+
+  TargetStretch(const MixupBatch& op, const Crop& crop, int frame) {
+    const int64_t row = crop.row(frame), found = target_row(op, row);
+    values = op.frame_targets + found * op.classes;
+    frames = crop.start + crop.length - row;
+    if (op.run_starts && found + 1 < op.runs) frames = std::min(frames, op.run_starts[found + 1] - row);
+  }
+};
+
 void mix_frame_targets(const MixupBatch& op, int64_t index, const Mixture& mixture, int begin, int end) {
-  // Rows of targets are narrow, so take all the frames up to either clip's end as one run.
+  // Rows of targets are narrow, so take many frames at once.
   for (int frame = begin; frame < end;) {
-    const int64_t first = mixture.first.row(frame), second = mixture.second.row(frame);
-    const int64_t run = std::min({int64_t{end - frame}, mixture.first.start + mixture.first.length - first,
-                                  mixture.second.start + mixture.second.length - second});
-    mix_targets(mixture, op.frame_targets + first * op.classes, op.frame_targets + second * op.classes,
-                op.mixed_frame_targets + (index * op.frames + frame) * op.classes, run * op.classes);
-    frame += run;
+    const TargetStretch first(op, mixture.first, frame), second(op, mixture.second, frame);
+    const int64_t frames = std::min({int64_t{end - frame}, first.frames, second.frames});
+    const int64_t size = frames * op.classes;
+    float* out = op.mixed_frame_targets + (index * op.frames + frame) * op.classes;
+    int64_t done = op.run_starts ? op.classes : size;
+    mix_targets(mixture, first.values, second.values, out, done);
+    for (; done < size; done *= 2) std::copy_n(out, std::min(done, size - done), out + done);
+    frame += frames;
   }
 }
 

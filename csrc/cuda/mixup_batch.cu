@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(kThreads) mixup_batch_kernel(const MixupBatch 
     const int frame = begin + i / width, at = i % width, channel = at / op.mels, mel = at % op.mels;
     Packet<float, N> out{};
     if (!is_masked(example.time_masks, frame)) {
-      const auto first = load_packet<N>(op.features + mixture.first.row(frame) * width + at);
-      const auto second = load_packet<N>(op.features + mixture.second.row(frame) * width + at);
+      const auto first = load_packet<N>(mixture.first.features(op, frame) + at);
+      const auto second = load_packet<N>(mixture.second.features(op, frame) + at);
       const auto mean = load_packet<N>(op.mean + at), scale = load_packet<N>(op.scale + at);
       DCF_UNROLL
       for (int j = 0; j < N; ++j) {
@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kThreads) mixup_batch_kernel(const MixupBatch 
     float* out = op.mixed_frame_targets + (index * op.frames + begin) * op.classes;
     for (int i = threadIdx.x; i < frames * op.classes; i += kThreads) {
       const int frame = begin + i / op.classes, label = i % op.classes;
-      out[i] = mixture.mix(op.frame_targets[mixture.first.row(frame) * op.classes + label],
-                           op.frame_targets[mixture.second.row(frame) * op.classes + label]);
+      out[i] = mixture.mix(op.frame_targets[target_row(op, mixture.first.row(frame)) * op.classes + label],
+                           op.frame_targets[target_row(op, mixture.second.row(frame)) * op.classes + label]);
     }
   }
 
@@ -58,8 +58,8 @@ void mixup_batch(const MixupBatch& op, const Queue& queue) {
   if (op.batch * tiles > std::numeric_limits<int32_t>::max()) {
     throw std::invalid_argument("the batch has too many frames for one launch");
   }
-  const bool wide =
-      op.mels % 4 == 0 && is_aligned(op.features, 16) && is_aligned(op.mean, 16) && is_aligned(op.inputs, 16);
+  const bool wide = op.mels % 4 == 0 && !op.places && is_aligned(op.features, 16) &&
+                    is_aligned(op.mean, 16) && is_aligned(op.inputs, 16);
   launch(wide ? mixup_batch_kernel<4> : mixup_batch_kernel<1>, dim3(op.batch * tiles), dim3(kThreads), 0,
          queue, op, static_cast<unsigned>(tiles));
 }

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 from .catalog import Catalog, read_manifest
 from .files import PathLike
+from .shard_map import ShardMap
 
 if TYPE_CHECKING:
     from ..features import LogMelSettings
@@ -31,6 +32,15 @@ class Bank(NamedTuple):
     features: np.ndarray  # float32 (frames, channels, mels), contiguous
     starts: np.ndarray
     lengths: np.ndarray
+
+
+class Mapped(NamedTuple):
+    """Clip i is `lengths[i]` frames of `frame_shape`, from byte `starts[i]` of `shards.memory`."""
+
+    shards: ShardMap
+    starts: np.ndarray
+    lengths: np.ndarray
+    frame_shape: tuple[int, int]
 
 
 def shard_path(folder: Path, shard: str) -> Path:
@@ -77,7 +87,7 @@ class FeatureStore:
         entry, shard = self._catalog.entry(row), self._catalog.shard_of_row[row]
         end = entry.offset + math.prod(entry.shape) * FEATURE_TYPE.itemsize
         if end > self._sizes[shard]:
-            raise InputError(f"{self._shards[shard]} is missing or cut short; extract again to repair it")
+            raise self._damage(shard)
         mapped = _map_shard(self._shards[shard], self._sizes[shard])
         return mapped[entry.offset : end].view(FEATURE_TYPE).reshape(entry.shape)
 
@@ -86,17 +96,45 @@ class FeatureStore:
             raise InputError(f"{self.folder} has no features for {filename!r}")
         return row
 
-    def _entries(self, filenames: Iterable[str]) -> np.ndarray:
-        return self._catalog.entries[[self._row(filename) for filename in filenames]]
+    def _rows(self, filenames: Iterable[str]) -> np.ndarray:
+        return np.fromiter(map(self._row, filenames), np.int64)
+
+    def _damage(self, shard: int) -> InputError:
+        return InputError(f"{self._shards[shard]} is missing or cut short; extract again to repair it")
 
     def durations(self, filenames: Iterable[str]) -> np.ndarray:
         """The recordings' lengths in seconds."""
-        entries = self._entries(filenames)
-        return entries["source_samples"] / entries["source_rate"]
+        entries, rows = self._catalog.entries, self._rows(filenames)
+        return entries["source_samples"][rows] / entries["source_rate"][rows]
 
     def lengths(self, filenames: Iterable[str]) -> np.ndarray:
         """The recordings' lengths in frames."""
-        return self._entries(filenames)["frames"]
+        return self._catalog.entries["frames"][self._rows(filenames)]
+
+    def channels(self, filenames: Iterable[str]) -> np.ndarray:
+        return self._catalog.entries["channels"][self._rows(filenames)]
+
+    def _frame_shape(self, filenames: Sequence[str], rows: np.ndarray) -> tuple[int, int]:
+        if not filenames:
+            raise InputError("a bank needs at least one recording")
+        channels = self._catalog.entries["channels"][rows]
+        if odd := int((channels != channels[0]).argmax()):
+            raise InputError(f"{filenames[0]!r} and {filenames[odd]!r} differ in their number of channels")
+        return self._catalog.entry(rows[0]).shape[1:]
+
+    def mapped(self, filenames: Sequence[str]) -> Mapped:
+        """Where these recordings' features lie, in one map of their shards. Nothing is read or copied."""
+        rows = self._rows(filenames)
+        shape = self._frame_shape(filenames, rows)
+        offsets, lengths = (self._catalog.entries[field][rows] for field in ("offset", "frames"))
+        shards = self._catalog.shard_of_row[rows]
+        frame_bytes, sizes = math.prod(shape) * FEATURE_TYPE.itemsize, np.array(self._sizes)
+        is_cut = offsets + lengths * frame_bytes > sizes[shards]
+        if is_cut.any():
+            raise self._damage(shards[is_cut.argmax()])
+        used = np.flatnonzero(np.bincount(shards))
+        whole = ShardMap([self._shards[shard] for shard in used], sizes[used].tolist(), frame_bytes)
+        return Mapped(whole, whole.starts[used.searchsorted(shards)] + offsets, lengths, shape)
 
     def bank(self, filenames: Iterable[str], frames: int | None = None, padding: ArrayLike = 0) -> Bank:
         """A copy of these recordings' features, end to end in the order given.
@@ -104,15 +142,9 @@ class FeatureStore:
         With `frames`, each is cut to that length, or filled up to it with the frame `padding`.
         """
         filenames = list(filenames)
-        if not filenames:
-            raise InputError("a bank needs at least one recording")
-        entries = self._entries(filenames)
-        channels, lengths = entries["channels"], entries["frames"].copy()
-        if frames is not None:
-            lengths[:] = frames
-        if odd := int((channels != channels[0]).argmax()):
-            raise InputError(f"{filenames[0]!r} and {filenames[odd]!r} differ in their number of channels")
-        features = self._allocate((int(lengths.sum()), int(channels[0]), int(entries["bands"][0])))
+        rows = self._rows(filenames)
+        lengths = self._catalog.entries["frames"][rows] if frames is None else np.full(len(rows), frames)
+        features = self._allocate((int(lengths.sum()), *self._frame_shape(filenames, rows)))
         starts = lengths.cumsum() - lengths
         for filename, start, length in zip(filenames, starts.tolist(), lengths.tolist(), strict=True):
             own = self[filename][:length]

@@ -1,5 +1,6 @@
 """A training batch in one pass over the feature bank: crop, scale, mix inputs and targets, mask."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,16 +27,54 @@ EXAMPLE = np.dtype(
 
 
 class Bank(NamedTuple):
-    """What batches are cut from: contiguous tensors on one device, float32 except for the spans."""
+    """What batches are cut from: contiguous float32 or int64 tensors on one device.
 
-    features: Tensor  # (rows, channels, mels): the frames of all clips
+    Its rows are the frames of all clips, end to end. The last three fields let a bank take no memory for
+    each row: its features can stay where a store has them, and its frame targets can be runs.
+    """
+
+    features: Tensor  # (rows, channels, mels)
     spans: Tensor  # (clips, 2) int64: each clip's first row and length
     scaler: Tensor  # (2, channels, mels): the mean, and one over the standard deviation
     clip_targets: Tensor  # (clips, classes)
-    frame_targets: Tensor | None = None  # (rows, classes)
+    frame_targets: Tensor | None = None  # (rows, classes), or (runs, classes)
+    run_starts: Tensor | None = None  # (runs,) int64, rising from 0: the row at which each run begins
+    places: Tensor | None = None  # (clips, 2) int64: each clip's first value in `features`, and its frames
+    padding: Tensor | None = None  # (channels, mels): fills a span that is longer than its place
 
     def to(self, device: torch.device) -> "Bank":
         return Bank._make(None if tensor is None else tensor.to(device) for tensor in self)
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.features[0].nbytes
+
+    @property
+    def rows(self) -> int:
+        return int(self.spans.sum(1).max())
+
+    def locations(self) -> Tensor:
+        """`places`, also for a bank whose features are its rows."""
+        if self.places is not None:
+            return self.places
+        return torch.stack([self.spans[:, 0] * self.features[0].numel(), self.spans[:, 1]], 1)
+
+    def frames_at(self, clips: Tensor, positions: Tensor) -> Tensor:
+        """The (..., channels, mels) features at these positions in these clips."""
+        if self.places is None:
+            return self.features[self.spans[clips, 0] + positions]
+        first, stored = self.places[clips].unbind(-1)
+        width, is_stored = self.features[0].numel(), positions < stored
+        values = first + positions * is_stored * width
+        frames = self.features.flatten().unfold(0, width, 1).index_select(0, values.flatten())
+        frames = frames.view(*values.shape, *self.features.shape[1:])
+        return frames if self.padding is None else frames.where(is_stored[..., None, None], self.padding)
+
+    def features_of(self, rows: Tensor) -> Tensor:
+        """The features of these rows, if the spans are in order."""
+        starts = self.spans[:, 0].contiguous()
+        clips = torch.searchsorted(starts, rows, right=True) - 1
+        return self.frames_at(clips, rows - starts[clips])
 
 
 class Batch(NamedTuple):
@@ -56,6 +95,11 @@ def mixup_batch(bank: Bank, plan: Tensor, frames: int) -> Batch:
     return Batch(*_operator(*bank, plan, frames))
 
 
+def pinned_mixup_batch(bank: Bank, plan: Tensor, frames: int) -> Batch:
+    """`mixup_batch` from a bank in host memory, into memory that a GPU can fetch by itself."""
+    return Batch(*_fill(_allocate(*bank, plan, frames, pin_memory=True), bank, plan))
+
+
 def mixup_batch_plain(bank: Bank, plan: Tensor, frames: int) -> Batch:
     """`mixup_batch` in plain PyTorch, for plans that stay inside the bank."""
     clips, offsets = plan[:, :2], plan[:, 2:4]
@@ -71,27 +115,43 @@ def mixup_batch_plain(bank: Bank, plan: Tensor, frames: int) -> Batch:
         return ((masks[..., :1] <= index) & (index < masks[..., 1:])).any(1)
 
     spans = bank.spans[clips]
-    rows = spans[..., :1] + (offsets[..., None] + torch.arange(frames, device=plan.device)) % spans[..., 1:]
+    positions = (offsets[..., None] + torch.arange(frames, device=plan.device)) % spans[..., 1:]
     mean, scale = bank.scaler
-    inputs = (mix(bank.features[rows]) - mean) * scale + level[:, None, None, None]
+    inputs = (mix(bank.frames_at(clips[..., None], positions)) - mean) * scale + level[:, None, None, None]
     inputs.masked_fill_(covered(time_masks, frames)[:, :, None, None], 0)
     inputs.masked_fill_(covered(mel_masks, inputs.shape[-1])[:, None, None, :], 0)
     clip_targets = mix(bank.clip_targets[clips])
     if bank.frame_targets is None:
         frame_targets = clip_targets.new_empty(len(plan), 0, clip_targets.shape[1])
     else:
+        rows = spans[..., :1] + positions
+        if bank.run_starts is not None:
+            rows = torch.searchsorted(bank.run_starts, rows, right=True) - 1
         frame_targets = mix(bank.frame_targets[rows])
     return Batch(inputs.transpose(1, 2).contiguous(), clip_targets, frame_targets)
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    features, _, _, clip_targets, frame_targets, plan, frames = arguments
+def _allocate(*arguments: Any, pin_memory: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    features, _, _, clip_targets, frame_targets, *_, plan, frames = arguments
     (_, channels, mels), batch, classes = features.shape, plan.shape[0], clip_targets.shape[-1]
-    return (
-        features.new_empty((batch, channels, frames, mels)),
-        features.new_empty((batch, classes)),
-        features.new_empty((batch, 0 if frame_targets is None else frames, classes)),
+    empty = functools.partial(
+        torch.empty, dtype=features.dtype, device=features.device, pin_memory=pin_memory
     )
+    return (
+        empty((batch, channels, frames, mels)),
+        empty((batch, classes)),
+        empty((batch, 0 if frame_targets is None else frames, classes)),
+    )
+
+
+def _fill(batch: tuple[Tensor, Tensor, Tensor], bank: Bank, plan: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    device = plan.device
+    for tensor in bank:
+        if tensor is not None and tensor.device != device:
+            raise InputError(f"mixup_batch: the plan is on {device}, but the bank is on {tensor.device}")
+    kernels, queue = launcher(plan)
+    kernels.mixup_batch(queue, *bank, plan, *batch)
+    return batch
 
 
 def _mixup_batch(
@@ -100,18 +160,14 @@ def _mixup_batch(
     scaler: Tensor,
     clip_targets: Tensor,
     frame_targets: Tensor | None,
+    run_starts: Tensor | None,
+    places: Tensor | None,
+    padding: Tensor | None,
     plan: Tensor,
     frames: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    bank = features, spans, scaler, clip_targets, frame_targets
-    device = plan.device
-    for tensor in bank:
-        if tensor is not None and tensor.device != device:
-            raise InputError(f"mixup_batch: the plan is on {device}, but the bank is on {tensor.device}")
-    batch = _allocate(*bank, plan, frames)
-    kernels, queue = launcher(plan)
-    kernels.mixup_batch(queue, *bank, plan, *batch)
-    return batch
+    bank = Bank(features, spans, scaler, clip_targets, frame_targets, run_starts, places, padding)
+    return _fill(_allocate(*bank, plan, frames), bank, plan)
 
 
 _operator = operator(_mixup_batch, _allocate)

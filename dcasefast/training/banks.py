@@ -1,51 +1,90 @@
-"""From one table of clips and their store to batches of them."""
+"""From one table of clips and their store to batches of them. The features stay where the store has them."""
+
+import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ..data.clips import ClipTable
 from ..data.file_features import silent_frame
-from ..data.store import Bank as StoredBank
-from ..data.store import FeatureStore
+from ..data.shard_map import ShardMap
+from ..data.store import FEATURE_TYPE, FeatureStore
 from ..inference.scoring import segment_starts
 from ..models.run import Run
 from ..ops.mixup_batch import Bank
 from .batches import Batches
+from .crops import is_large
 from .recipe import Recipe
 from .sampling import Sampler
-from .targets import frame_targets
+from .scaler import fit_scaler, scaler_rows
+from .targets import target_runs
 
 
-def stored_bank(recipe: Recipe, table: ClipTable, store: FeatureStore, frames: int) -> StoredBank:
-    if recipe.crops != "start":
-        return store.bank(table.filenames)
-    silence = silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity)
-    return store.bank(table.filenames, frames, silence)
+def mapped_bank(
+    recipe: Recipe, filenames: Sequence[str], store: FeatureStore, frames: int
+) -> tuple[Bank, ShardMap]:
+    """A bank of these recordings, which as yet scales nothing and has no classes."""
+    shards, starts, lengths, shape = store.mapped(filenames)
+    values, width = shards.memory.view(FEATURE_TYPE), shape[0] * shape[1]
+    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+        features = torch.from_numpy(values[: len(values) // width * width].reshape(-1, *shape))
+    places, padding = np.stack([starts // FEATURE_TYPE.itemsize, lengths], 1), None
+    if recipe.crops == "start":
+        lengths = np.full_like(lengths, frames)
+        padding = torch.tensor(silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity))
+    bank = Bank(
+        features,
+        torch.from_numpy(np.stack([lengths.cumsum() - lengths, lengths], 1)),
+        torch.stack([torch.zeros(shape), torch.ones(shape)]),
+        torch.empty(len(lengths), 0),
+        places=torch.from_numpy(places),
+        padding=padding,
+    )
+    return bank, shards
+
+
+def store_scaler(
+    recipe: Recipe, filenames: Sequence[str], store: FeatureStore, frames: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of these recordings, as crops of `frames` see them."""
+    rows = scaler_rows(*mapped_bank(recipe, filenames, store, frames))
+    return fit_scaler(rows, recipe.audio_channels, recipe.front_end.channels)
 
 
 def make_batches(
     recipe: Recipe, table: ClipTable, store: FeatureStore, run: Run, objective: str, device: torch.device
 ) -> Batches:
     """Batches of `recipe.batch_size` examples, with frame targets if the objective takes them."""
-    frames = run.min_frames
-    features, starts, lengths = stored_bank(recipe, table, store, frames)
-    spans, of_clips, of_frames = np.stack([starts, lengths], 1), table.targets, None
-    if objective not in ("class", "tag"):
-        of_frames = frame_targets(table, lengths, recipe.front_end.frame_rate, objective)
-        # The batch kernel mixes clip and frame targets of one width.
-        of_clips = np.pad(of_clips, ((0, 0), (0, of_frames.shape[1] - of_clips.shape[1])))
+    frames, names = run.min_frames, table.filenames
+    bank, shards = mapped_bank(recipe, names, store, frames)
+    bank = _with_targets(bank._replace(scaler=run.scaler()), table, recipe, objective)
     if run.segment_hop_frames:
-        offsets = [segment_starts(length, frames, run.segment_hop_frames) for length in lengths.tolist()]
-        clips = np.repeat(np.arange(len(table)), list(map(len, offsets)))
-        spans = np.stack([starts[clips] + np.concatenate(offsets), lengths[clips].clip(max=frames)], 1)
-        of_clips = of_clips[clips]
-    bank = Bank(
-        torch.from_numpy(features),
-        torch.from_numpy(spans),
-        run.scaler(),
-        torch.tensor(of_clips).contiguous(),
-        None if of_frames is None else torch.from_numpy(of_frames),
-    )
+        bank, clips = _in_segments(bank, frames, run.segment_hop_frames)
+        names = [names[clip] for clip in clips.tolist()]
     is_masked = run.pad_with_silence and run.model.masks_padding
-    unpadded = torch.tensor(store.lengths(table.filenames)) if is_masked else None
-    return Batches(bank, Sampler(bank, recipe, frames), device, unpadded)
+    unpadded = bank.locations()[:, 1] if is_masked else None
+    sampler = Sampler(bank, recipe, frames, names)
+    return Batches(bank, sampler, device, unpadded, shards if is_large(bank) else None)
+
+
+def _with_targets(bank: Bank, table: ClipTable, recipe: Recipe, objective: str) -> Bank:
+    of_clips = np.require(table.targets, np.float32, "CW")
+    if objective not in ("class", "tag"):
+        starts, of_runs = target_runs(table, bank.spans[:, 1].numpy(), recipe.front_end.frame_rate, objective)
+        bank = bank._replace(frame_targets=torch.from_numpy(of_runs), run_starts=torch.from_numpy(starts))
+        # The batch kernel mixes clip and frame targets of one width.
+        of_clips = np.pad(of_clips, ((0, 0), (0, of_runs.shape[1] - of_clips.shape[1])))
+    return bank._replace(clip_targets=torch.from_numpy(of_clips))
+
+
+def _in_segments(bank: Bank, frames: int, hop: int) -> tuple[Bank, torch.Tensor]:
+    """The bank with a span for each segment, and the clip that each is from."""
+    starts = [segment_starts(length, frames, hop) for length in bank.spans[:, 1].tolist()]
+    clips = torch.repeat_interleave(torch.tensor(list(map(len, starts))))
+    offsets = torch.from_numpy(np.concatenate(starts))
+    spans, places = bank.spans[clips], bank.locations()[clips]
+    spans[:, 0] += offsets
+    places[:, 0] += offsets * bank.features[0].numel()
+    spans[:, 1] = places[:, 1] = places[:, 1].clamp(max=frames)
+    return bank._replace(spans=spans, places=places, clip_targets=bank.clip_targets[clips]), clips

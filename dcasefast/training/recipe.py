@@ -29,6 +29,7 @@ _WHOLE_NUMBERS = {
     "batch_size": (1, 2**16),
     "seed": (0, 2**63 - 1),
     "audio_channels": (1, 64),
+    "neighbours": (1, 2**16),
 }
 _NUMBERS = {
     "crop_seconds": (1e-3, 3600),
@@ -56,6 +57,7 @@ _CHOICES = {
     "crops": ("random", "uniform", "start", "segments"),
     "mixup_on": ("features", "waveforms"),
     "schedule": ("cosine", "stairs", "constant"),
+    "freeze_batch_norm": (True, False),
     **dict.fromkeys(
         ("intensity", "amsgrad", "balanced", "fused", "cuda_graph", "deterministic", "imagenet"),
         (True, False),
@@ -106,6 +108,8 @@ class Recipe:
     consistency: float = 2.0
     consistency_ramp: float = 0.25
     teacher_decay: float = 0.999
+    neighbours: int | None = None
+    freeze_batch_norm: bool = False
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in (_WHOLE_NUMBERS | _NUMBERS).items():

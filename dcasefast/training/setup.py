@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..models import Model, create_model
 from ..models.decoding import Decoding
 from ..models.run import Run
-from .banks import make_batches, stored_bank
+from .banks import make_batches, store_scaler
 from .losses import LOSSES, event_and_tag_loss
 from .pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
 from .recipe import Recipe
@@ -19,9 +19,6 @@ from .remix import unaugmented
 from .step import BatchSource, TrainingStep
 from .teacher import MeanTeacher
 
-_SCALER_ROWS = 1 << 14
-# A band that hardly varies in training, as in resampled audio, must not be amplified without bound.
-_LEAST_RELATIVE_STD = 0.1
 _WINDOW_SECONDS = 10.0
 # Scores over time flicker when the model has seen no times.
 _MAX_GAP_SECONDS_WITHOUT_TIMES = 0.25
@@ -121,8 +118,7 @@ def prepare(
     frames = recipe.crop_frames(lengths, objective == "tag", model.frames_per_step)
     if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.frames_per_step:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
-    features = stored_bank(recipe, table, store, frames).features
-    scaler = fit_scaler(features, recipe.audio_channels, recipe.front_end.channels)
+    scaler = store_scaler(recipe, table.filenames, store, frames)
     run = new_run(model, recipe, objective, table.classes, frames, scaler)
 
     is_mixed, has_teacher = "strong" in pools and bool(tagged), "unlabelled" in pools
@@ -138,23 +134,3 @@ def prepare(
         teacher = MeanTeacher(run, recipe, step_count(recipe, pools), unlabelled, device)
     loss = event_and_tag_loss if is_mixed else LOSSES[objective]
     return run, TrainingStep(model, batches, loss, recipe, teacher)
-
-
-def fit_scaler(
-    features: np.ndarray, audio_channels: int = 1, maps_per_channel: int = 1
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each map's and band's mean and standard deviation over the rows of `features`.
-
-    The audio channels share theirs, which keeps the differences in level between them.
-    """
-    sums = np.zeros((2, *features.shape[1:]))
-    for start in range(0, len(features), _SCALER_ROWS):
-        rows = features[start : start + _SCALER_ROWS].astype(np.float64)
-        sums += rows.sum(0), np.einsum("rcm,rcm->cm", rows, rows)
-    for first in range(maps_per_channel):
-        alike = sums[:, first : audio_channels * maps_per_channel : maps_per_channel]
-        alike[:] = alike.mean(1, keepdims=True)
-    mean, square = sums / len(features)
-    std = np.sqrt(np.maximum(square - mean**2, 1e-10))
-    std = np.maximum(std, _LEAST_RELATIVE_STD * std.mean(1, keepdims=True))
-    return mean.astype(np.float32), std.astype(np.float32)
