@@ -169,7 +169,7 @@ class ScoreStream:
         self._embedded.append(stretch)
         if not (windows := dict(self._segmenter.take(is_last))):
             return []
-        packed = _apply_heads(self._run, torch.stack(list(windows.values()))).cpu().numpy()
+        packed = apply_heads(self._run, torch.stack(list(windows.values()))).cpu().numpy()
         return [Window(start, rows[0, 0], rows[1:]) for start, rows in zip(windows, packed, strict=True)]
 
 
@@ -213,7 +213,7 @@ def _inputs(run: Run, pieces: list[Piece], device: torch.device) -> Tensor:
 
 
 def _score_windows(run: Run, pieces: list[Piece], embedded: Tensor) -> tuple[list[int], Tensor]:
-    """Where the windows of each piece start, and (pieces, windows, ...) of what `_apply_heads` gives."""
+    """Where the windows of each piece start, and (pieces, windows, ...) of what `apply_heads` gives."""
     count, (size, hop) = embedded.shape[1], window_steps(run)
     starts = segment_starts(count, size, hop)
     windows = torch.stack([embedded[:, start : start + size] for start in starts], 1).flatten(0, 1)
@@ -221,10 +221,10 @@ def _score_windows(run: Run, pieces: list[Piece], embedded: Tensor) -> tuple[lis
     if run.pad_with_silence and run.model.masks_padding and min(real) < count:
         padding = torch.from_numpy(np.arange(count)[:, None] >= np.array(real)[:, None, None])
         padding = padding.to(embedded.device, non_blocking=True)
-    return starts, _apply_heads(run, windows, padding).unflatten(0, (len(pieces), -1))
+    return starts, apply_heads(run, windows, padding).unflatten(0, (len(pieces), -1))
 
 
-def _apply_heads(run: Run, windows: Tensor, padding: Tensor | None = None) -> Tensor:
+def apply_heads(run: Run, windows: Tensor, padding: Tensor | None = None) -> Tensor:
     """(windows, steps, width) -> (windows, 1 + steps, 1 or 3, classes): clip scores, then each step's."""
     model = run.model
     logits = torch.cat([model.clip_logits(windows, padding).unsqueeze(1), model.step_logits(windows)], 1)
