@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .unfolding import Unfolding
 
 
 class Outputs(NamedTuple):
@@ -16,6 +18,7 @@ class Outputs(NamedTuple):
 class Model(nn.Module):
     """Turns frames into one vector per step, and those into logits for each step and for the whole clip."""
 
+    fc: nn.Linear  # the layer that scores the classes
     frames_per_step: int
     # How far to each side of a step its input frames reach, in whole steps' frames. None is without bound.
     context_frames: int | None = None
@@ -25,15 +28,40 @@ class Model(nn.Module):
     def __init__(self, *, head: str, mel_pool: str, fused: bool) -> None:
         super().__init__()
         self.head, self.mel_pool, self.fused = head, mel_pool, fused
+        self.unfolding: Unfolding | None = None
+
+    @property
+    def pooled_frames(self) -> int:
+        """The frames that the trunk pools into one step, before any unfolding."""
+        return self.frames_per_step * (self.unfolding.parts if self.unfolding else 1)
+
+    def unfold(self, frames_per_step: int) -> None:
+        """Makes the steps this short."""
+        if frames_per_step < 1 or self.frames_per_step % frames_per_step:
+            raise InputError(
+                f"frames_per_step must divide the {self.frames_per_step} frames that the model pools, "
+                f"got {frames_per_step}"
+            )
+        if frames_per_step < self.frames_per_step:
+            self.unfolding = Unfolding(self.fc.in_features, self.frames_per_step // frames_per_step)
+            self.frames_per_step = frames_per_step
 
     def embed(self, features: Tensor) -> Tensor:
         """(batch, channels, frames, mels) -> (batch, frames // frames_per_step, width)."""
-        if features.ndim != 4 or min(features.shape[2], features.shape[3]) < self.frames_per_step:
+        if (
+            features.ndim != 4
+            or features.shape[2] < self.frames_per_step
+            or features.shape[3] < self.pooled_frames
+        ):
             raise InputError(
                 f"the model takes (batch, channels, frames, mels) with at least {self.frames_per_step} "
-                f"frames and mels, got {tuple(features.shape)}"
+                f"frames and {self.pooled_frames} mels, got {tuple(features.shape)}"
             )
-        return self._embed(features)
+        if self.unfolding is None:
+            return self._embed(features)
+        frames, pooled = features.shape[2], self.pooled_frames
+        filled = F.pad(features, (0, 0, 0, (frames + pooled - 1) // pooled * pooled - frames))
+        return self.unfolding(self._embed(filled)).narrow(1, 0, frames // self.frames_per_step)
 
     def _embed(self, features: Tensor) -> Tensor:
         raise NotImplementedError
@@ -51,6 +79,11 @@ class Model(nn.Module):
         if self.head == "clip":
             return self.pool_clip(steps, padding)
         return without_padding(self.step_logits(steps), padding).amax(-2)
+
+    def clip_embedding(self, steps: Tensor, padding: Tensor | None = None) -> Tensor:
+        """(..., steps, width) -> (..., width): each feature's maximum plus its mean over time."""
+        count = steps.shape[-2] if padding is None else (~padding).sum(-2)
+        return without_padding(steps, padding).amax(-2) + without_padding(steps, padding, 0).sum(-2) / count
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> Outputs:
         """`lengths` (batch,) says how many frames of each clip are audio rather than padding."""

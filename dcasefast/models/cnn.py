@@ -30,9 +30,10 @@ class CNN(Model):
         head: str,
         mel_pool: str,
         fused: bool,
+        pools_last: bool = False,
     ) -> None:
         super().__init__(head=head, mel_pool=mel_pool, fused=fused)
-        self.frames_per_step = 2 ** (len(widths) - 1)
+        self.frames_per_step = 2 ** (len(widths) - 1 + pools_last)
         # How far to each side of a step its input frames reach, rounded up to whole steps.
         reach = units_per_block * (kernel_size // 2) * (2 ** len(widths) - 1)
         self.context_frames = math.ceil(reach / self.frames_per_step) * self.frames_per_step
@@ -47,7 +48,7 @@ class CNN(Model):
             for number in numbers:
                 conv = nn.Conv2d(in_channels, width, kernel_size, padding=kernel_size // 2, bias=False)
                 self.get_submodule(parent).add_module(f"conv{number}", conv)
-                pools = number == numbers[-1] and block < len(widths)
+                pools = number == numbers[-1] and (block < len(widths) or pools_last)
                 self._layout.append((parent, f"conv{number}", f"bn{number}", pool if pools else "none"))
                 in_channels = width
             for number in numbers:

@@ -9,6 +9,7 @@ from .base import Model
 from .cnn import CNN
 from .crnn import CRNN, DesedCRNN
 from .directions import AccdoaCNN, AngleCNN
+from .panns import Panns
 from .trunks import CnnTrunk, DesedTrunk, SmallTrunk, Trunk
 
 _WIDTHS = (64, 128, 256, 512, 1024, 2048)
@@ -19,6 +20,12 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
 }
 _CNNS: dict[str, dict[str, Any]] = {
     f"{name}-{pool}": layout | {"pool": pool} for name, layout in _LAYOUTS.items() for pool in ("avg", "max")
+}
+_PANNS: dict[str, dict[str, Any]] = {
+    "panns-cnn6": _CNNS["cnn5-avg"] | {"pools_last": True, "decision_level": False},
+    "panns-cnn10": _CNNS["cnn9-avg"] | {"pools_last": True, "decision_level": False},
+    "panns-cnn14": _CNNS["cnn13-avg"] | {"decision_level": False},
+    "panns-cnn14-decision": _CNNS["cnn13-avg"] | {"decision_level": True},
 }
 _CNN_HEADS: dict[str, type[CNN]] = {"clip": CNN, "frame": CNN, "doa": AngleCNN, "accdoa": AccdoaCNN}
 
@@ -46,7 +53,7 @@ _ON_TRUNKS = {
 
 
 def list_models() -> list[str]:
-    return [*_CNNS, *_ON_TRUNKS]
+    return [*_CNNS, *_ON_TRUNKS, *_PANNS]
 
 
 def create_model(
@@ -58,6 +65,7 @@ def create_model(
     mel_pool: str = "avg",
     fused: bool = True,
     imagenet: bool = False,
+    frames_per_step: int | None = None,
 ) -> Model:
     """A new model. `fused=False` runs stock layers, with the same state dict and initial weights.
 
@@ -65,6 +73,7 @@ def create_model(
     in a CRNN. With `head="frame"` they are the peak of the frame logits. "doa" and "accdoa" are frame heads
     of the CNNs that also give directions. `mel_pool` says how the mel axis is removed: "avg" or "max".
     `imagenet` starts a backbone from timm with its ImageNet weights, which timm downloads.
+    `frames_per_step` gives steps that are shorter than the model's own.
     """
     for setting, value, choices in (
         ("model", name, list_models()),
@@ -79,8 +88,17 @@ def create_model(
     if imagenet and name not in backbones:
         raise InputError(f"{name} has no imagenet weights; these do: {', '.join(backbones)}")
     shared: dict[str, Any] = {"head": head, "mel_pool": mel_pool, "fused": fused}
+    model: Model
     if name in _CNNS:
-        return _CNN_HEADS[head](num_classes, **_CNNS[name], in_channels=in_channels, **shared)
-    model, trunk, options = _ON_TRUNKS[name]
-    weights = {"imagenet": True} if imagenet else {}
-    return model(num_classes, trunk(in_channels, fused, **options, **weights), **shared)
+        model = _CNN_HEADS[head](num_classes, **_CNNS[name], in_channels=in_channels, **shared)
+    elif name in _PANNS:
+        model = Panns(num_classes, **_PANNS[name], in_channels=in_channels, **shared)
+    else:
+        build, trunk, options = _ON_TRUNKS[name]
+        weights = {"imagenet": True} if imagenet else {}
+        model = build(num_classes, trunk(in_channels, fused, **options, **weights), **shared)
+    if frames_per_step is not None:
+        if head not in ("clip", "frame"):
+            raise InputError(f"the {head} head has no frames_per_step to choose")
+        model.unfold(frames_per_step)
+    return model

@@ -45,7 +45,7 @@ class Run:
         checks = {
             "the scaler": self.mean.shape == self.std.shape == bands
             and np.isfinite([self.mean, self.std]).all()
-            and (self.std > 0).all(),
+            and self.std.all(),
             "the thresholds": self.decoding.thresholds.shape == (len(self.classes),),
             "the window": self.model.frames_per_step <= self.min_frames <= self.window_frames
             and self.segment_hop_frames >= 0,
@@ -84,10 +84,11 @@ def save_run(run: Run, folder: PathLike) -> None:
 
 def run_settings(run: Run) -> dict[str, Any]:
     """The content of run.json."""
+    steps = {"frames_per_step": run.model.frames_per_step} if run.model.unfolding else {}
     return {
         "format": FORMAT,
         "version": VERSION,
-        "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool},
+        "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool, **steps},
         "classes": run.classes,
         "single_label": run.single_label,
         "scoring": {

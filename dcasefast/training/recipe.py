@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -29,6 +30,7 @@ _WHOLE_NUMBERS = {
     "batch_size": (1, 2**16),
     "seed": (0, 2**63 - 1),
     "audio_channels": (1, 64),
+    "frames_per_step": (1, 32),
     "neighbours": (1, 2**16),
 }
 _NUMBERS = {
@@ -45,6 +47,10 @@ _NUMBERS = {
     "peak_threshold": (0, 1),
     "max_gap_seconds": (0, 3600),
     "min_event_seconds": (0, 3600),
+    "median_seconds": (0, 3600),
+    "collar": (1e-3, 3600),
+    "event_share": (0, 1),
+    "target_gap_seconds": (0, 3600),
     **dict.fromkeys(("strong_share", "weak_share", "pseudo_share", "unlabelled_share"), (1e-3, 2**16)),
     "consistency": (0, 1000),
     "consistency_ramp": (0, 1),
@@ -56,6 +62,7 @@ _CHOICES = {
     "mel_pool": ("avg", "max", "max-except-cnn5"),
     "crops": ("random", "uniform", "start", "segments"),
     "mixup_on": ("features", "waveforms"),
+    "tune_on": ("nothing", "training", "held-out"),
     "schedule": ("cosine", "stairs", "constant"),
     "freeze_batch_norm": (True, False),
     **dict.fromkeys(
@@ -110,8 +117,32 @@ class Recipe:
     teacher_decay: float = 0.999
     neighbours: int | None = None
     freeze_batch_norm: bool = False
+    frames_per_step: int | None = None
+    event_share: float = 0.0
+    target_gap_seconds: float = 0.0
+    median_seconds: float = 0.0
+    collar: float = 0.2
+    tune_on: str = "nothing"
+    init: str | None = None
+
+    def __new__(cls, *values: Any, **settings: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        return super().__new__(cls)._with_given([*names[: len(values)], *settings])
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The settings that somebody chose. The labels or a starting run may decide the others."""
+        return vars(self)["_given"]
+
+    def _with_given(self, names: Iterable[str]) -> Self:
+        object.__setattr__(self, "_given", frozenset(names))
+        return self
 
     def __post_init__(self) -> None:
+        if self.init is not None:
+            if not isinstance(self.init, str | os.PathLike):
+                raise InputError(f"init must be a run folder, got {self.init!r}")
+            object.__setattr__(self, "init", os.fspath(self.init))
         for name, (lowest, highest) in (_WHOLE_NUMBERS | _NUMBERS).items():
             value, whole = getattr(self, name), name in _WHOLE_NUMBERS
             if value is None and getattr(Recipe, name) is None:
@@ -156,17 +187,27 @@ class Recipe:
         )
         return cls(
             front_end=make_settings(**front_end), **{name: settings[name] for name in own if name in settings}
-        )
+        )._with_given(settings)
 
     def replace(self, **settings: Any) -> Self:
         names = [field.name for field in dataclasses.fields(self)]
         if unknown := [name for name in settings if name not in names]:
             raise InputError(f"{unknown[0]!r} is not a training setting; they are {', '.join(names)}")
-        return dataclasses.replace(self, **settings)
+        return dataclasses.replace(self, **settings)._with_given([*self.given, *settings])
+
+    def with_defaults(self, **settings: Any) -> Self:
+        """With these values for the settings that were not given, or were given as None."""
+        used = {
+            name: value
+            for name, value in settings.items()
+            if name not in self.given or getattr(self, name) is None
+        }
+        return dataclasses.replace(self, **used)._with_given(self.given)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting, ready for JSON."""
-        return vars(self) | {"front_end": self.front_end.to_dict()}
+        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return settings | {"front_end": self.front_end.to_dict()}
 
     def step_count(self, clips: int) -> int:
         return self.steps or math.ceil(max(FEWEST_DEFAULT_EXAMPLES, DEFAULT_PASSES * clips) / self.batch_size)

@@ -59,9 +59,10 @@ def seeded_model(recipe: Recipe, objective: str, num_classes: int) -> Model:
             mel_pool=mel_pool,
             fused=recipe.fused,
             imagenet=recipe.imagenet,
+            frames_per_step=recipe.frames_per_step,
         )
-    if recipe.front_end.n_mels < model.frames_per_step:
-        raise InputError(f"{recipe.model} needs n_mels of at least {model.frames_per_step}")
+    if recipe.front_end.n_mels < model.pooled_frames:
+        raise InputError(f"{recipe.model} needs n_mels of at least {model.pooled_frames}")
     return model
 
 
@@ -91,6 +92,7 @@ def new_run(
         decoding=Decoding.uniform(
             len(classes),
             recipe.threshold,
+            recipe.median_seconds,
             max_gap_seconds=default_gap if recipe.max_gap_seconds is None else recipe.max_gap_seconds,
             peak_threshold=recipe.peak_threshold,
             min_event_seconds=recipe.min_event_seconds,
@@ -115,8 +117,8 @@ def prepare(
     tagged = [name for name in pools if name in ("weak", "pseudo")]
     # Tags hold for whole clips, so their lengths decide the crops.
     lengths = store.lengths(pools[tagged[0]].filenames if tagged else table.filenames)
-    frames = recipe.crop_frames(lengths, objective == "tag", model.frames_per_step)
-    if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.frames_per_step:
+    frames = recipe.crop_frames(lengths, objective == "tag", model.pooled_frames)
+    if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
     scaler = store_scaler(recipe, table.filenames, store, frames)
     run = new_run(model, recipe, objective, table.classes, frames, scaler)
