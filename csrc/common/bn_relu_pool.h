@@ -1,6 +1,8 @@
 // out = pool(relu(batch_norm(y) + residual)) on channels-last maps.
 #pragma once
 
+#include <utility>
+
 #include "common/batch_norm.h"
 
 namespace dcf {
@@ -21,6 +23,15 @@ struct BnReluPoolGradients {
   void *grad_y, *grad_residual;
   float *grad_weight, *grad_bias;
 };
+
+// What is left once the residual's gradient is written: that is also the one at batch norm's output.
+inline std::pair<BnReluPool, BnReluPoolGradients> before_residual(BnReluPool op,
+                                                                  BnReluPoolGradients gradients) {
+  op.relu = false;
+  gradients.grad_out = gradients.grad_residual;
+  gradients.out = nullptr;
+  return {op, gradients};
+}
 
 void bn_statistics(const MapShape& shape, DType dtype, const void* y, const Statistics& statistics,
                    const Queue& queue);

@@ -277,12 +277,7 @@ void bn_relu_pool_backward(const BnReluPool& op, const BnReluPoolGradients& grad
           patch, out.view(patch), grad_out.view(patch), grad_residual.view(patch),
           [&](Vec value, Vec gradient) { return op.relu ? relu_gradient(value, gradient) : gradient; });
     });
-    // The residual's gradient is also the one at batch norm's output.
-    BnReluPool linear = op;
-    linear.relu = false;
-    BnReluPoolGradients rest = gradients;
-    rest.grad_out = gradients.grad_residual;
-    rest.out = nullptr;
+    const auto [linear, rest] = before_residual(op, gradients);
     return bn_relu_pool_backward(linear, rest, queue);
   }
   const NormalisedMap normalised(op);

@@ -63,6 +63,36 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_
   check(cudaGetLastError());
 }
 
+// Whether the driver has picked the sm_90a build for the queue's device.
+bool runs_hopper_build(const Queue& queue);
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kCompilingForHopper = true;
+#else
+constexpr bool kCompilingForHopper = false;
+#endif
+
+// On Hopper its blocks start while the kernel before it still runs, which hides the gap between the two.
+// Every thread must call await_earlier_kernels() before it touches memory that another kernel writes or
+// reads.
+template <class... Parameters, class... Arguments>
+void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+                  const Queue& queue, const Arguments&... arguments) {
+  allow_shared_memory(kernel, shared_bytes, queue);
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t settings{grid,         block,
+                                    shared_bytes, static_cast<cudaStream_t>(queue.stream),
+                                    &early,       runs_hopper_build(queue) && !getenv("DCF_LATE") ? 1u : 0u};
+  check(cudaLaunchKernelEx(&settings, kernel, arguments...));
+}
+
+__device__ __forceinline__ void await_earlier_kernels() {
+  if constexpr (kCompilingForHopper) {
+    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+  }
+}
+
 template <class T>
 __device__ __forceinline__ T* shared_memory() {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];

@@ -1,5 +1,7 @@
 #include "cuda/device_info.h"
 
+#include <map>
+
 #include "cuda/device.cuh"
 
 namespace dcf {
@@ -10,7 +12,8 @@ void run_on(const Queue&, const std::function<void()>& work) { work(); }
 #else
 namespace {
 
-__global__ void probe_kernel() {}
+// Its launch bound tells the host which build the driver has picked.
+__global__ __launch_bounds__(kCompilingForHopper ? kWarp : 2 * kWarp) void probe_kernel() {}
 
 class DeviceGuard {
  public:
@@ -41,6 +44,16 @@ std::string device_problem(int device) {
     cudaGetLastError();
     return std::string(error.what()) + " (the kernels need sm_80 or newer, and a driver as new as nvcc)";
   }
+}
+
+bool runs_hopper_build(const Queue& queue) {
+  thread_local std::map<int, bool> of_devices;
+  if (!of_devices.contains(queue.device)) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, probe_kernel));
+    of_devices[queue.device] = attributes.maxThreadsPerBlock == kWarp;
+  }
+  return of_devices[queue.device];
 }
 
 void run_on(const Queue& queue, const std::function<void()>& work) {

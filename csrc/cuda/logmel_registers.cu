@@ -303,7 +303,8 @@ __global__ __launch_bounds__(kThreads, Shared::kBlocksPerMultiprocessor) void lo
 
   Place next = place_in(blockIdx.x);
   next.prefetch<Shared>(op, source, lane);
-  shared.fill_tables(op);
+  shared.fill_tables(op);  // from a plan, which no kernel writes
+  await_earlier_kernels();
   for (unsigned group = blockIdx.x; group < groups; group += gridDim.x) {
     Columns<Shared> columns(op, source, next, lane);
     next = place_in(group + gridDim.x);
@@ -337,7 +338,7 @@ bool try_layout(const LogMel& op, const FeatureView& out, const Queue& queue) {
   if (op.n_fft != 2 * Shared::kPoints || bytes > size_t(shared_memory_limit(queue))) return false;
   const int groups = ceil_div(op.clips * op.frames, Shared::kFrames);
   const int blocks = std::min(groups, resident_blocks(logmel_kernel<Shared>, kThreads, bytes, queue));
-  launch(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, Source(op), unsigned(groups));
+  launch_early(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, Source(op), unsigned(groups));
   return true;
 }
 

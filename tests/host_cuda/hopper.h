@@ -7,10 +7,6 @@
 
 namespace dcf {
 
-constexpr bool kCompilingForHopper = true;
-
-inline bool runs_hopper_build() { return true; }
-
 struct BoxMap {
   unsigned char* data;
   MapShape shape;
