@@ -6,6 +6,7 @@ Every rank must call `gather`, `barrier` and `on_leader` in the same order, and 
 
 import contextlib
 import datetime
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -47,9 +48,21 @@ def is_leader() -> bool:
     return _current.rank == 0
 
 
-def group() -> Any:
-    """The ranks' gloo process group, or None for a process that works alone."""
-    return _current.group
+def is_joined() -> bool:
+    """Whether this process works as a rank, if only as the one rank of its job."""
+    return _current.group is not None
+
+
+def tensor_group(device_type: str) -> Any:
+    """The group for tensors on such a device. NCCL's times out, so meet at a `barrier` before using it."""
+    return _nccl_group() if device_type == "cuda" else _current.group
+
+
+@functools.cache
+def _nccl_group() -> Any:
+    import torch.distributed as dist
+
+    return dist.new_group(backend="nccl")
 
 
 def local_rank() -> int | None:
@@ -78,6 +91,8 @@ def joined() -> Iterator[None]:
     finally:
         _local_rank = None
     # Not after an error: the others would report the loss of this rank before it has given its reason.
+    if is_ours:
+        _nccl_group.cache_clear()
     dist.destroy_process_group(ranks)
 
 

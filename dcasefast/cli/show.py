@@ -8,10 +8,14 @@ from pathlib import Path
 
 _LOG_SECONDS = 15
 _MOST_FILES_NAMED = 10
+_FORMS = {"clips_per_second": "{:,.1f} clips/s", "data_wait_share": "data wait {:.0%}"}
 
 
 def figures_text(figures: Mapping[str, float]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items())
+    return ", ".join(
+        _FORMS[name].format(value) if name in _FORMS else f"{name.replace('_', ' ')} {value:.3f}"
+        for name, value in figures.items()
+    )
 
 
 @contextlib.contextmanager

@@ -21,7 +21,13 @@ class History:
     losses: torch.Tensor  # one for each step of the whole run, on the model's device
     done: int = 0
     seconds: float = 0.0  # spent in the steps themselves
+    waiting_seconds: float = 0.0  # the part of that spent waiting for batches
     validations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def pace(self, batch_size: int) -> dict[str, float]:
+        """The figures of the steps so far, all ranks together."""
+        rate = self.done * batch_size / self.seconds
+        return {"clips_per_second": rate, "data_wait_share": self.waiting_seconds / self.seconds}
 
 
 def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
@@ -29,6 +35,7 @@ def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
         "format": FORMAT,
         "version": VERSION,
         "seconds": history.seconds,
+        "waiting_seconds": history.waiting_seconds,
         "validations": history.validations,
         "kernel_choices": kernel_choice.choices(),
     }
@@ -46,6 +53,7 @@ def load_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
         history.done = len(tensors["losses"])
         history.losses[: history.done] = tensors["losses"]
         history.seconds, history.validations = record["seconds"], record["validations"]
+        history.waiting_seconds = record.get("waiting_seconds", 0.0)
         kernel_choice.restore(record["kernel_choices"])
     except (KeyError, RuntimeError) as error:
         raise InputError(f"{path} does not belong to this run; delete it to start again") from error

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
+from .. import distributed
 from ..errors import InputError
 from .checkpoints import History, load_checkpoint, save_checkpoint
 from .recipe import Recipe
 from .step import TrainingStep
+from .waiting import WaitClock
 
 VALIDATIONS = 5
 # Reading a loss makes the host wait for a GPU, which then idles until the next launch.
@@ -29,11 +31,16 @@ def fit(
     validate: Callable[[], dict[str, float]] | None,
     report: Callable[[int, dict[str, float]], None],
 ) -> History:
-    """Trains to `steps`, from the checkpoint if there is one. `report` gets the steps done and figures."""
+    """Trains to `steps`, from the checkpoint if there is one. `report` gets the steps done and figures.
+
+    Of several ranks, the first validates and writes the checkpoint.
+    """
     device = next(step.model.parameters()).device
     history = History(torch.zeros(steps, device=device))
     if checkpoint.exists():
         load_checkpoint(checkpoint, step, history)
+    if len(set(distributed.gather(history.done))) > 1:
+        raise InputError(f"the ranks do not see the same {checkpoint}; they need a shared file system")
     validation_steps = {math.ceil(steps * (part + 1) / VALIDATIONS) for part in range(VALIDATIONS)}
     report(history.done, {})
     saved_at = time.monotonic()
@@ -44,26 +51,28 @@ def fit(
             end = min(history.done + _STEPS_PER_REPORT[device.type], next_validation)
             loss = _advance(step, recipe, history, end)
             if validate and end == next_validation:
-                history.validations.append({"step": end, **validate()})
-            if end < steps and time.monotonic() - saved_at >= checkpoint_seconds:
+                history.validations.append({"step": end, **distributed.on_leader(validate)})
+            if end < steps and distributed.is_leader() and time.monotonic() - saved_at >= checkpoint_seconds:
                 save_checkpoint(checkpoint, step, history)
                 saved_at = time.monotonic()
             latest = history.validations[-1] if history.validations else {}
-            report(end, {"loss": loss} | {name: value for name, value in latest.items() if name != "step"})
+            scores = {name: value for name, value in latest.items() if name != "step"}
+            report(end, {"loss": loss} | scores | history.pace(recipe.batch_size))
     return history
 
 
 def _advance(step: TrainingStep, recipe: Recipe, history: History, end: int) -> float:
     """Trains up to step `end`, and returns the mean of the latest losses."""
-    started = time.perf_counter()
+    started, clock = time.perf_counter(), WaitClock(history.losses.device)
     for index in range(history.done, end):
-        history.losses[index] = step(index, recipe.rate_at(index, len(history.losses)))
+        history.losses[index] = step(index, recipe.rate_at(index, len(history.losses)), clock)
     loss = history.losses[max(0, end - _LOSSES_IN_A_REPORT) : end].mean().item()
     if not math.isfinite(loss):
         raise InputError(
             f"the loss is {loss} at step {end}: lower learning_rate, now {recipe.learning_rate:g}"
         )
     history.done = end
+    history.waiting_seconds += max(distributed.gather(clock.take_seconds()))
     history.seconds += time.perf_counter() - started
     return loss
 

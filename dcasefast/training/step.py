@@ -1,7 +1,7 @@
 """One update of the weights: batch, forward, backward and optimiser. On a GPU it is one graph launch."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from .. import distributed
 from ..inference.device import autocast, convolution_search
 from ..ops.mixup_batch import Batch
+from .averaging import Averaging
 from .losses import Examples, Loss
 from .recipe import Recipe
 from .teacher import MeanTeacher
+from .waiting import WaitClock
 
 # cuDNN, cuBLAS and our own kernels choose algorithms and allocate workspaces the first times they run.
 _WARM_UP_STEPS = 3
@@ -53,22 +55,32 @@ class TrainingStep:
         self._optimiser = _adam(model, self._rate, recipe, capturable=on_gpu)
         self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and recipe.precision == "fp16")
         self._wants_graph = on_gpu and recipe.cuda_graph
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._replays: list[Callable[[], None]] = []
+        modules = [*model.modules(), *(teacher.model.modules() if teacher else ())]
+        norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        self._frozen = norms if recipe.freeze_batch_norm else []
+        self._averaging = None
+        if distributed.is_joined():
+            moving = [] if self._frozen else [(norm.running_mean, norm.running_var) for norm in norms]
+            statistics = [tensor for pair in moving for tensor in pair if tensor is not None]
+            self._averaging = Averaging(list(model.parameters()), statistics)
 
-    def __call__(self, step: int, learning_rate: float) -> Tensor:
+    def __call__(self, step: int, learning_rate: float, clock: WaitClock | None = None) -> Tensor:
         """Trains on the batch of `step`, and returns its loss. The next call may overwrite that tensor."""
-        self._batches.prepare(step)
+        with clock.waiting() if clock else contextlib.nullcontext():
+            self._batches.prepare(step)
         self._rate.fill_(learning_rate)
         if self.teacher:
             self.teacher.prepare(step)
-        if self._wants_graph and not self._graph:
+        if self._wants_graph and not self._replays:
             with self._seeded(step):
-                self._graph = self._capture()
+                self._replays = self._capture()
         with self._seeded(step):
-            if self._graph:
-                self._graph.replay()
-            else:
-                self._latest_loss = self._update()
+            first, *others = self._replays or self._stages()
+            first()
+            if self._averaging:
+                self._averaging.exchange()
+                others[0]()
         return self._latest_loss
 
     @contextlib.contextmanager
@@ -89,8 +101,18 @@ class TrainingStep:
         finally:
             generator.set_state(before)
 
-    def _update(self) -> Tensor:
+    def _stages(self) -> list[Callable[[], None]]:
+        """The whole update; or for ranks, what comes before their exchange and what comes after it."""
+        return [self._differentiate, self._descend] if self._averaging else [self._update]
+
+    def _update(self) -> None:
+        self._differentiate()
+        self._descend()
+
+    def _differentiate(self) -> None:
         self._optimiser.zero_grad()
+        for norm in self._frozen:
+            norm.training = False
         batch = Examples(*self._batches.make(), self._batches.lengths)
         with convolution_search(not self._recipe.deterministic):
             with autocast(self._device, self._recipe.precision):
@@ -100,27 +122,35 @@ class TrainingStep:
             if self.teacher:
                 loss = loss + self.teacher.loss(outputs, lesson)
             self._scaler.scale(loss).backward()
+        self._latest_loss = self._averaging.pack(loss.detach()) if self._averaging else loss.detach()
+
+    def _descend(self) -> None:
+        if self._averaging:
+            self._averaging.unpack()
         self._scaler.step(self._optimiser)
         self._scaler.update()
         if self.teacher:
             self.teacher.follow()
-        return loss.detach()
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        """Records `_update`, and undoes the steps that warm it up."""
+    def _capture(self) -> list[Callable[[], None]]:
+        """Records each stage as a graph, and undoes the steps that warm them up."""
         before = {name: tensor.clone() for name, tensor in self.state().items()}
         with torch.cuda.device(self._device):
-            graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            side, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 for _ in range(_WARM_UP_STEPS):
                     self._update()
             self._optimiser.zero_grad()
-            with torch.cuda.graph(graph, stream=side):
-                self._latest_loss = self._update()
+            replays = []
+            for stage in self._stages():
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, side):
+                    stage()
+                replays.append(graph.replay)
             torch.cuda.current_stream().wait_stream(side)
         self.load_state(before)
-        return graph
+        distributed.barrier()
+        return replays
 
     def _live_state(self) -> dict[str, Tensor]:
         state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
