@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from .label_options import Columns, Encoding, parse_columns
 from .show import print_table
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ _RULES = {
 
 
 def evaluate(
-    reference: Annotated[Path, Option(help="The label sheet, or task 3's metadata folder.")],
+    reference: Annotated[
+        Path, Option(help="The true labels, in any format that train reads; or task 3's metadata.")
+    ],
     predictions: Annotated[Path, Option(help="The folder that predict wrote, or any system's output.")],
     task: Annotated[
         str | None,
@@ -45,6 +48,12 @@ def evaluate(
     blank_labels: Annotated[
         str | None, Option(metavar="negative|unlabelled", help="What an empty label in the reference means.")
     ] = None,
+    columns: Columns = None,
+    prediction_columns: Annotated[
+        list[str] | None,
+        Option("--prediction-column", metavar="ROLE=TITLE", help="The same for the predictions."),
+    ] = None,
+    encoding: Encoding = "utf-8",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     official: Annotated[
         bool, Option("--official", help="Also print sed_eval's own report on events.")
@@ -63,6 +72,9 @@ def evaluate(
         fold=fold,
         skip_missing=skip_missing,
         sed_eval=official,
+        columns=parse_columns(columns),
+        prediction_columns=parse_columns(prediction_columns),
+        encoding=encoding,
         extra_classes=extra_class or (),
         blank_labels=blank_labels,  # type: ignore[arg-type]  # the label reader checks it
     )

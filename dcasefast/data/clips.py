@@ -31,6 +31,7 @@ class ClipTable:
     folds: np.ndarray | None = None  # text (clips,)
     groups: np.ndarray | None = None  # text (clips,): the recording or site that a clip comes from
     directions: np.ndarray | None = None  # (events, 2): azimuth and elevation in degrees
+    bands: np.ndarray | None = None  # (events, 2): the lowest and highest frequency in Hz, or NaN
 
     def __len__(self) -> int:
         return len(self.filenames)
@@ -44,12 +45,13 @@ class ClipTable:
     def select(self, clips: ArrayLike) -> Self:
         """The table of the clips in a mask or a list of distinct rows. It keeps all the classes."""
         rows = np.arange(len(self))[np.asarray(clips) if np.size(clips) else slice(0)]
-        events, directions = self.events, self.directions
+        events, directions, bands = self.events, self.directions, self.bands
         if events is not None:
             new_row = np.full(len(self), -1)
             new_row[rows] = np.arange(len(rows))
             events = events._replace(clip=new_row[events.clip])
             directions = None if directions is None else directions[events.clip >= 0]
+            bands = None if bands is None else bands[events.clip >= 0]
             events = Events(*(column[events.clip >= 0] for column in events))
         return dataclasses.replace(
             self,
@@ -58,6 +60,7 @@ class ClipTable:
             annotated=self.annotated[rows],
             events=events,
             directions=directions,
+            bands=bands,
             folds=None if self.folds is None else self.folds[rows],
             groups=None if self.groups is None else self.groups[rows],
         )
@@ -107,6 +110,13 @@ def join_tables(tables: Sequence[ClipTable]) -> ClipTable:
         for name in ("targets", "annotated", "folds", "groups", "directions")
         if getattr(tables[0], name) is not None
     }
+    if any(table.bands is not None for table in tables):
+        columns["bands"] = np.concatenate(
+            [
+                np.full((len(own.clip), 2), np.nan) if table.bands is None else table.bands
+                for table, own in zip(tables, events, strict=True)
+            ]
+        )
     return ClipTable(
         [filename for table in tables for filename in table.filenames],
         tables[0].classes,

@@ -1,224 +1,267 @@
-"""Reads a label sheet into the clip table."""
+"""Reads labels in any format into the clip table."""
 
-import ast
-import math
+import dataclasses
+import itertools
+import os
 import re
-import unicodedata
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import InputError
 from .clips import ClipTable, Events, fold_name
 from .files import PathLike
-from .recordings import NameMatcher, find_recordings, in_other_folders
-from .sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
+from .label_cells import label_key
+from .label_files import find_recording, read_label_file, read_label_folder, written_name
+from .label_rows import BlankLabels, LabelFile, LabelOptions, Row
+from .problems import Problem, raise_or_warn
+from .recordings import NameMatcher, Recordings, find_recordings, in_other_folders
+from .splits import groups_from_names
+from .tables import path_from_cell
 
+__all__ = ["BlankLabels", "LabelOptions", "Labels", "assemble", "collect_labels", "read_labels"]
 
-def _in_seconds(*names: str) -> tuple[str, ...]:
-    return tuple(name + unit for name in names for unit in ("", "s", "sec", "secs", "seconds"))
-
-
-# Of several titles in one sheet, the earliest here is used.
-LABEL_COLUMNS = (
-    *("label", "labels", "eventlabel", "eventlabels", "scenelabel", "class", "classes", "classname"),
-    *("category", "tags", "tag", "species", "event", "target", "classid"),
-)
-ONSET_COLUMNS = _in_seconds("onset", "onsettime", "start", "starttime", "begin", "begintime")
-OFFSET_COLUMNS = _in_seconds("offset", "offsettime", "end", "endtime", "stop", "stoptime")
-_FOLD_COLUMNS = ("fold", "split")
-_GROUP_COLUMNS = ("group", "site", "identifier", "srcfile", "fsid")
-SHEET_TITLES = (*LABEL_COLUMNS, *ONSET_COLUMNS, *OFFSET_COLUMNS, *_FOLD_COLUMNS)
-_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?s?", re.IGNORECASE)
-# pandas writes a list, a set, a tuple or an array as Python prints it: ['dog', 'cat'] or ['dog' 'cat'].
-_QUOTED = r"""'(?:[^'\\\n\0]|\\['"\\]|\\u[0-9a-f]{4})*'|"(?:[^"\\\n\0]|\\['"\\]|\\u[0-9a-f]{4})*\""""
-_QUOTED_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_QUOTED})[,\s]*)*[\])}}]")
 MAX_TARGET_CELLS = 1 << 31
 
-BlankLabels = Literal["negative", "unlabelled"]
+
+class Labels(NamedTuple):
+    """A clip table, and where each thing in it was written."""
+
+    table: ClipTable
+    clip_rows: list[Row]  # each clip's first
+    class_rows: list[Row]  # each class's first
+    event_rows: list[Row]
+    files: list[LabelFile]
 
 
 def read_labels(
-    sheet_path: PathLike, audio_folder: PathLike | None = None, blank_labels: BlankLabels | None = None
+    sheet_path: PathLike,
+    audio_folder: PathLike | None = None,
+    blank_labels: BlankLabels | None = None,
+    **options: Any,
 ) -> ClipTable:
-    """The clips that a CSV or TSV sheet lists, in its order, with their labels and any events.
+    """The clips of a sheet, a Raven or Audacity file, a folder of such files or a folder of class folders.
 
     With `audio_folder`, each name is replaced by that of its recording there. `blank_labels` says what an
     empty label means in a sheet without times. In a sheet with times it means a clip without events.
+    The further `options` are those of LabelOptions: `columns`, `group_by`, `unlisted` and `encoding`.
     """
-    table = clip_table(read_sheet(sheet_path, SHEET_TITLES), audio_folder, blank_labels)
+    recordings = None if audio_folder is None else find_recordings(audio_folder)
+    problems: list[Problem] = []
+    table = collect_labels(
+        Path(sheet_path), recordings, LabelOptions(blank_labels, **options), problems
+    ).table
+    raise_or_warn(problems)
     if not len(table):
         raise InputError(f"{sheet_path} has a header but no rows")
     return table
 
 
-def clip_table(
-    sheet: Sheet, audio_folder: PathLike | None = None, blank_labels: BlankLabels | None = None
-) -> ClipTable:
-    """`read_labels` for a sheet that has been read. It may have no rows, as when nothing was detected."""
-    if blank_labels not in (None, "negative", "unlabelled"):
-        raise InputError(f"blank_labels must be 'negative' or 'unlabelled', got {blank_labels!r}")
-    label_column = sheet.column(LABEL_COLUMNS)
-    if label_column is None:
-        raise InputError(
-            f"{sheet.path} needs a 'label' column; it has {', '.join(map(repr, sheet.titles)):.200}"
-        )
-    file_column = sheet.column(FILE_COLUMNS) or 0
-    filenames, clip_of_row = _clips(sheet, file_column, audio_folder)
-    time_columns = _time_columns(sheet, file_column)
+def collect_labels(
+    path: Path, recordings: Recordings | None, options: LabelOptions, problems: list[Problem]
+) -> Labels:
+    """All that can be read. What is wrong with a row, or with a file in a folder, is added to `problems`."""
+    matcher = recordings and NameMatcher(recordings)
+    if path.is_dir():
+        files = read_label_folder(path, matcher, options, problems)
+    else:
+        files = {path.name: read_label_file(path, options, problems)}
+    return assemble(path, files, options, problems, matcher)
 
-    labels_of_row = [_labels(cells[label_column], several=not time_columns) for _, cells in sheet.rows]
-    classes = _classes(sheet, labels_of_row)
+
+def assemble(
+    path: Path,
+    files: Mapping[str, LabelFile],
+    options: LabelOptions,
+    problems: list[Problem],
+    matcher: NameMatcher | None = None,
+) -> Labels:
+    """One table from label files, by their paths within `path`."""
+    has_times = _has_times(files)
+    filenames, rows, clip_of_row = _clips(path, files, matcher, problems)
+    clip_rows = [rows[row] for row in np.unique(clip_of_row, return_index=True)[1].tolist()]
+    if options.unlisted == "negative":
+        if matcher is None:
+            raise InputError("unlisted recordings can only be negatives where the audio folder is given")
+        unlisted = sorted({*matcher.recordings.filenames} - {*filenames})
+        clip_rows += (Row(matcher.recordings.root / name, None, name) for name in unlisted)
+        filenames += unlisted
+
+    first_rows = _classes(rows, problems)
+    classes = sorted(first_rows)
     if len(filenames) * len(classes) > MAX_TARGET_CELLS:
-        raise InputError(f"{sheet.path}: {len(filenames)} clips of {len(classes)} classes are too many")
+        raise InputError(f"{path}: {len(filenames)} clips of {len(classes)} classes are too many")
     position = {name: index for index, name in enumerate(classes)}
-    clip = np.repeat(clip_of_row, np.fromiter(map(len, labels_of_row), np.int64))
-    label = np.array([position[name] for labels in labels_of_row for name in labels], np.int64)
+    clip = np.repeat(clip_of_row, np.array([len(row.labels) for row in rows], np.int64))
+    label = np.array([position[name] for row in rows for name in row.labels], np.int64)
     targets = np.zeros((len(filenames), len(classes)), np.float32)
     targets[clip, label] = 1
 
     annotated = np.ones(len(filenames), bool)
-    events = None
-    if time_columns:
-        events = Events(clip, *event_times(sheet, time_columns, labels_of_row), label)
-    elif blank_labels != "negative":
-        annotated = np.isin(np.arange(len(filenames)), clip)
-        if blank_labels is None and not annotated.all():
-            raise sheet.error(
-                sheet.rows[int(annotated[clip_of_row].argmin())][0],
-                "the label is empty; say what that means with --blank-labels negative (the clip has none of "
-                "the classes) or --blank-labels unlabelled",
-            )
-    folds = _per_clip(sheet, _FOLD_COLUMNS, clip_of_row, fold_name)
-    groups = _per_clip(sheet, _GROUP_COLUMNS, clip_of_row, str.casefold)
-    return ClipTable(filenames, classes, targets, annotated, events, folds, groups)
+    if not has_times:
+        annotated[_blank_clips(np.setdiff1d(clip_of_row, clip), clip_rows, options, problems)] = False
+    folds = groups = None
+    if any(file.has_folds for file in files.values()):
+        folds = _per_clip("fold", fold_name, rows, clip_of_row, len(filenames), problems)
+    if any(file.has_groups for file in files.values()):
+        groups = _per_clip("group", str.casefold, rows, clip_of_row, len(filenames), problems)
+    else:
+        groups = _named_groups(path, filenames, clip_rows, options, problems)
+    table = ClipTable(filenames, classes, targets, annotated, None, folds, groups)
+    event_rows: list[Row] = []
+    if has_times:
+        event_rows = [row for row in rows if row.labels]
+        table, event_rows = _with_events(table, clip, label, event_rows, len(files) > 1)
+    return Labels(table, clip_rows, [first_rows[name] for name in classes], event_rows, list(files.values()))
 
 
-def _clips(sheet: Sheet, column: int, audio_folder: PathLike | None) -> tuple[list[str], np.ndarray]:
-    """The distinct recordings, and the one on each row."""
-    matcher = None if audio_folder is None else NameMatcher(find_recordings(audio_folder))
+def _has_times(files: Mapping[str, LabelFile]) -> bool:
+    examples = {file.has_times: file.path for file in files.values() if any(row.line for row in file.rows)}
+    if len(examples) > 1:
+        raise InputError(
+            f"{examples[True]} has times and {examples[False]} has none; keep them in two folders"
+        )
+    return True in examples if examples else any(file.has_times for file in files.values())
+
+
+def _clips(
+    path: Path, files: Mapping[str, LabelFile], matcher: NameMatcher | None, problems: list[Problem]
+) -> tuple[list[str], list[Row], np.ndarray]:
+    """The distinct recordings, the rows that have one, and which that is."""
     clips: dict[str, int] = {}
-    clip_of_row = []
-    missing: dict[str, int] = {}
+    first_rows: dict[str, Row] = {}
     longest_names: dict[str, str] = {}
-    for line, cells in sheet.rows:
-        if not (name := cells[column]):
-            raise sheet.error(line, "the file name is empty")
-        found = matcher.candidates(name) if matcher else [name.replace("\\", "/")]
-        if len(found) > 1:
-            raise sheet.error(line, f"{name!r} may be {found[0]!r} or {found[1]!r}; give its full path")
-        if found:
-            other = longest_names.setdefault(found[0], name)
-            if other != name and in_other_folders(name, other):
-                raise sheet.error(line, f"{name!r} and {other!r} differ, but both fit only {found[0]!r}")
-            longest_names[found[0]] = max(other, name, key=len)
-            clip_of_row.append(clips.setdefault(found[0], len(clips)))
-        else:
-            missing.setdefault(name, line)
-    for name, line in missing.items():
-        others = f" (nor are {len(missing) - 1} more of the sheet's files)" if len(missing) > 1 else ""
-        raise sheet.error(line, f"{name!r} is not in {audio_folder}{others}")
-    return list(clips), np.array(clip_of_row, np.int64)
 
-
-def _time_columns(sheet: Sheet, file_column: int) -> tuple[int, int] | None:
-    # UrbanSound8K's times say where a slice was cut from its source, not where its events are.
-    if title_key(sheet.titles[file_column]) == "slicefilename":
-        return None
-    onset, offset = sheet.column(ONSET_COLUMNS), sheet.column(OFFSET_COLUMNS)
-    if onset is not None and offset is not None:
-        return onset, offset
-    for title in sheet.titles:
-        if re.match(r"(on|off)set|(start|begin|end)(time|ms|sample|$)", title_key(title)):
-            raise InputError(
-                f"{sheet.path} has a column {title!r}, but events need 'onset' and 'offset', both in seconds"
+    def clip_of(relative: str, row: Row, is_folder: bool) -> int:
+        name = path_from_cell(row.name).replace("\\", "/")
+        shown = name if is_folder else written_name(relative, name)
+        found = [shown]
+        if matcher:
+            found = (
+                _in_folder(matcher, path, name) if is_folder else find_recording(matcher, relative, row.name)
             )
-    return None
+        other = longest_names.setdefault(found[0], shown) if len(found) == 1 else shown
+        if not found and matcher:
+            kind, cause = "missing audio", f"{row.name or shown!r} is not in {matcher.recordings.root}"
+            cause += "" if row.name else "; labels without file names must be named after their recording"
+        elif len(found) > 1:
+            kind, cause = "unclear name", f"{shown!r} may be {found[0]!r} or {found[1]!r}; give its full path"
+        elif other != shown and in_other_folders(shown, other):
+            kind, cause = "unclear name", f"{shown!r} and {other!r} differ, but both fit only {found[0]!r}"
+        else:
+            longest_names[found[0]] = max(other, shown, key=len)
+            if (first := first_rows.setdefault(found[0], row)).path is not row.path and not is_folder:
+                cause = f"{found[0]!r} is also labelled in {first.path}; the labels of both are used"
+                problems.append(Problem("labelled twice", row.path, row.line, cause, is_error=False))
+            return clips.setdefault(found[0], len(clips))
+        problems.append(Problem(kind, row.path, row.line if row.name else None, cause))
+        return -1
+
+    clip_of_row = []
+    for relative, file in files.items():
+        known: dict[str, int] = {}
+        for row in file.rows:
+            if (clip := known.get(row.name)) is None:
+                clip = known[row.name] = clip_of(relative, row, not relative)
+            clip_of_row.append(clip)
+    has_clip = np.array(clip_of_row, np.int64) >= 0
+    rows = itertools.chain.from_iterable(file.rows for file in files.values())
+    return (
+        list(clips),
+        list(itertools.compress(rows, has_clip.tolist())),
+        np.array(clip_of_row, np.int64)[has_clip],
+    )
 
 
-def _labels(cell: str, several: bool) -> list[str]:
-    cell = unicodedata.normalize("NFC", cell)
-    names = [cell]
-    if several and _QUOTED_LIST.fullmatch(cell):
-        names = [ast.literal_eval(name) for name in re.findall(_QUOTED, cell)]
-    elif several:
-        names = re.split("[,;|]", cell[1:-1] if cell.startswith("[") and cell.endswith("]") else cell)
-    return [" ".join(name.split()) for name in names if name.strip()]
+def _in_folder(matcher: NameMatcher, folder: Path, name: str) -> list[str]:
+    """A recording in a class's folder, which may lie within the audio folder or be a copy of it."""
+    within = os.path.relpath(folder / name, matcher.recordings.root)
+    return matcher.candidates(f"/{name}" if within.startswith("../") else within)
 
 
-def label_key(name: str) -> str:
-    """What the spellings of one class share. Single letters name birdsong syllables, where a and A differ."""
-    key = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".")
-    return key if len(name) > 1 else name
-
-
-def _classes(sheet: Sheet, labels_of_row: list[list[str]]) -> list[str]:
-    first_lines: dict[str, int] = {}
-    for (line, _), labels in zip(sheet.rows, labels_of_row, strict=True):
+def _classes(rows: list[Row], problems: list[Problem]) -> dict[str, Row]:
+    """Each class's first row."""
+    firsts = {row.labels: row for row in reversed(rows)}
+    first_rows: dict[str, Row] = {}
+    for labels in dict.fromkeys(row.labels for row in rows):
         for name in labels:
-            first_lines.setdefault(name, line)
-    spellings: dict[str, tuple[str, int]] = {}
-    for name, line in first_lines.items():
+            first_rows.setdefault(name, firsts[labels])
+    spellings: dict[str, str] = {}
+    for name, row in first_rows.items():
         if re.search(r"[\x00-\x1f]", name):
-            raise sheet.error(line, f"the label {name!r} holds a control character")
-        other, other_line = spellings.setdefault(label_key(name), (name, line))
-        if other != name:
-            raise sheet.error(line, f"{name!r} is spelled {other!r} on line {other_line}; use one spelling")
-    return sorted(first_lines)
+            cause = f"the label {name!r} holds a control character"
+            problems.append(Problem("class name", row.path, row.line, cause))
+        elif (other := spellings.setdefault(label_key(name), name)) != name:
+            cause = f"{name!r} is spelled {other!r} {first_rows[other].place(row)}; use one spelling"
+            problems.append(Problem("class name", row.path, row.line, cause))
+    return first_rows
 
 
-def event_times(
-    sheet: Sheet, columns: tuple[int, int], labels_of_row: list[list[str]]
-) -> tuple[np.ndarray, np.ndarray]:
-    texts = [unicodedata.normalize("NFKC", cells[column]) for _, cells in sheet.rows for column in columns]
-    decimal_commas = _has_decimal_commas(texts)
-    onsets, offsets = [], []
-    for (line, cells), labels in zip(sheet.rows, labels_of_row, strict=True):
-        if not labels:
-            if any(cells[column] for column in columns):
-                raise sheet.error(line, "the event has times but no label")
-            continue
-        onset, offset = (_seconds(sheet, line, cells[column], decimal_commas) for column in columns)
-        if offset < onset:
-            raise sheet.error(line, f"the event ends at {offset:g} s, before it starts at {onset:g} s")
-        onsets.append(onset)
-        offsets.append(offset)
-    return np.array(onsets), np.array(offsets)
-
-
-def _has_decimal_commas(texts: list[str]) -> bool:
-    """In 1,234.5 and 1.234,5 the later mark is the decimal one. Otherwise any point rules commas out."""
-    both = next((text for text in texts if "," in text and "." in text), None)
-    return both.rfind(",") > both.rfind(".") if both else not any("." in text for text in texts)
-
-
-def _seconds(sheet: Sheet, line: int, text: str, decimal_commas: bool) -> float:
-    number = unicodedata.normalize("NFKC", text)
-    if decimal_commas:
-        number = number.translate({ord(","): ".", ord("."): ","})
-    if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+\.\d*", number):
-        number = re.sub(r"[,'\s]", "", number)
-    if match := _TIME.fullmatch(number):
-        hours, minutes, seconds = (float(part or 0) for part in match.groups())
-        if math.isfinite(total := 3600 * hours + 60 * minutes + seconds):
-            return total
-    if "," in number and _TIME.fullmatch(number.replace(",", ".")):
-        raise sheet.error(line, f"{text!r} is ambiguous, as the sheet mixes decimal commas and points")
-    raise sheet.error(line, f"{text!r} is not a time; write seconds from the start of the file, such as 1.5")
+def _blank_clips(
+    blank: np.ndarray, clip_rows: list[Row], options: LabelOptions, problems: list[Problem]
+) -> np.ndarray:
+    """Of the clips with no label in a table without times, those that are not annotated."""
+    cause = (
+        "the label is empty; say what that means with --blank-labels negative (the clip has none of the "
+        "classes) or --blank-labels unlabelled"
+    )
+    if options.blank_labels is None:
+        problems += (Problem("empty label", *clip_rows[clip][:2], cause) for clip in blank.tolist())
+    return blank[:0] if options.blank_labels == "negative" else blank
 
 
 def _per_clip(
-    sheet: Sheet, titles: Iterable[str], clip_of_row: np.ndarray, spelling: Callable[[str], str]
-) -> np.ndarray | None:
+    field: str,
+    spelling: Callable[[str], str],
+    rows: list[Row],
+    clip_of_row: np.ndarray,
+    clips: int,
+    problems: list[Problem],
+) -> np.ndarray:
     """A column whose value belongs to the clip. It is enough to give it on one of the clip's rows."""
-    if (column := sheet.column(titles)) is None:
-        return None
-    values = [""] * (int(clip_of_row.max(initial=-1)) + 1)
-    for (line, cells), clip in zip(sheet.rows, clip_of_row.tolist(), strict=True):
-        value = spelling(cells[column]) or values[clip]
-        if values[clip] not in ("", value):
-            title = sheet.titles[column]
-            raise sheet.error(line, f"the file has {title} {value!r} here, but {values[clip]!r} further up")
-        values[clip] = value
-    return np.array(values)
+    texts = [getattr(row, field) for row in rows]
+    spelled = {text: spelling(text) for text in set(texts)}
+    values = [""] * clips
+    for row, text, clip in zip(rows, texts, clip_of_row.tolist(), strict=True):
+        if not values[clip]:
+            values[clip] = spelled[text]
+        elif text and spelled[text] != values[clip]:
+            cause = f"the file has {field} {spelled[text]!r} here, but {values[clip]!r} further up"
+            problems.append(Problem(f"two {field}s", row.path, row.line, cause))
+    return np.array(values, str)
+
+
+def _named_groups(
+    path: Path, filenames: list[str], clip_rows: list[Row], options: LabelOptions, problems: list[Problem]
+) -> np.ndarray | None:
+    groups = groups_from_names(filenames, options.group_by)
+    if groups is None and options.title("group") not in (None, "none"):
+        raise InputError(
+            f"{path} has no column {options.title('group')!r}; --group-by also takes 'folder', or a pattern "
+            r"with the group in parentheses, such as 'site(\d+)'"
+        )
+    for clip in () if groups is None else np.flatnonzero(groups == "").tolist():
+        cause = f"--group-by {options.group_by} finds no group in {filenames[clip]!r}"
+        problems.append(Problem("no group", *clip_rows[clip][:2], cause))
+    return groups
+
+
+def _with_events(
+    table: ClipTable, clip: np.ndarray, label: np.ndarray, rows: list[Row], several_files: bool
+) -> tuple[ClipTable, list[Row]]:
+    """An event that two files give alike counts once."""
+    if several_files:
+        first_paths: dict[tuple[int, float, float, int], Path] = {}
+        is_first = [
+            first_paths.setdefault((number, row.onset, row.offset, index), row.path) is row.path
+            for row, number, index in zip(rows, clip.tolist(), label.tolist(), strict=True)
+        ]
+        kept = np.array(is_first, bool)
+        clip, label, rows = clip[kept], label[kept], list(itertools.compress(rows, is_first))
+    events = Events(
+        clip, np.array([row.onset for row in rows]), np.array([row.offset for row in rows]), label
+    )
+    bands = np.stack([[row.low for row in rows], [row.high for row in rows]], 1)
+    return dataclasses.replace(table, events=events, bands=None if np.isnan(bands).all() else bands), rows

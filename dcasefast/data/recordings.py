@@ -1,10 +1,11 @@
 """Finding the recordings in a folder or a list, and telling which one a name in a sheet means."""
 
 import collections
+import functools
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,11 @@ _LITTER = {
     "@eadir",
     "#recycle",
 }
+# Folders that say what kind of file they hold, and not which recordings.
+_GENERIC_FOLDER = re.compile(
+    r"((audio|wav|flac|sound|recording|clip|data|label|annotation|selection|table|raven|audacity|txt|meta|file)"
+    r"s?[-_ ]?)+"
+)
 
 
 class Recordings(NamedTuple):
@@ -47,7 +53,7 @@ def find_recordings(source: PathLike | Iterable[PathLike]) -> Recordings:
         return _under_common_root(paths, "the list of recordings")
     path = Path(source)
     if path.is_dir():
-        if filenames := sorted(_walk(os.fspath(path), "", {os.path.realpath(path)})):
+        if filenames := find_files(path, AUDIO_SUFFIXES):
             return Recordings(path, filenames)
         raise InputError(f"{path} holds no recordings (WAV, FLAC, Ogg, MP3, AIFF, ...)")
     if not path.exists():
@@ -57,7 +63,12 @@ def find_recordings(source: PathLike | Iterable[PathLike]) -> Recordings:
     return Recordings(path.parent, [path.name])
 
 
-def _walk(folder: str, prefix: str, ancestors: set[str]) -> Iterator[str]:
+def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """The sorted paths, within `folder`, of the files in and below it that have one of these suffixes."""
+    return sorted(_walk(os.fspath(folder), suffixes, "", {os.path.realpath(folder)}))
+
+
+def _walk(folder: str, suffixes: tuple[str, ...], prefix: str, ancestors: set[str]) -> Iterator[str]:
     try:
         entries = list(os.scandir(folder))
     except OSError as error:
@@ -66,10 +77,10 @@ def _walk(folder: str, prefix: str, ancestors: set[str]) -> Iterator[str]:
         if entry.name.startswith(".") or entry.name.lower() in _LITTER:
             continue
         if not entry.is_dir():
-            if entry.name.lower().endswith(AUDIO_SUFFIXES):
+            if entry.name.lower().endswith(suffixes):
                 yield prefix + entry.name
         elif (real := os.path.realpath(entry)) not in ancestors:
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
+            yield from _walk(entry.path, suffixes, f"{prefix}{entry.name}/", ancestors | {real})
 
 
 def _under_common_root(paths: Iterable[PathLike], origin: str) -> Recordings:
@@ -91,36 +102,75 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0] if name.endswith(AUDIO_SUFFIXES) else name
 
 
+def name_stem(name: str) -> str:
+    """What the spellings of a recording's name share, without its folders."""
+    return _stem(_parts(name)[-1])
+
+
+def is_generic_folder(name: str) -> bool:
+    return bool(_GENERIC_FOLDER.fullmatch(name.casefold()))
+
+
+def _telling(folders: list[str]) -> list[str]:
+    return [folder for folder in folders if not is_generic_folder(folder)]
+
+
 class NameMatcher:
     """Finds recordings by names that differ in case, slashes, suffix or leading folders."""
 
     def __init__(self, recordings: Recordings) -> None:
+        self.recordings = recordings
         self._exact = set(recordings.filenames)
         self._root = _parts(os.path.abspath(recordings.root))
-        self._by_stem: dict[str, list[tuple[str, list[str]]]] = collections.defaultdict(list)
+
+    def _index(self, variants: Callable[[list[str]], Iterable[list[str]]]) -> dict[str, list[str]]:
+        """The recordings under their stems, each behind these variants of its folders."""
+        index = collections.defaultdict(list)
+        for filename in sorted(self._exact):
+            *folders, last = _parts(filename)
+            for variant in variants(folders):
+                index["/".join([*variant, _stem(last)])].append(filename)
+        return index
+
+    @functools.cached_property
+    def _by_path(self) -> dict[str, list[str]]:
+        return self._index(lambda folders: [folders])
+
+    @functools.cached_property
+    def _by_end_of_path(self) -> dict[str, list[str]]:
+        return self._index(lambda folders: (folders[first:] for first in range(1, len(folders) + 1)))
+
+    @functools.cached_property
+    def _by_telling_folders(self) -> dict[str, list[str]]:
+        return self._index(lambda folders: [_telling(folders)])
 
     def candidates(self, name: str) -> list[str]:
         """The recordings that `name` may mean."""
         if name in self._exact:
             return [name]
-        if not self._by_stem:
-            for filename in sorted(self._exact):
-                parts = _parts(filename)
-                self._by_stem[_stem(parts[-1])].append((filename, parts))
         *folders, last = _parts(name)
+        steps = [*folders, _stem(last)]
         from_elsewhere = re.match(r"[/\\]|[A-Za-z]:", name)
-        found = [
-            (filename, parts[-1])
-            for filename, parts in self._by_stem.get(_stem(last), ())
-            if _ends_with(self._root + parts[:-1], folders)
-            or (from_elsewhere and _ends_with(folders, parts[:-1]))
-        ]
-        return [filename for filename, own in found if own == last] or [filename for filename, _ in found]
+        found = self._by_path.get("/".join(steps), [])
+        if not (found := _same_suffix(found, last) or ([] if _stem(last) != last else found)):
+            found = self._by_end_of_path.get("/".join(steps), []) + [
+                filename
+                for first in range(len(steps))
+                if from_elsewhere or _ends_with(self._root, folders[:first])
+                for filename in self._by_path.get("/".join(steps[first:]), ())
+            ]
+        found = found or self._by_telling_folders.get("/".join([*_telling(folders), steps[-1]]), [])
+        same_case = [filename for filename in found if filename.rpartition(".")[0] == name]
+        return sorted(_same_suffix(found, last) or same_case or found)
+
+
+def _same_suffix(filenames: list[str], last: str) -> list[str]:
+    return [filename for filename in filenames if _parts(filename)[-1] == last]
 
 
 def in_other_folders(first: str, second: str) -> bool:
     """Whether two paths name different folders, and are not a longer and a shorter way to say one."""
-    shorter, longer = sorted((_parts(first)[:-1], _parts(second)[:-1]), key=len)
+    shorter, longer = sorted((_telling(_parts(first)[:-1]), _telling(_parts(second)[:-1])), key=len)
     return not _ends_with(longer, shorter)
 
 

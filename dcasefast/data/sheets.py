@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import gzip
 import io
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from .files import PathLike
+from .problems import LineError, Problem
 
 MAX_SHEET_BYTES = 1 << 30
 FILE_COLUMNS = (
@@ -20,6 +22,7 @@ FILE_COLUMNS = (
 )
 _SEPARATORS = "\t,;|"
 _MAX_TITLE_LINES = 100
+_SURE_TITLES = 3
 
 # Given the first row of a file without a header, its columns' titles; None if the row is not of that kind.
 TitlesFor = Callable[[list[str]], Sequence[str] | None]
@@ -30,40 +33,62 @@ class Sheet:
     path: Path
     titles: list[str]  # as written
     rows: list[tuple[int, list[str]]]  # line number, and a stripped cell for each title
+    separator: str = ","
+
+    @property
+    def listed_titles(self) -> str:
+        return f"{', '.join(map(repr, self.titles)):.200}"
 
     def error(self, line: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {line}: {problem}")
+        return LineError(self.path, line, problem)
+
+    def has(self, names: Iterable[str]) -> bool:
+        return bool(_positions(tuple(self.titles), tuple(names)))
 
     def column(self, names: Iterable[str]) -> int | None:
         """The position of the first of `names` that is a title, whatever its case, spacing or punctuation."""
-        keys = [title_key(title) for title in self.titles]
-        for name in names:
-            if keys.count(name) > 1:
-                raise InputError(f"{self.path} has two columns called {self.titles[keys.index(name)]!r}")
-            if name in keys:
-                return keys.index(name)
-        return None
+        found = _positions(tuple(self.titles), tuple(names))
+        if len(found) > 1:
+            raise InputError(f"{self.path} has two columns called {self.titles[found[0]]!r}")
+        return found[0] if found else None
+
+    def cells(self, column: int | None) -> list[str]:
+        """A column that the sheet lacks is blank."""
+        return [""] * len(self.rows) if column is None else [cells[column] for _, cells in self.rows]
 
 
+@functools.lru_cache(1024)
+def _positions(titles: tuple[str, ...], names: tuple[str, ...]) -> list[int]:
+    keys = list(map(title_key, titles))
+    first = next((name for name in names if name in keys), None)
+    return [column for column, key in enumerate(keys) if key == first]
+
+
+@functools.lru_cache(1024)
 def title_key(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """UTF-8 unless told otherwise, with any byte-order mark dropped and every line ended by a line feed."""
     try:
-        if path.stat().st_size <= MAX_SHEET_BYTES:
-            with (gzip.open if path.suffix.lower() == ".gz" else open)(
-                path, "rt", encoding="utf-8-sig"
-            ) as file:
-                if len(text := file.read(MAX_SHEET_BYTES + 1)) <= MAX_SHEET_BYTES:
-                    return text
+        size = os.stat(path).st_size
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            data = b"" if size > MAX_SHEET_BYTES else file.read(size + 1)
+            if len(data) > size:  # compressed, or a pipe
+                data += file.read(MAX_SHEET_BYTES)
+        if max(size, len(data)) > MAX_SHEET_BYTES:
+            raise InputError(f"{path} is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
+        text = data.decode(encoding or "utf-8")
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is not a whole gzip file") from error
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from error
-    raise InputError(f"{path} is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
+        cause = f"this is not {(encoding or 'utf-8').upper()} text; save it as 'CSV UTF-8'"
+        hint = ", or name its encoding, as in --encoding cp1252 or utf-16" if encoding else ""
+        raise LineError(path, data.count(b"\n", 0, error.start) + 1, cause + hint) from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
@@ -75,10 +100,10 @@ def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[t
     line = skip + 1
     try:
         for cells in reader:
-            yield line, [cell.strip() for cell in cells]
+            yield line, list(map(str.strip, cells))
             line = skip + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}; is a quote left open?") from error
+        raise LineError(path, line, f"{error}; is a quote left open?") from error
 
 
 def _top_lines(path: Path, text: str) -> Iterator[tuple[int, str, list[str]]]:
@@ -88,7 +113,20 @@ def _top_lines(path: Path, text: str) -> Iterator[tuple[int, str, list[str]]]:
             yield above, separator, [cell for _, cells in _records(path, line, separator) for cell in cells]
 
 
-def _find_header(
+def first_line_header(text: str, known: tuple[str, ...]) -> tuple[int, str] | None:
+    """`find_header` for a first line that can be nothing else. It spares a folder of files the search."""
+    return _plain_header(text[: text.find("\n") + 1 or None], known)
+
+
+@functools.lru_cache(64)
+def _plain_header(line: str, known: tuple[str, ...]) -> tuple[int, str] | None:
+    for separator in _SEPARATORS:
+        if len({*map(title_key, line.split(separator))} & {*known}) >= _SURE_TITLES:
+            return 0, separator
+    return None
+
+
+def find_header(
     path: Path, text: str, required: Sequence[str], others: Iterable[str] = ()
 ) -> tuple[int, str] | None:
     """How many lines lie above the header, and its separator: where the most known titles stand."""
@@ -100,7 +138,7 @@ def _find_header(
     return best
 
 
-def _find_first_row(path: Path, text: str, titles_for: TitlesFor) -> tuple[int, str, Sequence[str]] | None:
+def find_first_row(path: Path, text: str, titles_for: TitlesFor) -> tuple[int, str, Sequence[str]] | None:
     """Where a file without a header starts. A row that does not fit is never passed over as a title."""
     last, is_empty = _MAX_TITLE_LINES, not text.strip()
     for above, separator, cells in _top_lines(path, text):
@@ -113,20 +151,33 @@ def _find_first_row(path: Path, text: str, titles_for: TitlesFor) -> tuple[int, 
     return None
 
 
-def _parse(path: Path, text: str, above: int, separator: str, given_titles: Sequence[str] = ()) -> Sheet:
+def parse_sheet(
+    path: Path,
+    text: str,
+    above: int,
+    separator: str,
+    given_titles: Sequence[str] = (),
+    problems: list[Problem] | None = None,
+) -> Sheet:
+    """A row that cannot be read is an error, or is left out and added to `problems`."""
     records = list(_records(path, text, separator, above))
     if records[-1][1]:
-        raise InputError(f"{path}, line {records[-1][0]}: a quote is opened and never closed")
+        raise LineError(path, records[-1][0], "a quote is opened and never closed")
     titles = list(given_titles) or records.pop(0)[1]
     while not titles[-1]:
         titles.pop()
-    sheet = Sheet(path, titles, [])
+    sheet = Sheet(path, titles, [], separator)
     for line, cells in records:
-        if any(cells[len(titles) :]):
-            raise sheet.error(
-                line, f"there are more cells than titles; put quotes around a value that holds {separator!r}"
-            )
-        cells = cells[: len(titles)] + [""] * (len(titles) - len(cells))
+        if len(cells) != len(titles):
+            if any(cells[len(titles) :]):
+                cause = (
+                    f"there are more cells than titles; put quotes around a value that holds {separator!r}"
+                )
+                if problems is None:
+                    raise LineError(path, line, cause)
+                problems.append(LineError(path, line, cause).problem)
+                continue
+            cells = cells[: len(titles)] + [""] * (len(titles) - len(cells))
         # Sheets that were joined end to end repeat their header; those copied from a chat end in a fence.
         if any(cells) and cells != titles and cells[0] != "```":
             sheet.rows.append((line, cells))
@@ -141,23 +192,27 @@ def read_sheet(
 ) -> Sheet:
     """A sheet with one of the `required` columns. `other_titles` help to tell its header from a title."""
     path = Path(path)
-    text = _read_text(path)
-    if header := _find_header(path, text, required, other_titles):
-        return _parse(path, text, *header)
-    if titles_for and (first_row := _find_first_row(path, text, titles_for)):
-        return _parse(path, text, *first_row)
+    text = read_text(path)
+    if header := find_header(path, text, required, other_titles):
+        return parse_sheet(path, text, *header)
+    if titles_for and (first_row := find_first_row(path, text, titles_for)):
+        return parse_sheet(path, text, *first_row)
+    raise InputError(missing_header(path, text, required[0]))
+
+
+def missing_header(path: Path, text: str, title: str) -> str:
     first_line = text.lstrip()[:80].partition("\n")[0]
-    raise InputError(f"{path} needs a header with a {required[0]!r} column; it starts with {first_line!r}")
+    return f"{path} needs a header with a {title!r} column; it starts with {first_line!r}"
 
 
 def read_file_list(path: Path) -> list[str]:
     """The paths in a sheet's column of file names, or on the lines of a file without a header."""
-    text = _read_text(path)
-    header = _find_header(path, text, FILE_COLUMNS)
+    text = read_text(path)
+    header = find_header(path, text, FILE_COLUMNS)
     # Below a path, a line such as "audio" is no header.
     above = text.split("\n", header[0])[: header[0]] if header else []
     if header and not any(os.path.isfile(path.parent / line.strip()) for line in above):
-        sheet = _parse(path, text, *header)
+        sheet = parse_sheet(path, text, *header)
         column = sheet.column(FILE_COLUMNS) or 0
         names = [cells[column] for _, cells in sheet.rows]
     else:

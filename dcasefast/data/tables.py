@@ -7,18 +7,24 @@ from pathlib import Path
 
 from .files import atomic_write
 
-# What a spreadsheet would run. Plain names after a sign, such as YouTube's ids, call nothing.
-_FORMULA = re.compile(r"\s*([=@]|[-+].*[^\w./ -])", re.DOTALL)
-# Without a file's suffix, +A1 reads a cell and -1-1 is worked out.
-_SIGNED_WORD = re.compile(r"\s*[-+](?![\d.]*$)")
+# A spreadsheet works out whatever starts so: -abc.wav becomes #NAME?, and +A1 reads a cell.
+_FORMULA = re.compile(r"\s*([=@]|[-+](?![\d.]*$))")
 
 
 def path_cell(filename: str) -> str:
     return f"./{filename}" if _FORMULA.match(filename) else filename
 
 
+def path_from_cell(cell: str) -> str:
+    return cell[2:] if cell.startswith("./") and _FORMULA.match(cell, 2) else cell
+
+
 def text_cell(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) or _SIGNED_WORD.match(text) else text
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def text_from_cell(cell: str) -> str:
+    return re.sub(r"^'(?=\s*[-+=@])", "", cell)
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]], separator: str = ",") -> None:

@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from ..data.clips import ClipTable, Events
-from ..data.labels import clip_table
+from ..data.label_rows import LabelOptions
+from ..data.recordings import name_stem
 from ..data.sheets import Sheet
 from ..errors import InputError
 from .events import event_report
+from .inputs import Labelled, labels_of, read_output
 from .intersection import intersection_report, psds_report
 from .outputs import (
     ScoreTable,
     clip_rows,
     events_on,
     holds_scores,
-    read_output,
     relabelled,
     score_table,
     with_classes,
@@ -30,6 +31,7 @@ from .sonyc import level_of, sonyc_report
 from .tagging import tag_report
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz")
+_OUTPUT_LABELS = LabelOptions("unlabelled")
 
 
 def tables_in(folder: Path) -> list[Path]:
@@ -83,20 +85,25 @@ class Comparison:
             raise InputError(f"{sheet.path} has no column for the reference's class {some_of(absent)}")
         return table.classes, targets, scores
 
-    def tags(self, sheet: Sheet) -> Report:
-        if not holds_scores(sheet, self.reference.classes):
+    def _labels(self, output: Sheet | Labelled) -> ClipTable:
+        labelled = labels_of(output, _OUTPUT_LABELS)
+        self.notes += labelled.notes
+        return labelled.table
+
+    def tags(self, sheet: Sheet | Labelled) -> Report:
+        if isinstance(sheet, Labelled) or not holds_scores(sheet, self.reference.classes):
             raise InputError(f"{sheet.path} holds labels; tags need a column of scores for each class")
         classes, targets, scores = self._complete_scores(sheet)
         return tag_report(targets, scores, classes, self.official)
 
-    def scenes(self, sheet: Sheet, by_device: bool = False, open_set: bool = False) -> Report:
+    def scenes(self, sheet: Sheet | Labelled, by_device: bool = False, open_set: bool = False) -> Report:
         """Accuracy of one label for each clip, or of the best of its scores."""
         ranking = None
-        if holds_scores(sheet, self.reference.classes):
+        if isinstance(sheet, Sheet) and holds_scores(sheet, self.reference.classes):
             classes, targets, scores = self._complete_scores(sheet)
             ranking = None if self.official else tag_report(targets, scores, classes)
         else:
-            table = relabelled(clip_table(sheet, blank_labels="unlabelled"), self.classes, sheet.path)
+            table = relabelled(self._labels(sheet), self.classes, sheet.path)
             if not (single := table.targets.sum(1) == 1).all():
                 name = table.filenames[single.argmin()]
                 raise InputError(f"{sheet.path} must give each recording one label, unlike {name!r}")
@@ -137,14 +144,24 @@ class Comparison:
         assert self.reference.events is not None
         return events_on(self.reference.events, self._numbering())
 
-    def _detections(self, sheet: Sheet, scored: Sequence[str] = ()) -> Events:
+    def _detections(self, sheet: Sheet | Labelled, scored: Sequence[str] = ()) -> Events:
         """`scored` are the recordings that the system is known to have heard; they settle unclear names."""
-        table = clip_table(sheet, blank_labels="unlabelled")
+        table = self._labels(sheet)
         if not self.reference.classes:
             self.classes = with_classes(self.classes, table.classes)
         if (events := relabelled(table, self.classes, sheet.path).events) is None:
             raise InputError(f"{sheet.path} needs 'onset' and 'offset' columns, as the reference has events")
-        rows = self._rows(list(dict.fromkeys([*table.filenames, *scored])), sheet.path)
+        if isinstance(sheet, Labelled) and sheet.per_recording:
+            # One recording's file, against labels of one recording, may have any name.
+            if len(self.reference) == 1 and sheet.path.is_file():
+                rows = np.zeros(1, np.int64)
+                if name_stem(name := self.reference.filenames[0]) != name_stem(table.filenames[0]):
+                    self.notes.append(f"{sheet.path} was taken to be about the reference's {name!r}")
+            else:
+                rows = self._rows(table.filenames, sheet.path)
+            self._narrow_to(rows, sheet.path)
+        else:
+            rows = self._rows(list(dict.fromkeys([*table.filenames, *scored])), sheet.path)
         return events_on(events, self._numbering()[rows])
 
     def event_tags(self, sheet: Sheet) -> tuple[Report, list[str]]:
@@ -161,7 +178,7 @@ class Comparison:
         ), table.filenames
 
     def events(
-        self, sheet: Sheet, scored: Sequence[str], collar: float, segment: float, sed_eval: bool
+        self, sheet: Sheet | Labelled, scored: Sequence[str], collar: float, segment: float, sed_eval: bool
     ) -> Report:
         detections, true = self._detections(sheet, scored), self._true_events()
         report = event_report(true, detections, self.classes, collar, segment, self.official)
@@ -171,10 +188,10 @@ class Comparison:
             report.sed_eval_report = sed_eval_report(true, detections, self.classes, clips, collar, segment)
         return report
 
-    def psds(self, predictions: Path, durations_path: Path) -> Report:
+    def psds(self, predictions: Path, durations_path: Path, options: LabelOptions) -> Report:
         durations = read_durations(durations_path)
         rows = clip_rows(list(durations), self.reference.filenames, durations_path)
         seconds = np.array(list(durations.values()))[self._narrow_to(rows, durations_path)]
         paths = tables_in(predictions) if predictions.is_dir() else [predictions]
-        points = [self._detections(read_output(path)) for path in paths]
+        points = [self._detections(read_output(path, options)) for path in paths]
         return psds_report(self._true_events(), points, self.classes, seconds, self.official)

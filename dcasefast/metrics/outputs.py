@@ -10,23 +10,15 @@ import numpy as np
 
 from ..data.clips import ClipTable, Events
 from ..data.files import PathLike
-from ..data.labels import LABEL_COLUMNS, ONSET_COLUMNS, SHEET_TITLES, label_key
-from ..data.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings
-from ..data.sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
+from ..data.label_cells import label_key
+from ..data.label_rows import LABEL_COLUMNS, ONSET_COLUMNS
+from ..data.recordings import NameMatcher, Recordings
+from ..data.sheets import FILE_COLUMNS, Sheet, title_key
+from ..data.tables import text_from_cell
 from ..errors import InputError
 from .intervals import select_events
-from .readers import SELD_LABEL_COLUMN, number_or_nan, read_filenames, read_numbers
+from .readers import number_or_nan, read_filenames, read_numbers, required_column
 from .report import some_of
-
-_PREDICTED_COLUMNS = ("prediction", "predicted", "predictedlabel", "predictedclass", "pred", "ypred")
-_EVENT_TITLES = ("filename", "onset", "offset", "event_label")
-# The layouts without a header, by number of cells. A name alone is a clip without events.
-_UNTITLED = {
-    1: _EVENT_TITLES,
-    2: ("filename", "label"),
-    4: _EVENT_TITLES,
-    5: ("filename", "scene", *_EVENT_TITLES[1:]),
-}
 
 
 class ScoreTable(NamedTuple):
@@ -36,33 +28,8 @@ class ScoreTable(NamedTuple):
     notes: list[str]
 
 
-def _titles_for(cells: list[str]) -> Sequence[str] | None:
-    return _UNTITLED.get(len(cells)) if cells and cells[0].lower().endswith(AUDIO_SUFFIXES) else None
-
-
-def read_table(path: PathLike, classes: Sequence[str] = ()) -> Sheet:
-    """Any table of clips, with a header or in one of the challenges' layouts that have none."""
-    required = (*FILE_COLUMNS, SELD_LABEL_COLUMN, "id")
-    sheet = read_sheet(path, (*SHEET_TITLES, *map(title_key, classes)), required, _titles_for)
-    if sheet.column(FILE_COLUMNS) is None and (column := sheet.column(["id"])) is not None:
-        sheet.titles[column] = "filename"  # Kaggle's leaderboards
-    return sheet
-
-
-def read_output(path: PathLike, classes: Sequence[str] = ()) -> Sheet:
-    """A system's table. If it has a column of predicted labels, any other labels in it are the truth."""
-    sheet = read_table(path, classes)
-    column = sheet.column(_PREDICTED_COLUMNS)
-    if column is not None and sheet.titles[column] not in classes:
-        labels = {title for title in sheet.titles if title_key(title) in LABEL_COLUMNS} - {*classes}
-        sheet.titles[:] = ["" if title in labels else title for title in sheet.titles]
-        sheet.titles[column] = "label"
-    return sheet
-
-
 def _class_name(text: str) -> str:
-    """The name without the apostrophe that keeps a spreadsheet from running it."""
-    return " ".join(re.sub(r"^'(?=\s*[-+=@])", "", text).split())
+    return " ".join(text_from_cell(text).split())
 
 
 def _spelling(name: str) -> str:
@@ -85,15 +52,26 @@ def with_classes(classes: Sequence[str], others: Sequence[str]) -> list[str]:
     return [*classes, *dict.fromkeys(map(_class_name, new))]
 
 
+def _file_column(sheet: Sheet, classes: Sequence[str]) -> int:
+    """The first column, if a class is called 'filename' or the like."""
+    first, *others = map(title_key, sheet.titles)
+    if first in FILE_COLUMNS and (first in others or not {*map(title_key, classes)}.isdisjoint(FILE_COLUMNS)):
+        return 0
+    return required_column(sheet, FILE_COLUMNS)
+
+
 def holds_scores(sheet: Sheet, classes: Sequence[str]) -> bool:
     """Whether there is a column for each class, and not labels or events. A class may be called 'target'."""
-    has_all = bool(classes) and set(_class_positions(sheet.titles, classes)) >= set(range(len(classes)))
-    return has_all or (sheet.column(LABEL_COLUMNS) is None and sheet.column(ONSET_COLUMNS) is None)
+    titles = list(sheet.titles)
+    del titles[_file_column(sheet, classes)]
+    has_all = bool(classes) and set(_class_positions(titles, classes)) >= set(range(len(classes)))
+    return has_all or not (sheet.has(LABEL_COLUMNS) or sheet.has(ONSET_COLUMNS))
 
 
 def score_table(sheet: Sheet, classes: Sequence[str]) -> ScoreTable:
     """Columns of other names are the system's other classes, unless they do not look like its scores."""
-    filenames, file_column = read_filenames(sheet), sheet.column(FILE_COLUMNS)
+    file_column = _file_column(sheet, classes)
+    filenames = read_filenames(sheet, file_column)
     titled = [column for column, title in enumerate(sheet.titles) if title and column != file_column]
     positions = _class_positions([sheet.titles[column] for column in titled], classes)
     column_of: dict[int, int] = {}

@@ -9,8 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ..data.files import PathLike
-from ..data.labels import OFFSET_COLUMNS, ONSET_COLUMNS, event_times, label_key
+from ..data.label_cells import label_key
+from ..data.label_rows import OFFSET_COLUMNS, ONSET_COLUMNS
+from ..data.label_sheets import event_times
+from ..data.problems import Problem, raise_errors
 from ..data.sheets import FILE_COLUMNS, Sheet, read_sheet
+from ..data.tables import path_from_cell
 from ..errors import InputError
 from .report import some_of
 from .seld import AZIMUTH, CLASS, SELD_CLASSES, SeldEvents
@@ -56,12 +60,11 @@ def _refuse(sheet: Sheet, columns: Sequence[int], bad: np.ndarray, wanted: str) 
         raise sheet.error(line, f"{sheet.titles[column]} is {cells[column]!r:.40}, but must be {wanted}")
 
 
-def read_filenames(sheet: Sheet) -> list[str]:
+def read_filenames(sheet: Sheet, column: int) -> list[str]:
     """The names in a table that lists each clip once."""
-    column = required_column(sheet, FILE_COLUMNS)
     lines: dict[str, int] = {}
     for line, cells in sheet.rows:
-        if not (name := cells[column].replace("\\", "/")):
+        if not (name := path_from_cell(cells[column]).replace("\\", "/")):
             raise sheet.error(line, "the file name is empty")
         if lines.setdefault(name, line) != line:
             raise sheet.error(line, f"{name!r} is also on line {lines[name]}; list each recording once")
@@ -100,8 +103,12 @@ def read_seld_events(path: PathLike) -> SeldEvents:
     position = {label_key(label): index for index, label in enumerate(SELD_CLASSES)}
     label = np.array([position.get(label_key(cells[name]), -1) for _, cells in sheet.rows], np.int64)
     _refuse(sheet, [name], label < 0, f"one of {', '.join(SELD_CLASSES)}")
-    times = event_times(sheet, (onset, offset), [[SELD_CLASSES[index]] for index in label])
-    return SeldEvents(label, *times, *read_numbers(sheet, angles).T)
+    problems: list[Problem] = []
+    onsets, offsets = event_times(
+        sheet, (onset, offset), [(SELD_CLASSES[index],) for index in label], problems
+    )
+    raise_errors(problems)
+    return SeldEvents(label, np.array(onsets), np.array(offsets), *read_numbers(sheet, angles).T)
 
 
 def _seld_output_titles(cells: list[str]) -> Sequence[str] | None:
@@ -162,7 +169,7 @@ def sonyc_annotations(sheet: Sheet) -> SonycAnnotations:
     annotators = read_numbers(sheet, [annotator])[:, 0]
     _refuse(sheet, [annotator], annotators % 1 != 0, "a whole number")
     read_filenames(
-        dataclasses.replace(sheet, rows=[sheet.rows[row] for row in np.flatnonzero(annotators == 0)])
+        dataclasses.replace(sheet, rows=[sheet.rows[row] for row in np.flatnonzero(annotators == 0)]), name
     )
     return SonycAnnotations(
         tags,
