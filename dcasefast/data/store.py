@@ -58,8 +58,9 @@ class FeatureStore:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).absolute()
         self._manifest = read_manifest(self.folder)
-        if self._manifest["layout"] != "store":
+        if self._manifest["layout"] == "npy":
             raise InputError(f"{folder} holds one .npy file per recording; read those with numpy.load")
+        self.holds_samples: bool = self._manifest["layout"] == "samples"
         self.mono: bool = self._manifest["mono"]
         self._catalog = Catalog(self.folder)
         self._shards = [shard_path(self.folder, shard) for shard in self._catalog.shards]

@@ -32,7 +32,8 @@ def mapped_bank(
     places, padding = np.stack([starts // FEATURE_TYPE.itemsize, lengths], 1), None
     if recipe.crops == "start":
         lengths = np.full_like(lengths, frames)
-        padding = torch.tensor(silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity))
+        silence = silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity)
+        padding = torch.zeros(shape) if store.holds_samples else torch.tensor(silence)
     bank = Bank(
         features,
         torch.from_numpy(np.stack([lengths.cumsum() - lengths, lengths], 1)),
@@ -58,7 +59,9 @@ def make_batches(
     """Batches of `recipe.batch_size` examples, with frame targets if the objective takes them."""
     frames, names = run.min_frames, table.filenames
     bank, shards = mapped_bank(recipe, names, store, frames)
-    bank = _with_targets(bank._replace(scaler=run.scaler()), table, recipe, objective)
+    if not store.holds_samples:
+        bank = bank._replace(scaler=run.scaler())
+    bank = _with_targets(bank, table, recipe, objective)
     if run.segment_hop_frames:
         bank, clips = _in_segments(bank, frames, run.segment_hop_frames)
         names = [names[clip] for clip in clips.tolist()]

@@ -15,6 +15,7 @@ _LARGE_BANK_BYTES = 1 << 30
 _CROPS_PER_STRETCH = 16
 # A crop holds nearly all of a clip that is only this much longer, wherever it starts.
 _SLACK = 1 + 1 / 16
+_SILENT_POWER = 1e-10
 
 
 def is_large(bank: Bank) -> bool:
@@ -98,6 +99,8 @@ class Crops:
         starts, level = edges[:-1], np.empty(edges[-1], np.float32)
         for first, start, length in zip(firsts.tolist(), starts.tolist(), lengths.tolist(), strict=True):
             features = self._values[first : first + length * self._width].reshape(length, *self._shape)
+            if self._recipe.mixup_on == "waveforms":
+                features = np.log(features.var(2, keepdims=True) + _SILENT_POWER)
             np.add.reduce(features[:, 0], 1, out=level[start : start + length])
         level /= self._shape[1]
         lowest, highest = (extreme.reduceat(level, starts) for extreme in (np.minimum, np.maximum))

@@ -54,7 +54,8 @@ def pool_recipes(recipe: Recipe, names: Iterable[str]) -> dict[str, Recipe]:
     }
     if "unlabelled" in recipes:
         # The teacher scores these clips as they are; they are mixed afterwards, with its scores.
-        recipes["unlabelled"] = recipes["unlabelled"].replace(mixup=0, balanced=False, crop_loudness=0)
+        plain = {"mixup": 0, "mixup_on": "features", "balanced": False, "crop_loudness": 0}
+        recipes["unlabelled"] = recipes["unlabelled"].replace(**plain)
     return recipes
 
 

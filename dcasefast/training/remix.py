@@ -16,14 +16,14 @@ _REMIX_STREAM = 100
 class Remix:
     """Scales each example of a batch, shifts its level and masks it.
 
-    The last `mixed` examples are also rolled in time and mixed with each other, and so are their targets.
+    `count` is this rank's examples. The last `mixed` are also rolled in time and mixed with each other, and
+    so are their targets.
     `prepare(step)` is the host's part; a CUDA graph can replay the call.
     """
 
-    def __init__(self, recipe: Recipe, frames: int, scaler: Tensor, mixed: int = 0) -> None:
+    def __init__(self, recipe: Recipe, frames: int, scaler: Tensor, count: int, mixed: int = 0) -> None:
         self._recipe, self._frames, self._scaler, self._mels = recipe, frames, scaler, scaler.shape[2]
-        self._count = recipe.batch_size
-        self._first_mixed = self._count - mixed
+        self._count, self._first_mixed = count, count - mixed
         starts = torch.arange(self._count, device=scaler.device) * self._frames
         self._spans = torch.stack([starts, torch.full_like(starts, self._frames)], 1)
         self._plan = plan_tensor(self.examples(0)).to(scaler.device)

@@ -12,12 +12,14 @@ from ..models import Model, create_model
 from ..models.decoding import Decoding
 from ..models.run import Run
 from .banks import make_batches, store_scaler
+from .batches import own_count
 from .losses import LOSSES, event_and_tag_loss
 from .pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
 from .recipe import Recipe
-from .remix import unaugmented
+from .remix import Remix, unaugmented
 from .step import BatchSource, TrainingStep
 from .teacher import MeanTeacher
+from .waveforms import WaveformBatches
 
 _WINDOW_SECONDS = 10.0
 # Scores over time flicker when the model has seen no times.
@@ -111,8 +113,12 @@ def prepare(
     store: FeatureStore,
     device: torch.device,
     more: Mapping[str, ClipTable] | None = None,
+    samples: FeatureStore | None = None,
 ) -> tuple[Run, TrainingStep]:
-    """The untrained run for the clips in `table` and in `more` pools, and the step that trains its model."""
+    """The untrained run for the clips in `table` and in `more` pools, and the step that trains its model.
+
+    Mixup on waveforms needs the store of the labelled clips' `samples`.
+    """
     objective, pools = objective_for(recipe, table), by_pool(table, more or {})
     tagged = [name for name in pools if name in ("weak", "pseudo")]
     # Tags hold for whole clips, so their lengths decide the crops.
@@ -128,11 +134,17 @@ def prepare(
     for name, own in pool_recipes(unaugmented(recipe) if has_teacher else recipe, pools).items():
         targets = "tag" if name != "strong" else "event" if is_mixed else objective
         clips = as_distributions(pools[name]) if run.single_label else pools[name]
-        sources[name] = make_batches(own, clips, store, run, targets, device)
+        if own.mixup_on == "waveforms":
+            assert samples is not None
+            waves = make_batches(unaugmented(own), clips, samples, run, targets, device)
+            remix = Remix(own, frames, run.scaler().to(device), own_count(own.batch_size))
+            sources[name] = WaveformBatches(waves, run, remix)
+        else:
+            sources[name] = make_batches(own, clips, store, run, targets, device)
     batches = Pools(sources) if len(sources) > 1 else sources.popitem()[1]
     teacher = None
     if has_teacher:
-        unlabelled = quotas(recipe, pools)["unlabelled"]
-        teacher = MeanTeacher(run, recipe, step_count(recipe, pools), unlabelled, device)
+        rows = {name: own_count(count) for name, count in quotas(recipe, pools).items()}
+        teacher = MeanTeacher(run, recipe, step_count(recipe, pools), rows, device)
     loss = event_and_tag_loss if is_mixed else LOSSES[objective]
     return run, TrainingStep(model, batches, loss, recipe, teacher)

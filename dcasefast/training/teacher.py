@@ -20,14 +20,16 @@ class MeanTeacher:
     `prepare(step)` is the host's part; a CUDA graph can replay the rest.
     """
 
-    def __init__(self, run: Run, recipe: Recipe, steps: int, unlabelled: int, device: torch.device) -> None:
-        """The student is the run's model. The last `unlabelled` examples of a batch have no labels."""
+    def __init__(
+        self, run: Run, recipe: Recipe, steps: int, rows: dict[str, int], device: torch.device
+    ) -> None:
+        """The student is the run's model. `rows` counts this rank's examples from each pool."""
         self.model = copy.deepcopy(run.model).requires_grad_(False).to(device).train()
         if not recipe.fused:
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._student, self._single_label, self._recipe = run.model, run.single_label, recipe
         scaler = identity_scaler(*run.mean.shape).to(device)
-        self._remix = Remix(recipe, run.min_frames, scaler, unlabelled)
+        self._remix = Remix(recipe, run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
         self._ramp_steps = recipe.consistency_ramp * steps
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)
 
