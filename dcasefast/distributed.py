@@ -8,6 +8,9 @@ import contextlib
 import datetime
 import functools
 import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -131,6 +134,22 @@ def exchange() -> Iterator[None]:
         raise RankLostError(
             f"another rank has stopped; finished work is kept, and the same command resumes ({error!s:.200})"
         ) from error
+
+
+@contextlib.contextmanager
+def orderly_stop() -> Iterator[None]:
+    """When one rank dies, torchrun sends the others SIGTERM. In this block they clean up before they end.
+
+    The block must not wait for other ranks: Python handles no signal during that.
+    """
+    if not is_joined() or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def gather(value: T) -> list[T]:

@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import _native
+from .. import _native, distributed
 from ..errors import InputError
 from ..features import PRESETS, LogMelSettings, make_settings
 from ..features.foa import check_foa_settings
-from .catalog import Catalog, Entry
+from .catalog import MANIFEST, Catalog, Entry
 from .file_features import file_features
 from .files import PathLike
 from .recordings import Recordings, find_recordings
-from .workers import ProcessWorker, Task, Worker, digest, stamp
+from .workers import Batch, ProcessWorker, Task, Worker, digest, stamp
 from .writers import WRITERS, prepare_folder
 
 __all__ = ["Report", "extract", "file_features"]
@@ -33,6 +33,7 @@ _SMALL_FILE_BYTES = 1 << 19
 # This many workers stay threads, and work while the processes start.
 _THREADS_AMONG_PROCESSES = 1
 _BATCH = 16
+_FEWEST_TURNS, _LONGEST_TURN = 16, 256
 
 
 @dataclasses.dataclass
@@ -57,6 +58,13 @@ class Report:
         if remark:
             self.remarks[filename] = remark
 
+    def _add(self, other: "Report") -> None:
+        self.extracted += other.extracted
+        self.seconds += other.seconds
+        self.formats += other.formats
+        self.failed = dict(sorted((self.failed | other.failed).items()))
+        self.remarks = dict(sorted((self.remarks | other.remarks).items()))
+
 
 def extract(
     audio: PathLike | Iterable[PathLike],
@@ -80,6 +88,7 @@ def extract(
     Unchanged recordings that `out` already holds are skipped; `overwrite` discards
     what it holds first. `progress(done, total)` is called on this thread, and counts recordings.
     `intensity` keeps the four channels of first-order Ambisonics, and adds their intensity vectors.
+    The ranks of a job share the recordings, and each gets the report of them all.
     """
     if settings is not None and options:
         raise InputError(f"give either settings or {next(iter(options))}, not both")
@@ -89,33 +98,46 @@ def extract(
     workers = _native.get_num_threads() if workers is None else workers
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
-    recordings = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
     folder, mono = Path(out), mono and not intensity
     description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
     if intensity:
         check_foa_settings(settings)
         description["intensity"] = True
-    try:
-        prepare_folder(folder, description, recordings.filenames, overwrite)
-        catalog = Catalog(folder)
+
+    def plan() -> tuple[Task, Batch, Report]:
+        root, names = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
+        prepare_folder(folder, description, names, overwrite)
+        catalog, report = Catalog(folder), Report()
         task = Task(
-            os.path.realpath(recordings.root),
-            folder,
-            layout,
-            catalog.next_generation,
-            settings,
-            mono,
-            intensity,
+            os.path.realpath(root), folder, layout, catalog.next_generation, settings, mono, intensity
         )
-        job = _Job(recordings.filenames, catalog, task)
-        job.run(workers, progress or (lambda done, total: None))
+        due = [(name, name in catalog.row_of) for name in names if not _reuse(name, catalog, task, report)]
+        return task, due, report
+
+    try:
+        task, due, report = distributed.on_leader(plan)
+        if not (folder / MANIFEST).exists():
+            raise InputError(f"this rank cannot see {folder}; the ranks need a shared file system")
+        job = _Job(_own_part(due), task)
+        tell, reused, total = progress or (lambda done, total: None), report.reused, report.reused + len(due)
+        with distributed.orderly_stop():
+            job.run(workers, lambda share: tell(reused + share * len(due), total))
     except OSError as error:
         raise InputError(
             f"extracting to {folder} stopped: {error.strerror}; finished work is kept"
         ) from error
-    job.report.failed = dict(sorted(job.report.failed.items()))
-    job.report.remarks = dict(sorted(job.report.remarks.items()))
-    return job.report
+    for part in distributed.gather(job.report):
+        report._add(part)
+    tell(total, total)
+    return report
+
+
+def _own_part(due: Batch) -> Batch:
+    """Ranks take turns at stretches of names, which keeps neighbours together in the store."""
+    size = min(_LONGEST_TURN, len(due) // (_FEWEST_TURNS * distributed.world_size()) + 1)
+    return [
+        item for first in distributed.share(range(0, len(due), size)) for item in due[first : first + size]
+    ]
 
 
 def _default_rate(preset: str | None) -> int:
@@ -130,38 +152,41 @@ def _chosen(audio: PathLike | Iterable[PathLike], filenames: Iterable[str]) -> R
     return Recordings(root or find_recordings(audio).root, names)
 
 
+def _reuse(filename: str, catalog: Catalog, task: Task, report: Report) -> bool:
+    """Whether the folder holds this recording's features as it is now. If so, `report` counts it."""
+    if (row := catalog.row_of.get(filename)) is None:
+        return False
+    entry, shard = catalog.entry(row), catalog.shard_of_row[row]
+    path, namesake = os.path.join(task.root, filename), os.path.join(catalog.roots[shard], filename)
+    size, modified, changed = stamp(path)
+    is_alike = (size, modified) == (entry.source_bytes, entry.source_mtime_ns)
+    # Clips of one length from one archive or script share their size and time; their bytes tell.
+    if not (is_alike and path == namesake and changed == entry.source_ctime_ns):
+        has_same_bytes = digest(path) == entry.source_digest
+        if not has_same_bytes and path != namesake and os.path.exists(namesake):
+            raise InputError(
+                f"{task.folder} holds the features of {namesake}, which those of another {filename!r} "
+                "would replace; choose another folder, or discard them with extract --overwrite"
+            )
+        if not (is_alike and has_same_bytes):
+            return False
+    if not WRITERS[task.layout].is_intact(task.folder, catalog.shards[shard], filename, entry):
+        return False
+    report.reused += 1
+    report._tally(filename, entry, catalog.remarks[row])
+    return True
+
+
 class _Job:
-    def __init__(self, filenames: list[str], catalog: Catalog, task: Task) -> None:
+    """The recordings that this process extracts."""
+
+    def __init__(self, due: Batch, task: Task) -> None:
         self.report = Report()
-        self._catalog, self._task, self._total = catalog, task, len(filenames)
-        self._waiting = collections.deque(name for name in filenames if not self._reuse(name))
+        self._task, self._total, self._waiting = task, len(due), collections.deque(due)
         self._lock = threading.Lock()
 
-    def _reuse(self, filename: str) -> bool:
-        catalog, root, folder = self._catalog, self._task.root, self._task.folder
-        if (row := catalog.row_of.get(filename)) is None:
-            return False
-        entry, shard = catalog.entry(row), catalog.shard_of_row[row]
-        path, namesake = os.path.join(root, filename), os.path.join(catalog.roots[shard], filename)
-        size, modified, changed = stamp(path)
-        is_alike = (size, modified) == (entry.source_bytes, entry.source_mtime_ns)
-        # Clips of one length from one archive or script share their size and time; their bytes tell.
-        if not (is_alike and path == namesake and changed == entry.source_ctime_ns):
-            has_same_bytes = digest(path) == entry.source_digest
-            if not has_same_bytes and path != namesake and os.path.exists(namesake):
-                raise InputError(
-                    f"{folder} holds the features of {namesake}, which those of another {filename!r} "
-                    "would replace; choose another folder, or discard them with extract --overwrite"
-                )
-            if not (is_alike and has_same_bytes):
-                return False
-        if not WRITERS[self._task.layout].is_intact(folder, catalog.shards[shard], filename, entry):
-            return False
-        self.report.reused += 1
-        self.report._tally(filename, entry, catalog.remarks[row])
-        return True
-
-    def run(self, count: int, progress: Progress) -> None:
+    def run(self, count: int, progress: Callable[[float], None]) -> None:
+        """`progress` gets the share that is done."""
         count = min(count, len(self._waiting))
         threads = _THREADS_AMONG_PROCESSES if count > 1 and self._suits_processes() else count
         workers: list[Worker | ProcessWorker] = []
@@ -172,7 +197,7 @@ class _Job:
                     workers.append(kind(self._task))
                     running.add(pool.submit(self._feed, workers[-1], 1 if kind is Worker else _BATCH, count))
                 while running:
-                    progress(self.report.total + sum(worker.fraction_done for worker in workers), self._total)
+                    progress((self.report.total + sum(each.fraction_done for each in workers)) / self._total)
                     finished, running = concurrent.futures.wait(running, _PROGRESS_SECONDS, "FIRST_EXCEPTION")
                     for future in finished:
                         future.result()
@@ -181,12 +206,11 @@ class _Job:
                     self._waiting.clear()
                 for worker in workers:
                     worker.stop()
-        progress(self._total, self._total)
 
     def _suits_processes(self) -> bool:
         if not _FEWEST_SMALL_FOR_PROCESSES <= len(self._waiting) < _FEWEST_FOR_PROCESSES:
             return len(self._waiting) >= _FEWEST_FOR_PROCESSES
-        sizes = [stamp(os.path.join(self._task.root, name))[0] for name in list(self._waiting)[::32]]
+        sizes = [stamp(os.path.join(self._task.root, name))[0] for name, _ in list(self._waiting)[::32]]
         return sum(sizes) < _SMALL_FILE_BYTES * len(sizes)
 
     def _feed(self, worker: Worker | ProcessWorker, largest_batch: int, workers: int) -> None:
@@ -196,12 +220,12 @@ class _Job:
                 with self._lock:
                     # Batches shrink towards the end, so that the workers finish together.
                     size = min(largest_batch, math.ceil(len(self._waiting) / (4 * workers)))
-                    filenames = [self._waiting.popleft() for _ in range(size)]
-                if not filenames:
+                    batch = [self._waiting.popleft() for _ in range(size)]
+                if not batch:
                     return
-                outcomes = worker.run([(name, name in self._catalog.row_of) for name in filenames])
+                outcomes = worker.run(batch)
                 with self._lock:
-                    for filename, (entry, note) in zip(filenames, outcomes, strict=True):
+                    for (filename, _), (entry, note) in zip(batch, outcomes, strict=True):
                         if entry is None:
                             self.report.failed[filename] = note
                         else:

@@ -1,6 +1,7 @@
 """Writes features into a folder, as shards of the store or as one .npy file per recording."""
 
 import abc
+import functools
 import io
 import math
 import os
@@ -23,7 +24,7 @@ from .catalog import (
     write_index,
     write_manifest,
 )
-from .files import atomic_write
+from .files import PathLike, atomic_write
 from .store import FEATURE_TYPE, SHARD_FOLDER, shard_path
 
 # A killed writer loses about this much work.
@@ -90,11 +91,17 @@ def _write_blocks(file: IO[bytes], blocks: Iterable[np.ndarray]) -> Entry:
     return Entry(offset, frames, *block.shape[1:])
 
 
-def _holds(path: Path, entry: Entry) -> bool:
+def _holds(path: PathLike, entry: Entry) -> bool:
     try:
-        return path.stat().st_size >= entry.offset + math.prod(entry.shape) * FEATURE_TYPE.itemsize
+        return os.stat(path).st_size >= entry.offset + math.prod(entry.shape) * FEATURE_TYPE.itemsize
     except OSError:
         return False
+
+
+@functools.lru_cache(1024)
+def _shard_file(folder: Path, shard: str) -> str:
+    """Making a Path takes longer than all the rest of checking a recording."""
+    return os.fspath(shard_path(folder, shard))
 
 
 class ShardWriter(Writer):
@@ -114,7 +121,7 @@ class ShardWriter(Writer):
 
     @staticmethod
     def is_intact(folder: Path, shard: str, filename: str, entry: Entry) -> bool:
-        return _holds(shard_path(folder, shard), entry)
+        return _holds(_shard_file(folder, shard), entry)
 
     def _sync_features(self) -> None:
         if self._file:
