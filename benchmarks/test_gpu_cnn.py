@@ -18,9 +18,14 @@ def _tuned(monkeypatch):
     torch.compiler.reset()
 
 
+def input_shape(name):
+    """Wang et al.'s networks take 240 frames of log-mel with two deltas."""
+    return (3, 240, 64) if name.startswith("crnn") else (1, 640, 64)
+
+
 def create(name, fused):
     torch.manual_seed(0)
-    model = dcasefast.create_model(name, num_classes=10, fused=fused).cuda()
+    model = dcasefast.create_model(name, 10, in_channels=input_shape(name)[0], fused=fused).cuda()
     return model if fused else model.to(memory_format=torch.channels_last)
 
 
@@ -61,16 +66,18 @@ def peak_megabytes(step, batch):
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def random_batches():
+def random_batches(name):
     return [
-        (torch.randn(32, 1, 640, 64, device="cuda"), torch.randint(10, (32,), device="cuda"))
+        (torch.randn(32, *input_shape(name), device="cuda"), torch.randint(10, (32,), device="cuda"))
         for _ in range(4)
     ]
 
 
-@pytest.mark.parametrize("name", ["cnn9-avg", "cnn5-avg", "cnn13-avg"])
+@pytest.mark.parametrize("name", ["cnn9-avg", "cnn5-avg", "cnn13-avg", "crnn-resnet50", "crnn-resnet50-fine"])
 def test_training_step(compare, name):
-    batches = random_batches()
+    if "resnet" in name:
+        pytest.importorskip("timm")
+    batches = random_batches(name)
     peers = {
         f"stock {label}": Eager(training_step(name, False, dtype), batches)
         for label, dtype in HALF_TYPES.items()

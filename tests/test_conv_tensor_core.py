@@ -1,12 +1,9 @@
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from conv_reference import POOLS, TOLERANCE, assert_matches_stock, relative_error, unit
-from torch.autograd.graph import saved_tensors_hooks
 
-from dcasefast.nn import conv_chain, conv_unit
+from dcasefast.nn import conv_unit
 from dcasefast.ops import conv_tensor_core as ops
 from dcasefast.ops import kernel_choice
 
@@ -94,31 +91,6 @@ def test_inference_is_one_kernel(backend, device, pool, height):
         out = fused(layers.to(device), x.to(device))
         assert relative_error(out, stock(layers.cpu().double(), x.double())) < TOLERANCE[torch.float16]
     assert backend.kernels.launch_counts().get("bn_relu_pool_forward") == before
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_chain_makes_the_first_activation_again(backend, device, compiled):
-    def one_by_one(x, units):
-        return conv_unit(conv_unit(x, *units[0]), *units[1])
-
-    def run(function):
-        own, kept = copy.deepcopy(layers), []
-        with torch.autocast(device.type, torch.bfloat16), saved_tensors_hooks(keep(kept), lambda each: each):
-            out = function(x, [(*own[0], "none"), (*own[1], "avg")])
-        return kept.count((1, 64, 5, 7)), torch.autograd.grad(out.square().sum(), [x, *own.parameters()])
-
-    def keep(shapes):
-        return lambda tensor: (shapes.append(tensor.shape), tensor.detach())[1]
-
-    layers = torch.nn.ModuleList([unit(1, 64), unit(64, 64)]).to(device)
-    x = torch.randn(1, 1, 5, 7, device=device, requires_grad=True)
-    maps, gradients = run(
-        torch.compile(conv_chain, fullgraph=True, backend="aot_eager") if compiled else conv_chain
-    )
-    expected_maps, expected = run(one_by_one)
-    assert expected_maps == 2
-    assert compiled or maps == 1
-    torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
 
 def test_compiles_without_a_graph_break(backend, device):

@@ -12,6 +12,7 @@ from dcasefast.nn import conv_unit
 from dcasefast.ops.bn_relu_pool import bn_relu_pool
 from dcasefast.ops.conv_tensor_core import has_tensor_cores
 from dcasefast.ops.foa import foa_features
+from dcasefast.ops.gru import gru
 from dcasefast.ops.logmel import spectrogram
 from dcasefast.ops.mixup_batch import Bank, mixup_batch
 
@@ -66,6 +67,13 @@ def test_tensor_core_convolutions(backend):
                         assert_finite(conv_unit(x, *layers.eval(), pool))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_gru(backend):
+    with backend.launches("gru_forward", "gru_backward"):
+        for width in (32, 64, 128):
+            layer, x = torch.nn.GRU(5, width, batch_first=True, bidirectional=True).cuda(), random(3, 7, 5)
+            assert_finite(gru(x, layer), x, layer.weight_hh_l0)
 
 
 def test_logmel(backend):

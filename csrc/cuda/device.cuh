@@ -6,8 +6,10 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "common/portable.h"
 
@@ -38,21 +40,36 @@ inline int shared_memory_limit(const Queue& queue) {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue);
 }
 
+// Asks the driver once for each device and key: in an eager loop the host's time counts.
+template <class Ask, class... Key>
+int remembered(const Queue& queue, const Ask& ask, Key... key) {
+  thread_local std::map<std::tuple<int, Key...>, int> answers;
+  auto answer = answers.find({queue.device, key...});
+  if (answer == answers.end()) answer = answers.insert({{queue.device, key...}, ask()}).first;
+  return answer->second;
+}
+
 template <class Kernel>
 void allow_shared_memory(Kernel kernel, size_t bytes, const Queue& queue) {
-  // Always the limit: a smaller value could shrink what another thread is about to launch with.
-  if (bytes <= 48 * 1024) return;
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory_limit(queue)));
+  const auto raise_limit = [&] {
+    // Always the most: a smaller value could shrink what another thread is about to launch with.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_memory_limit(queue)));
+    return true;
+  };
+  if (bytes > 48 * 1024) remembered(queue, raise_limit, kernel);
 }
 
 // How many blocks of `kernel` the whole device runs at once.
 template <class Kernel>
 int resident_blocks(Kernel kernel, int threads, size_t shared_bytes, const Queue& queue) {
-  allow_shared_memory(kernel, shared_bytes, queue);
-  int blocks;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
-  return (blocks > 0 ? blocks : 1) * multiprocessor_count(queue);
+  const auto count = [&] {
+    allow_shared_memory(kernel, shared_bytes, queue);
+    int blocks;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+    return (blocks > 0 ? blocks : 1) * multiprocessor_count(queue);
+  };
+  return remembered(queue, count, kernel, threads, shared_bytes);
 }
 
 template <class... Parameters, class... Arguments>

@@ -1,7 +1,5 @@
 #include "cuda/device_info.h"
 
-#include <map>
-
 #include "cuda/device.cuh"
 
 namespace dcf {
@@ -47,13 +45,11 @@ std::string device_problem(int device) {
 }
 
 bool runs_hopper_build(const Queue& queue) {
-  thread_local std::map<int, bool> of_devices;
-  if (!of_devices.contains(queue.device)) {
+  return remembered(queue, [] {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, probe_kernel));
-    of_devices[queue.device] = attributes.maxThreadsPerBlock == kWarp;
-  }
-  return of_devices[queue.device];
+    return attributes.maxThreadsPerBlock == kWarp;
+  });
 }
 
 void run_on(const Queue& queue, const std::function<void()>& work) {

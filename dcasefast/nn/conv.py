@@ -8,7 +8,8 @@ from ..errors import InputError
 from ..ops.batch_norm import can_use_kernels, channels_last, is_unhooked, pool_plain
 from ..ops.bn_relu_pool import bn_relu_pool
 from ..ops.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
-from ..ops.first_layer import convolve, first_layer, first_layer_arguments, is_first_layer
+from ..ops.first_layer import first_layer, is_first_layer
+from ..ops.training_chain import try_training_chain
 from ..ops.winograd import Unit, chain_length, winograd_chain
 
 
@@ -22,6 +23,8 @@ def conv_unit(
 ) -> Tensor:
     """pool(relu(bn(conv(x)) + residual)) for any such layers. `pool` is "none", or 2x2 "avg" or "max"."""
     _check_pool(pool)
+    if (out := try_training_chain(x, [(conv, bn, pool)], relu, residual)) is not None:
+        return out
     if relu and residual is None and is_first_layer(x, conv, bn, pool):
         return first_layer(x, conv, bn, pool)
     if is_tensor_core_unit(x, conv, bn, pool):
@@ -47,14 +50,11 @@ def conv_chain(x: Tensor, units: Iterable[Unit]) -> Tensor:
     remaining = list(units)
     for _, _, pool in remaining:
         _check_pool(pool)
+    if (out := try_training_chain(x, remaining)) is not None:
+        return out
     while remaining:
         if length := chain_length(x, remaining):
             x, remaining = winograd_chain(x, remaining[:length]), remaining[length:]
-        elif len(remaining) > 1 and is_first_layer(x, *remaining[0]):
-            source = first_layer_arguments(x, *remaining.pop(0))
-            x = convolve(*source)
-            if is_tensor_core_unit(x, *remaining[0]):
-                x = tensor_core_unit(x, *remaining.pop(0), source=source)
         else:
             x = conv_unit(x, *remaining.pop(0))
     return x

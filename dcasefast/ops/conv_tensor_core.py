@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.grad import conv2d_weight
 
-from . import first_layer
 from .backend import kernels_for, launcher
 from .batch_norm import (
     RUNNING_ARGUMENTS,
@@ -33,17 +32,27 @@ from .kernel_choice import faster
 from .operator import operator
 
 _CHANNEL_STEP = 64
+_TILE_WIDTH = 8  # tiles that are half empty lose to cuDNN
+
+
+def suits_tensor_cores(conv: nn.Conv2d, width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether our kernels take a size-keeping convolution of a map this wide."""
+    return (
+        dtype in (torch.float16, torch.bfloat16)
+        and has_tensor_cores(device)
+        and conv.kernel_size == (3, 3)
+        and conv.in_channels % _CHANNEL_STEP == conv.out_channels % _CHANNEL_STEP == 0
+        and width > _TILE_WIDTH // 2
+    )
 
 
 def is_tensor_core_unit(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str) -> bool:
     """Whether `tensor_core_unit` takes these layers and this input."""
     dtype = convolution_dtype(x)
     return (
-        dtype in (torch.float16, torch.bfloat16)
-        and has_tensor_cores(x.device)
+        x.dim() == 4
+        and suits_tensor_cores(conv, x.shape[3], dtype, x.device)
         and keeps_size(x, conv)
-        and conv.kernel_size == (3, 3)
-        and conv.in_channels % _CHANNEL_STEP == conv.out_channels % _CHANNEL_STEP == 0
         and is_fusable(bn, (x.shape[0], conv.out_channels, x.shape[2], x.shape[3]), dtype, x, pool)
     )
 
@@ -55,23 +64,18 @@ def tensor_core_unit(
     pool: str,
     relu: bool = True,
     residual: Tensor | None = None,
-    source: tuple[Any, ...] = (),
 ) -> Tensor:
-    """pool(relu(bn(conv(x)) + residual)).
-
-    If x is first_layer.convolve(*source), the backward pass makes it again rather than keep it: it is the
-    largest activation and the cheapest one.
-    """
+    """pool(relu(bn(conv(x)) + residual))."""
     x, filters = channels_last(x.to(convolution_dtype(x))), conv.weight.float()
     if residual is None and uses_batch_statistics(bn):
         running = running_buffers(bn, conv.bias)
         y, mean, variance = convolve_with_statistics(x.detach(), filters.detach(), *running)
         norm = batch_normalisation(bn, conv.bias, mean, variance, y.numel() // y.shape[1], running)
-        return normalise(_Convolved.apply(y, x, filters, *source), *norm, True, relu, pool, None)
+        return normalise(_Convolved.apply(y, x, filters), *norm, True, relu, pool, None)
     if residual is None and not torch.is_grad_enabled():
         return infer(x, filters, *running_normalisation(bn, conv.bias), relu, pool)
     y = convolve(x.detach(), filters.detach(), False)
-    return bn_relu_pool(_Convolved.apply(y, x, filters, *source), bn, pool, relu, residual, conv.bias)
+    return bn_relu_pool(_Convolved.apply(y, x, filters), bn, pool, relu, residual, conv.bias)
 
 
 @torch.compiler.assume_constant_result
@@ -89,23 +93,16 @@ class _Convolved(torch.autograd.Function):
     """Tells autograd that y is conv(x, filters): an operator that updates buffers cannot have a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, filters: Tensor, *source: Any) -> Tensor:
-        ctx.save_for_backward(filters, *(source[:-3] or [x]))
-        ctx.source_settings = source[-3:]
+    def forward(ctx: Any, y: Tensor, x: Tensor, filters: Tensor) -> Tensor:
+        ctx.save_for_backward(x, filters)
         return y.view_as(y)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        filters, *kept = ctx.saved_tensors
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if ctx.needs_input_grad[2]:
-            x = first_layer.convolve(*kept, *ctx.source_settings) if ctx.source_settings else kept[0]
-            gradients[2] = filter_gradient(x, grad_y)
-            del x
-        if ctx.needs_input_grad[1]:
-            gradients[1] = convolve(grad_y, filters, True)
-        return tuple(gradients)
+        (x, filters), (_, wants_x, wants_filters) = ctx.saved_tensors, ctx.needs_input_grad
+        grad_x = convolve(grad_y, filters, True) if wants_x else None
+        return None, grad_x, filter_gradient(x, grad_y) if wants_filters else None
 
 
 def _key(name: str, x: Tensor, channels: int) -> str:

@@ -40,19 +40,14 @@ def is_first_layer(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str) ->
 
 def first_layer(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str = "none") -> Tensor:
     """pool(relu(bn(conv(x)))), channels last. It computes in float32 whatever dtype it writes."""
-    return convolve(*first_layer_arguments(x, conv, bn, pool))
-
-
-def first_layer_arguments(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str) -> tuple[Any, ...]:
-    """Updates `bn`'s statistics, and returns what `convolve` makes the layer's output from."""
     dtype = convolution_dtype(x)
     x, filters, conv_bias = x.float().contiguous(), conv.weight.float().contiguous(), conv.bias
     if not uses_batch_statistics(bn):
-        return x, filters, None, *running_normalisation(bn, conv_bias), pool, dtype
+        return convolve(x, filters, None, *running_normalisation(bn, conv_bias), pool, dtype)
     running = running_buffers(bn, conv_bias)
     moments, mean, variance = statistics(x.detach(), filters.detach(), *running)
     norm = batch_normalisation(bn, conv_bias, mean, variance, x.numel() // x.shape[1], running)
-    return x, filters, moments, *norm, pool, dtype
+    return convolve(x, filters, moments, *norm, pool, dtype)
 
 
 def new_moments(filters: Tensor) -> Tensor:

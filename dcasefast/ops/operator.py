@@ -28,10 +28,7 @@ def operator(
     if save and backward:
 
         def gradients(ctx: Any, *grad_outputs: Any) -> Any:
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    f"dcasefast::{name} has no second derivative: use stock layers for create_graph=True"
-                )
+            refuse_second_derivative(name)
             return backward(ctx, *grad_outputs)
 
         definition.register_autograd(gradients, setup_context=save)
@@ -44,6 +41,14 @@ def operator(
         return differentiable(*inputs) if torch.is_grad_enabled() else kernel(*inputs)
 
     return call
+
+
+def refuse_second_derivative(name: str) -> None:
+    """Called first in a backward pass."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"dcasefast::{name} has no second derivative: use stock layers for create_graph=True"
+        )
 
 
 Function = Callable[..., Any]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from .tracing import call_layer
-from .units import run_unit, run_units
+from .units import run_block, run_unit, run_units
 
 _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 _ADDS, _IN_PLACE_ADDS = (operator.add, torch.add, "add"), (operator.iadd, "add_")
@@ -113,14 +113,16 @@ def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
         (conv, bn, *_), last = chain.nodes, chain.nodes[-1]
         modules, _, x = conv.args
         unit = (chain.conv, chain.bn, chain.pool)
-        if chain.relu and not chain.add and fused and _continues(fused[-1], conv):
+        in_place = chain.add is not None and chain.add.target in _IN_PLACE_ADDS
+        if chain.relu and fused and _continues(fused[-1], chain):
             new = fused[-1]
             new.update_arg(2, (*new.args[2], unit))  # type: ignore[misc]
+            if chain.add:
+                new.target, new.args = run_block, (*new.args, in_place)
         else:
             with graph.inserting_before(last):
                 if chain.add:
                     (residual,) = (node for node in chain.add.all_input_nodes if node is not bn)
-                    in_place = chain.add.target in _IN_PLACE_ADDS
                     new = graph.call_function(run_unit, (modules, x, unit, True, residual, in_place))
                 elif chain.relu:
                     new = graph.call_function(run_units, (modules, x, (unit,)))
@@ -133,5 +135,8 @@ def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
     return fused
 
 
-def _continues(fused: fx.Node, conv: fx.Node) -> bool:
-    return fused.target is run_units and _follower(fused) is conv
+def _continues(fused: fx.Node, chain: Chain) -> bool:
+    """A chain with a sum continues only the units whose own input it adds."""
+    if fused.target is not run_units or _follower(fused) is not chain.nodes[0]:
+        return False
+    return not chain.add or (chain.nodes[1].next is chain.add and fused.args[1] in chain.add.args)

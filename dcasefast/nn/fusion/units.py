@@ -10,6 +10,7 @@ from ...ops.bn_relu_pool import bn_relu_pool
 from ...ops.conv_matmul import conv_matmul, is_conv_matmul
 from ...ops.convolution import convolution_dtype
 from ...ops.pointwise import pointwise
+from ...ops.training_chain import try_training_chain
 from ..conv import conv_chain, conv_unit
 
 Unit = tuple[int, int, str]
@@ -19,6 +20,8 @@ _MOST_PRODUCT_PIXELS = 1024
 
 def run_units(modules: Sequence[Any], x: Tensor, units: Sequence[Unit]) -> Tensor:
     """Units in a row, each with its ReLU."""
+    if (out := try_training_chain(x, _layers(modules, units))) is not None:
+        return out
     chain = []
     for unit in units:
         conv, bn, pool = unit
@@ -27,6 +30,17 @@ def run_units(modules: Sequence[Any], x: Tensor, units: Sequence[Unit]) -> Tenso
         else:
             x, chain = run_unit(modules, conv_chain(x, chain), unit, True), []
     return conv_chain(x, chain)
+
+
+def run_block(modules: Sequence[Any], x: Tensor, units: Sequence[Unit], in_place: bool) -> Tensor:
+    """Units in a row, of which the last adds `x` before its ReLU."""
+    if (out := try_training_chain(x, _layers(modules, units), True, x)) is not None:
+        return out
+    return run_unit(modules, run_units(modules, x, units[:-1]), units[-1], True, x, in_place)
+
+
+def _layers(modules: Sequence[Any], units: Sequence[Unit]) -> list[Any]:
+    return [(modules[conv], modules[bn], pool) for conv, bn, pool in units]
 
 
 def run_unit(
