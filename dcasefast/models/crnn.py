@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.gru import gru, gru_plain
 from .base import Model, without_padding
 from .trunks import DESED_DROPOUT, Trunk
 
@@ -14,10 +15,7 @@ _LEAST_LOG_WEIGHT = math.log(1e-7)
 
 
 class CRNN(Model):
-    """What follows the trunk runs in the parameters' precision under autocast too.
-
-    It is little work, and rounding would build up over the steps.
-    """
+    """What follows the GRU is little work, and keeps the parameters' precision under autocast."""
 
     gru_layers = 1
 
@@ -38,8 +36,9 @@ class CRNN(Model):
 
     def _embed(self, features: Tensor) -> Tensor:
         steps = self.pool_mels(self.trunk(features))
+        states = (gru if self.fused else gru_plain)(steps, self.gru)
         with _full_precision(steps):
-            return self.gate(self.gru(steps.to(self.fc.weight.dtype))[0])
+            return self.gate(states.to(self.fc.weight.dtype))
 
     def step_logits(self, steps: Tensor) -> Tensor:
         with _full_precision(steps):

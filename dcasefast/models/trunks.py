@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -83,8 +84,16 @@ class _GatedBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = conv_unit(x, self.conv, self.bn, relu=False) if self.fused else self.bn(self.conv(x))
         x = x.permute(0, 2, 3, 1)
-        x = F.dropout(self.linear(x) * x.sigmoid(), DESED_DROPOUT, self.training)
+        x = self.linear(x) * x.sigmoid()
+        if self.training:
+            x = _drop_half(x) if self.fused and x.is_cpu else F.dropout(x, DESED_DROPOUT)
         return _pool(x.permute(0, 3, 1, 2), self.time_pool)
+
+
+def _drop_half(x: Tensor) -> Tensor:
+    """Dropout of 0.5 with eight values to a random number. torch's own takes half of a step on a CPU."""
+    words = torch.empty(-(-x.numel() // 8), dtype=torch.int64).random_()
+    return x * (words.view(torch.uint8)[: x.numel()].view(x.shape) & 2).to(x.dtype)
 
 
 def _pool(x: Tensor, frames: int) -> Tensor:
