@@ -143,7 +143,7 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
     Predictions(["@x", "-1"], names, np.zeros((3, 2)), [Event(names[0], 0, 1, "@x")], {}, {}).save(tmp_path)
     header, *rows = read_table(tmp_path / "scores.csv")
     assert header == ["filename", "'@x", "-1"]
-    assert [row[0] for row in rows] == ["./=1+1.wav", "./-cmd|x.wav", names[2]]
+    assert [row[0] for row in rows] == ["./=1+1.wav", "./-cmd|x.wav", "./-5QrBL6MzLg_60.000.wav"]
     assert read_table(tmp_path / "events.tsv")[1] == ["./=1+1.wav", "0.000", "1.000", "'@x"]
 
 
