@@ -15,18 +15,27 @@ def predict(
     audio: Annotated[Path, Argument(metavar="AUDIO", help="A folder, a recording or a list of paths.")],
     out: Annotated[Path, Option(help="The folder for scores.csv, events.tsv and failed.csv.")],
     threshold: Annotated[float | None, Option(help="The score that starts an event; else the run's.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace tables that are there.")] = False,
+    event_format: Annotated[
+        str, Option("--format", help="tsv; or raven or audacity, which add a label file for each recording.")
+    ] = "tsv",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace results that are there.")] = False,
     device: Device = None,
 ) -> None:
-    """Score recordings and find the events in them."""
+    """Score recordings and find the events in them. After an interruption the same command resumes."""
     from ..inference import load_model
     from ..inference.predictions import FAILED_FILE
 
     predictor = load_model(*runs, device=device)
     with progress_bars() as progress:
         report = functools.partial(progress, "Scoring")
-        found = predictor.predict(audio, out, threshold=threshold, overwrite=overwrite, progress=report)
-    warn_of_files("warning", found.remarks)
-    warn_of_files("failed", found.failed, out / FAILED_FILE)
-    total = len(found.filenames) + len(found.failed)
-    print(f"Scored {len(found.filenames)} of {total} recordings and found {len(found.events)} events: {out}")
+        done = predictor.predict_to(
+            audio, out, threshold=threshold, format=event_format.lower(), overwrite=overwrite, progress=report
+        )
+    warn_of_files("warning", done.remarks)
+    warn_of_files("failed", done.failed, out / FAILED_FILE)
+    counts = {"failed": len(done.failed), "done earlier": done.reused}
+    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    print(
+        f"Scored {done.scored} of {done.total} recordings and found {done.events} events: {out}"
+        + f" ({notes})" * bool(notes)
+    )

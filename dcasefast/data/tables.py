@@ -1,8 +1,9 @@
 """Writing tables, and keeping a user's text from being run when a spreadsheet opens them."""
 
+import contextlib
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .files import atomic_write
@@ -27,6 +28,15 @@ def text_from_cell(cell: str) -> str:
     return re.sub(r"^'(?=\s*[-+=@])", "", cell)
 
 
+@contextlib.contextmanager
+def table_writer(
+    path: Path, separator: str = ",", sole_writer: bool = False
+) -> Iterator[Callable[[Iterable[Sequence[object]]], None]]:
+    """A function that adds rows to the table, which appears when the block ends."""
+    with atomic_write(path, "w", sole_writer=sole_writer) as file:
+        yield csv.writer(file, delimiter=separator, lineterminator="\n").writerows
+
+
 def write_table(path: Path, rows: Iterable[Sequence[object]], separator: str = ",") -> None:
-    with atomic_write(path, "w") as file:
-        csv.writer(file, delimiter=separator, lineterminator="\n").writerows(rows)
+    with table_writer(path, separator) as add_rows:
+        add_rows(rows)

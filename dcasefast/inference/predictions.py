@@ -1,17 +1,18 @@
 """What a predictor found, and the three tables that hold it on disk."""
 
 import dataclasses
-import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..data.files import PathLike
-from ..data.tables import path_cell, text_cell, write_table
+from ..data.recordings import Recordings
+from ..data.tables import path_cell, table_writer, text_cell
 from ..errors import InputError
 
-SCORES_FILE, EVENTS_FILE, FAILED_FILE = "scores.csv", "events.tsv", "failed.csv"
+TABLES = SCORES_FILE, EVENTS_FILE, FAILED_FILE = "scores.csv", "events.tsv", "failed.csv"
 
 
 class Event(NamedTuple):
@@ -37,29 +38,57 @@ class Predictions:
         """Each recording's best class."""
         return [self.classes[index] for index in self.scores.argmax(1)]
 
+    @classmethod
+    def join(cls, parts: Iterable[Self], locates: bool) -> Self:
+        parts = list(parts)
+        return cls(
+            parts[0].classes,
+            [filename for part in parts for filename in part.filenames],
+            np.concatenate([part.scores for part in parts]),
+            [event for part in parts for event in part.events],
+            {filename: cause for part in parts for filename, cause in part.failed.items()},
+            {filename: remark for part in parts for filename, remark in part.remarks.items()},
+            [angles for part in parts for angles in part.directions or ()] if locates else None,
+        )
+
     def save(self, out: PathLike, overwrite: bool = False) -> None:
-        """Writes scores.csv last, so a folder that has it is complete."""
+        """Writes the three tables."""
         check_output_folder(out, overwrite)
         Path(out, SCORES_FILE).unlink(missing_ok=True)
-        failed = ((path_cell(name), text_cell(cause)) for name, cause in self.failed.items())
-        write_table(Path(out, FAILED_FILE), [["filename", "cause"], *failed])
-        header = ["filename", "onset", "offset", "event_label"]
-        events = [
-            [path_cell(name), f"{onset:.3f}", f"{offset:.3f}", text_cell(label)]
-            for name, onset, offset, label in self.events
-        ]
-        if self.directions is not None:
-            header += "azimuth", "elevation"
-            for row, angles in zip(events, self.directions, strict=True):
-                row += (f"{angle:.1f}" for angle in angles)
-        write_table(Path(out, EVENTS_FILE), [header, *events], "\t")
-        scores = (
-            (path_cell(name), *(f"{score:.7g}" for score in row.tolist()))
-            for name, row in zip(self.filenames, self.scores, strict=True)
-        )
-        write_table(
-            Path(out, SCORES_FILE), itertools.chain([["filename", *map(text_cell, self.classes)]], scores)
-        )
+        write_tables(Path(out), self.classes, self.directions is not None, [self])
+
+
+def write_tables(
+    out: Path, classes: list[str], locates: bool, parts: Iterable[Predictions], sole_writer: bool = False
+) -> None:
+    """scores.csv appears last, so a folder that has it is complete."""
+    with (
+        table_writer(out / SCORES_FILE, ",", sole_writer) as scores,
+        table_writer(out / EVENTS_FILE, "\t", sole_writer) as events,
+        table_writer(out / FAILED_FILE, ",", sole_writer) as failed,
+    ):
+        scores([["filename", *map(text_cell, classes)]])
+        events([["filename", "onset", "offset", "event_label", *["azimuth", "elevation"] * locates]])
+        failed([["filename", "cause"]])
+        for part in parts:
+            scores(
+                (path_cell(name), *[f"{score:.7g}" for score in row.tolist()])
+                for name, row in zip(part.filenames, part.scores, strict=True)
+            )
+            events(_event_rows(part))
+            failed((path_cell(name), text_cell(cause)) for name, cause in part.failed.items())
+
+
+def _event_rows(found: Predictions) -> Iterator[list[str]]:
+    for index, (name, onset, offset, label) in enumerate(found.events):
+        angles = [f"{angle:.1f}" for angle in found.directions[index]] if found.directions else []
+        yield [path_cell(name), f"{onset:.3f}", f"{offset:.3f}", text_cell(label), *angles]
+
+
+def nothing_readable(recordings: Recordings, failed: dict[str, str]) -> InputError:
+    filename, cause = next(iter(failed.items()))
+    others = " (nor can any other file be read)" * (len(recordings.filenames) > 1)
+    return InputError(f"{recordings.root / filename}: {cause}{others}")
 
 
 def check_output_folder(out: PathLike, overwrite: bool) -> None:
@@ -68,6 +97,6 @@ def check_output_folder(out: PathLike, overwrite: bool) -> None:
         Path(out).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {out}: {error.strerror}") from error
-    for name in (SCORES_FILE, EVENTS_FILE, FAILED_FILE):
+    for name in TABLES:
         if Path(out, name).exists() and not overwrite:
             raise InputError(f"{Path(out, name)} exists; choose another folder, or pass --overwrite")
