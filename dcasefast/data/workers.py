@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -19,6 +18,7 @@ from .audio import AudioError, AudioReader
 from .catalog import Entry
 from .file_features import feature_blocks
 from .files import sampled_digest
+from .processes import ChildProcess
 from .samples import sample_blocks
 from .writers import WRITERS
 
@@ -112,55 +112,14 @@ class Worker:
         return self._stopping
 
 
-class ProcessWorker:
-    """A Worker in a child process, for jobs of so many files that threads would queue for the GIL.
-
-    multiprocessing would either fork a parent that may hold torch's threads, or run its script again.
-    """
+class ProcessWorker(ChildProcess):
+    """A Worker in a child process."""
 
     fraction_done = 0.0
 
     def __init__(self, task: Task) -> None:
-        # An ordinary exit would take as long as twenty short recordings do.
-        script = (
-            f"import os, sys; sys.path[:] = {list(map(str, sys.path))!a};"
-            f"from {__name__} import serve; serve(); os._exit(0)"
-        )
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C reaches the parent alone, which stops its workers
-        )
-        self._send((task, os.getpid()))
-
-    def _send(self, message: object) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # the reply tells what became of the child
-            pickle.dump(message, self._process.stdin)
-            self._process.stdin.flush()
-
-    def _ask(self, batch: Batch | None) -> list[Outcome]:
-        assert self._process.stdout
-        self._send(batch)
-        try:
-            reply = pickle.load(self._process.stdout)
-        except EOFError:
-            raise ChildProcessError(0, f"a worker ended with status {self._process.wait()}") from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
-
-    def run(self, batch: Batch) -> list[Outcome]:
-        return self._ask(batch)
-
-    def stop(self) -> None:
-        self._process.terminate()
-
-    def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._ask(None)
+        super().__init__(serve)
+        self.send((task, os.getpid()))
 
 
 class _ChildWorker(Worker):
