@@ -21,7 +21,11 @@ def train(
     ],
     out: Annotated[Path, Option(help="The run folder. The same command resumes a run that was stopped.")],
     labels: Annotated[
-        Path | None, Option(help="A CSV or TSV sheet: file names, labels, maybe times and folds.")
+        list[Path] | None,
+        Option(help="A sheet of file names, labels, maybe times and folds. Repeat it for several sheets."),
+    ] = None,
+    unlabelled: Annotated[
+        Path | None, Option(help="A folder or list of recordings to learn from through a mean teacher.")
     ] = None,
     recipe: Annotated[str | None, Option(help="A name from `dcasefast recipes`, or a TOML file.")] = None,
     overrides: Overrides = None,
@@ -37,6 +41,7 @@ def train(
     learning_rate: Annotated[float, Option(help="AdamW's peak rate.")] = Recipe.learning_rate,
     weight_decay: Annotated[float, Option(help="AdamW's decay.")] = Recipe.weight_decay,
     mixup: Annotated[float, Option(help="Weights follow Beta(this, this); 0 mixes nothing.")] = Recipe.mixup,
+    mixup_on: Annotated[str, Option(help="What is mixed: features or waveforms.")] = Recipe.mixup_on,
     time_mask: Annotated[float, Option(help="The widest mask, as a share of the crop.")] = Recipe.time_mask,
     mel_mask: Annotated[float, Option(help="The widest mask, as a share of the bands.")] = Recipe.mel_mask,
     level_shift: Annotated[
@@ -71,8 +76,10 @@ def train(
     ]
     settings = {name: context.params[name] for name in flags} | parse_overrides(overrides)
     if recipe is not None:
-        if labels is not None or blank_labels is not None:
-            raise InputError("a recipe's task reads its own labels: leave out --labels and --blank-labels")
+        if labels or unlabelled or blank_labels:
+            raise InputError(
+                "a recipe's task reads its own labels: leave out --labels, --unlabelled and --blank-labels"
+            )
         from ..tasks import load_recipe
 
         task_recipe = load_recipe(
@@ -93,7 +100,7 @@ def train(
             )
         print(f"Trained {task_recipe.training.model} with {task_recipe.name}: {out}")
         return print_task_result(outcome)
-    if labels is None:
+    if not labels:
         raise InputError("give --labels for your own recordings, or --recipe for a DCASE data set")
     own_recipe = Recipe.from_settings(settings)
 
@@ -104,6 +111,7 @@ def train(
             audio,
             labels,
             out,
+            unlabelled=unlabelled,
             valid_fold=valid_fold,
             recipe=own_recipe,
             device=device,
@@ -116,6 +124,9 @@ def train(
     steps = result.record["recipe"]["steps"]
     clips = {part: data["clips"] for part, data in result.record["data"].items()}
     print(f"Trained {own_recipe.model} on {clips['training']} clips for {steps} steps: {out}")
+    kinds = {"weak": "tagged", "pseudo": "pseudo-labelled", "unlabelled": "unlabelled"}
+    if more := [f"{clips[pool]} {kind}" for pool, kind in kinds.items() if pool in clips]:
+        print(f"Each batch also drew on {' and '.join(more)} clips.")
     if valid_fold is None:
         print("Nothing was validated: name a fold of the sheet with --valid-fold.")
     else:

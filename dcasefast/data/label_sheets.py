@@ -126,14 +126,18 @@ def write_labels(path: PathLike, table: ClipTable) -> None:
     write_table(Path(path), _sheet_rows(table.select(table.annotated)), "\t")
 
 
+def tags_cell(labels: tuple[str, ...]) -> str:
+    """A cell that reads as these labels, even if a name holds a comma."""
+    is_plain = labels_in(cell := text_cell(",".join(labels)), True) == labels
+    return cell if is_plain else json.dumps(labels, ensure_ascii=False)
+
+
 def _sheet_rows(table: ClipTable) -> Iterator[Sequence[object]]:
     names = list(map(path_cell, table.filenames))
     if table.events is None:
         yield "filename", "label"
         for name, targets in zip(names, table.targets, strict=True):
-            labels = tuple(table.classes[label] for label in np.flatnonzero(targets))
-            is_plain = labels_in(cell := text_cell(",".join(labels)), True) == labels
-            yield name, cell if is_plain else json.dumps(labels, ensure_ascii=False)
+            yield name, tags_cell(tuple(table.classes[label] for label in np.flatnonzero(targets)))
         return
     yield _EVENT_TITLES
     events: list[list[Sequence[object]]] = [[] for _ in names]

@@ -1,6 +1,7 @@
 """From a data set as it was downloaded to trained runs, official figures and submissions."""
 
 import dataclasses
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,8 @@ def train_task(
         if features is None:
             features = own_store = folder / _FEATURES_FOLDER
     remarks: dict[str, str] = {}
-    for fold, (training, validation, _) in data.splits.items():
+    test = [os.path.abspath(root / name) for root, names in data.test_sets.values() for name in names]
+    for fold, (training, validation, scored) in data.splits.items():
         result = train_on_tables(
             data.root,
             _with_last_frames(training, recipe.training.front_end.frame_rate),
@@ -81,6 +83,7 @@ def train_task(
             features,
             checkpoint_seconds,
             staged(progress, f"Fold {fold}: " * (len(runs) > 1)),
+            test=scored.filenames + test,
         )
         remarks |= result.record["remarks"]
     if own_store:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,5 +72,6 @@ def fingerprint(root: Path, table: ClipTable) -> str:
         if column is not None:
             digest.update(column.astype("<f8").tobytes())
     for filename in table.filenames:
-        digest.update(sampled_digest(root / filename).to_bytes(4))
+        with contextlib.suppress(OSError):  # reading its audio will say what is wrong
+            digest.update(sampled_digest(os.path.join(root, filename)).to_bytes(4))
     return digest.hexdigest()

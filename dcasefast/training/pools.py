@@ -2,18 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from ..data.clips import ClipTable
+from ..data.known_clips import KnownClips, screen
+from ..data.recordings import Recordings
 from ..errors import InputError
 from ..ops.mixup_batch import Batch
 from .recipe import Recipe
 from .step import BatchSource
 
 POOLS = ("strong", "weak", "pseudo", "unlabelled")
+MODEL_POOLS = POOLS[2:]
 
 
 def by_pool(table: ClipTable, more: Mapping[str, ClipTable]) -> dict[str, ClipTable]:
@@ -29,6 +33,29 @@ def unlabelled_table(filenames: list[str]) -> ClipTable:
     return ClipTable(
         filenames, [""], np.zeros((len(filenames), 1), np.float32), np.zeros(len(filenames), bool)
     )
+
+
+def without_files(table: ClipTable, filenames: Collection[str]) -> ClipTable:
+    return table.select([name not in filenames for name in table.filenames]) if filenames else table
+
+
+def screened(root: Path, more: Mapping[str, ClipTable], known: KnownClips) -> dict[str, ClipTable]:
+    """The pools, where those that a model labels have lost the clips that people labelled or held out."""
+    pools = dict(more)
+    for name in more.keys() & set(MODEL_POOLS):
+        pools[name] = without_files(more[name], screen(Recordings(root, more[name].filenames), [known]))
+        if len(more[name]) and not len(pools[name]):
+            kind = "pseudo-labelled" if name == "pseudo" else name
+            raise InputError(f"every {kind} clip is one that the label sheets label or hold out")
+    return pools
+
+
+def for_pools(recipe: Recipe, pools: Mapping[str, ClipTable]) -> Recipe:
+    """The recipe, with the objective that these pools need together."""
+    if len(pools) > 1 and recipe.objective in ("doa", "accdoa"):
+        raise InputError(f"objective {recipe.objective!r} learns from clips with directions only")
+    is_mixed = "strong" in pools and ("weak" in pools or "pseudo" in pools)
+    return recipe.replace(objective="tag") if is_mixed and not recipe.objective else recipe
 
 
 def quotas(recipe: Recipe, names: Iterable[str]) -> dict[str, int]:
@@ -62,9 +89,9 @@ def pool_recipes(recipe: Recipe, names: Iterable[str]) -> dict[str, Recipe]:
 def step_count(recipe: Recipe, pools: Mapping[str, ClipTable]) -> int:
     """By default a pool labelled by people gets the steps that it would alone, and any other one pass."""
     return recipe.steps or max(
-        own.step_count(len(pools[name]))
-        if name in ("strong", "weak")
-        else math.ceil(len(pools[name]) / own.batch_size)
+        math.ceil(len(pools[name]) / own.batch_size)
+        if name in MODEL_POOLS
+        else own.step_count(len(pools[name]))
         for name, own in pool_recipes(recipe, pools).items()
     )
 

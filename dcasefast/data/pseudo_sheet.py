@@ -1,0 +1,56 @@
+"""The sheet of model-labelled tags: a row for each label, with its score and the model that gave it."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from .clips import ClipTable
+from .label_sheets import tags_cell
+from .labels import read_labels
+from .sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
+from .tables import path_cell, path_from_cell, text_cell, write_table
+
+_TITLES = ("filename", "label", "score", "source_model", "audio_folder")
+
+
+def write_pseudo_labels(
+    path: Path, root: Path, source: str, labels: Iterable[tuple[str, str, float]]
+) -> None:
+    """`labels` are (file name under `root`, class, score). The root is noted as seen from the sheet."""
+    folder = os.path.relpath(os.path.realpath(root), os.path.realpath(path.parent))
+    origin = text_cell(source), path_cell(folder)
+
+    def rows() -> Iterator[Sequence[object]]:
+        yield _TITLES
+        for filename, label, score in labels:
+            yield path_cell(filename), tags_cell((label,)), f"{score:.4g}", *origin
+
+    write_table(path, rows(), "," if path.suffix.lower() == ".csv" else "\t")
+
+
+def open_pseudo_labels(path: Path, encoding: str | None = None) -> Sheet | None:
+    """The sheet, if a model's labels are what `path` holds."""
+    if not path.is_file():
+        return None
+    text = read_text(path, encoding or "utf-8")
+    if header := find_header(path, text, ("sourcemodel",), FILE_COLUMNS):
+        sheet = parse_sheet(path, text, *header)
+        return None if sheet.column(("score",)) is None else sheet
+    return None
+
+
+def read_pseudo_labels(sheet: Sheet, audio: Path, encoding: str | None = None) -> tuple[Path, ClipTable]:
+    """The folder of the sheet's clips, and their table. It is `audio` if they are not where they were."""
+    folders = set(sheet.cells(sheet.column(("audiofolder",))))
+    if len(folders) > 1:
+        raise InputError(
+            f"{sheet.path} joins the pseudo-labels of several folders; give each a sheet of its own"
+        )
+    if folders and (noted := path_from_cell(folders.pop())):
+        folder = Path(os.path.realpath(sheet.path.parent / noted))
+        if any((folder / path_from_cell(name)).exists() for name in sheet.cells(sheet.column(FILE_COLUMNS))):
+            audio = folder
+    table = read_labels(sheet.path, audio, "unlabelled", encoding=encoding or "utf-8")
+    return audio, dataclasses.replace(table.select(table.annotated), events=None, bands=None)
