@@ -50,7 +50,7 @@ def test_a_classifier_learns_and_leaves_a_tidy_run(tones, tmp_path):
     assert result.metrics == {"accuracy": 1}
     assert [row["step"] for row in result.record["validations"]] == [5, 10, 15, 20, 25]
     names = {path.name for path in result.run.iterdir()}
-    assert names == {"run.json", "model.safetensors", "training.json", "curves.png"}
+    assert names == {"run.json", "model.safetensors", "training.json", "clips.json", "curves.png"}
     assert dcasefast.load_model(result).predict(tones[0]).labels == list(PITCHES) * 6
     assert torch.equal(torch.get_rng_state(), generator_before)
 
@@ -118,7 +118,7 @@ def test_a_killed_command_resumes_exactly(tones, tmp_path):
     assert process.returncode == -signal.SIGKILL
     resumed, whole = (train(tones, tmp_path / name, steps=12) for name in ("killed", "whole"))
     torch.testing.assert_close(weights(resumed.run), weights(whole.run), rtol=0, atol=0)
-    assert len(list(resumed.run.iterdir())) == 4
+    assert len(list(resumed.run.iterdir())) == 5
 
 
 def test_a_finished_run_is_returned_and_never_replaced(tmp_path):
