@@ -10,8 +10,10 @@ __version__ = "0.2.0"
 
 _HOME_OF = {
     "InputError": "errors",
+    "InputWarning": "errors",
     "LogMelStream": "_logmel",
     "Recipe": "training.recipe",
+    "check": "data.checking",
     "create_model": "models",
     "extract": "data.extraction",
     "get_num_threads": "_native",

@@ -8,19 +8,21 @@ import typer
 from .. import __version__
 from ..errors import InputError
 from .bench import bench
+from .check import check
 from .demo import demo
 from .doctor import doctor
 from .evaluate import evaluate
 from .extract import extract
 from .predict import predict
 from .ranks import fail, on_ranks
+from .show import plain_warnings
 from .tasks import compare, import_kong, recipes
 from .train import train
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, extract, train, predict, evaluate, recipes, compare, import_kong, doctor, bench):
+for command in (demo, check, extract, train, predict, evaluate, recipes, compare, import_kong, doctor, bench):
     app.command()(command)
 
 
@@ -43,7 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Runs a command. What a user can put right ends it with one line and no traceback."""
     words = sys.argv[1:] if arguments is None else arguments
     try:
-        with on_ranks(words[0] if words else ""):
+        with on_ranks(words[0] if words else ""), plain_warnings():
             app(words, prog_name="dcasefast")
     except (InputError, OSError) as error:
         fail(str(error))

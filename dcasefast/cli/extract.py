@@ -8,10 +8,9 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from ..features import PRESETS
-from .show import progress_bars
+from .show import formats_text, progress_bars
 
 _FRONT_END_OPTIONS = ("preset", "sample_rate", "n_fft", "hop_length", "n_mels", "fmin", "fmax", "deltas")
-_MOST_FORMATS_NAMED = 6
 
 
 def extract(
@@ -59,14 +58,7 @@ def extract(
             print(f"{kind}: {filename}: {cause}", file=sys.stderr)
     if not report.formats:
         sys.exit(f"error: none of the {report.total} recordings could be read")
-    common = report.formats.most_common(_MOST_FORMATS_NAMED)
-    formats = [
-        f"{count} at {rate} Hz with {channels} channel{'s' * (channels > 1)}"
-        for (rate, channels), count in common
-    ]
-    if others := report.formats.total() - sum(count for _, count in common):
-        formats.append(f"{others} others")
-    print(f"{report.seconds / 60:.1f} minutes of audio: {', '.join(formats)}")
+    print(f"{report.seconds / 60:.1f} minutes of audio: {formats_text(report.formats)}")
     print(
         f"{report.total} recordings: {report.extracted} extracted, {report.reused} already done, "
         f"{len(report.failed)} failed: {out}"

@@ -1,13 +1,19 @@
 """Progress bars, tables and warnings on the terminal. Users' names are never read as markup."""
 
+import collections
 import contextlib
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from ..errors import InputWarning
 
 _LOG_SECONDS = 15
 _MOST_FILES_NAMED = 10
+_MOST_FORMATS_NAMED = 6
 _FORMS = {"clips_per_second": "{:,.1f} clips/s", "data_wait_share": "data wait {:.0%}"}
 
 
@@ -16,6 +22,34 @@ def figures_text(figures: Mapping[str, float]) -> str:
         _FORMS[name].format(value) if name in _FORMS else f"{name.replace('_', ' ')} {value:.3f}"
         for name, value in figures.items()
     )
+
+
+def formats_text(counts: collections.Counter[tuple[int, int]]) -> str:
+    """How many recordings have each sample rate and number of channels."""
+    common = counts.most_common(_MOST_FORMATS_NAMED)
+    formats = [
+        f"{count} at {rate} Hz with {channels} channel{'s' * (channels > 1)}"
+        for (rate, channels), count in common
+    ]
+    if others := counts.total() - sum(count for _, count in common):
+        formats.append(f"{others} others")
+    return ", ".join(formats)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Shows a warning about the user's data as one line, without the place in the source."""
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any, **named: Any) -> None:
+            if issubclass(category, InputWarning):
+                print(f"warning: {message}", file=sys.stderr)
+            else:
+                show_others(message, category, *place, **named)
+
+        warnings.showwarning = show
+        yield
 
 
 @contextlib.contextmanager

@@ -1,0 +1,106 @@
+"""`dcasefast check`."""
+
+import functools
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from ..features import PRESETS
+from ..training.recipe import Recipe
+from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
+from .show import formats_text, print_table, progress_bars
+
+if TYPE_CHECKING:
+    from ..data.checking import CheckReport
+
+_MOST_OF_A_KIND = 10
+
+
+def check(
+    context: Context,
+    audio: Annotated[Path, Argument(metavar="AUDIO", help="A folder of recordings, or a list of them.")],
+    labels: Annotated[list[Path] | None, Option(help=f"{LABELS_HELP} It can be repeated.")] = None,
+    columns: Columns = None,
+    group_by: GroupBy = None,
+    blank_labels: Blank = None,
+    unlisted: Unlisted = None,
+    encoding: Encoding = "utf-8",
+    preset: Annotated[str | None, Option(help=f"The model's front end: {', '.join(PRESETS)}.")] = None,
+    sample_rate: Annotated[int | None, Option(help="The model's sample rate.")] = None,
+    fmin: Annotated[float | None, Option(help="The model's lowest frequency.")] = None,
+    fmax: Annotated[float | None, Option(help="The model's highest frequency.")] = None,
+    workers: Annotated[int | None, Option(help="Recordings read at once.  [default: one per core]")] = None,
+    show_all: Annotated[
+        bool, Option("--all", help=f"List more than {_MOST_OF_A_KIND} problems of a kind.")
+    ] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit with status 1 after warnings too.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every problem.")] = False,
+) -> None:
+    """Report what is wrong with recordings and their labels. The exit status is 1 if there are errors."""
+    from ..data import checking
+
+    band = {"preset": preset, "sample_rate": sample_rate, "fmin": fmin, "fmax": fmax}
+    recipe = Recipe.from_settings({name: value for name, value in band.items() if value is not None})
+    with progress_bars() as progress:
+        report = checking.check(
+            audio,
+            labels or (),
+            front_end=recipe.front_end,
+            workers=workers,
+            progress=functools.partial(progress, "Reading"),
+            **label_keywords(context.params),
+        )
+    if as_json:
+        print(json.dumps(report.as_dict(), indent=2))
+    else:
+        _print_counts(report)
+        _print_problems(report, None if show_all else _MOST_OF_A_KIND)
+    if report.problems if strict else report.errors:
+        raise Exit(1)
+
+
+def _printable(text: object) -> str:
+    """File and class names may hold control characters, or bytes that are not text."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _print_counts(report: "CheckReport") -> None:
+    print(f"Audio: {_counted(report.recordings, 'recording')}, {report.seconds / 60:.1f} minutes", end="")
+    print(f": {formats_text(report.formats)}" if report.formats else "")
+    if report.label_files:
+        print("Labels:", ", ".join(f"{name} ({count})" for name, count in report.label_files.items()))
+        print(
+            f"Recordings: {report.labelled} with labels, {report.negative} annotated as having none, "
+            f"{report.not_annotated} not annotated"
+        )
+    if report.folds:
+        print("Folds:", _printable(", ".join(f"{fold} ({count})" for fold, count in report.folds.items())))
+    if report.classes:
+        print()
+        columns = 4 if any(count.events for count in report.classes.values()) else 2
+        rows = (
+            [_printable(name), str(recordings), str(events), f"{seconds:.1f}"][:columns]
+            for name, (recordings, events, seconds) in report.classes.items()
+        )
+        print_table(["class", "recordings", "events", "seconds"][:columns], rows)
+
+
+def _print_problems(report: "CheckReport", most: int | None) -> None:
+    for (is_error, kind), alike in itertools.groupby(
+        report.problems, lambda found: (found.is_error, found.kind)
+    ):
+        problems = list(alike)
+        print(f"\n{'Error' if is_error else 'Warning'}: {kind} ({len(problems)})")
+        for problem in problems[:most]:
+            print(f"  {_printable(problem)}")
+        if most and len(problems) > most:
+            print(f"  and {len(problems) - most} more; --all lists them")
+    print(f"\n{_counted(len(report.errors), 'error')}, {_counted(len(report.warnings), 'warning')}")

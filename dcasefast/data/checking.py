@@ -1,0 +1,198 @@
+"""`check`: all that is wrong with a data set, in one report, before any training."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _native
+from ..errors import InputError
+from ..features import LogMelSettings
+from . import label_checks
+from .extraction import MAX_WORKERS
+from .files import PathLike
+from .label_files import unreadable
+from .label_rows import LabelOptions, Row
+from .labels import Labels, collect_labels
+from .problems import Problem
+from .recordings import Recordings, find_recordings
+from .survey import Survey, survey
+
+# 80 dB below full scale: about three steps of 16-bit audio.
+SILENT_AMPLITUDE = 1e-4
+_DEFAULT_FRONT_END = LogMelSettings(32000)
+
+
+class ClassCount(NamedTuple):
+    recordings: int = 0
+    events: int = 0
+    seconds: float = 0.0  # of events
+
+
+@dataclasses.dataclass
+class CheckReport:
+    problems: list[Problem]  # errors first, and otherwise by kind
+    recordings: int
+    seconds: float
+    formats: collections.Counter[tuple[int, int]]  # readable recordings by (sample rate, channels)
+    label_files: collections.Counter[str]  # by format
+    labelled: int  # recordings with a label
+    negative: int  # recordings that are annotated, and have none of the classes
+    classes: dict[str, ClassCount]  # the most frequent first
+    folds: dict[str, int]  # annotated recordings
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.is_error]
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return [problem for problem in self.problems if not problem.is_error]
+
+    @property
+    def not_annotated(self) -> int:
+        return self.recordings - self.labelled - self.negative
+
+    def as_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        listed = {
+            name: [
+                {"kind": kind, "file": os.fspath(path), "line": line, "cause": cause}
+                for kind, path, line, cause, _ in found
+            ]
+            for name, found in (("errors", self.errors), ("warnings", self.warnings))
+        }
+        return {
+            "recordings": self.recordings,
+            "seconds": self.seconds,
+            "formats": [
+                {"sample_rate": rate, "channels": channels, "recordings": count}
+                for (rate, channels), count in self.formats.most_common()
+            ],
+            "label_files": dict(self.label_files),
+            "labelled": self.labelled,
+            "negative": self.negative,
+            "not_annotated": self.not_annotated,
+            "classes": {name: count._asdict() for name, count in self.classes.items()},
+            "folds": self.folds,
+            **listed,
+        }
+
+
+def check(
+    audio: PathLike | Iterable[PathLike],
+    labels: PathLike | Iterable[PathLike] = (),
+    *,
+    front_end: LogMelSettings = _DEFAULT_FRONT_END,
+    workers: int | None = None,
+    progress: Callable[[float, int], None] | None = None,
+    **options: Any,
+) -> CheckReport:
+    """Decodes every recording, and reads `labels` (one source, several or none) as `train` would.
+
+    `options` are those of `read_labels`. `front_end` is the model's, whose band the calls should lie in.
+    """
+    label_options = LabelOptions(**options)
+    workers = _native.get_num_threads() if workers is None else workers
+    if not 1 <= workers <= MAX_WORKERS:
+        raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
+    paths = [Path(labels)] if isinstance(labels, str | os.PathLike) else list(map(Path, labels))
+    if missing := [path for path in paths if not path.exists()]:
+        raise InputError(f"{missing[0]}: no such file or folder")
+    recordings = find_recordings(audio)
+    problems: list[Problem] = []
+    sources = list(_read_all(paths, recordings, label_options, problems))
+    found = survey(recordings, workers, progress or (lambda done, total: None))
+    surveys = dict(zip(recordings.filenames, found, strict=True))
+
+    problems += _audio_problems(recordings.root, surveys)
+    annotated, labelled = _annotated(sources)
+    if sources and len(sources) == len(paths):
+        cause = "is not annotated, so it is left out; it is not taken for a recording without events"
+        unlisted = (recordings.root / name for name in surveys if name not in annotated)
+        problems += (Problem("not annotated", path, None, cause, is_error=False) for path in unlisted)
+    for source in sources:
+        own = [surveys[name] for name in source.table.filenames]
+        seconds = np.array([np.nan if clip.failure else clip.seconds for clip in own])
+        problems += label_checks.late_events(source, seconds, np.array([bool(clip.remark) for clip in own]))
+        problems += label_checks.calls_outside_band(source, front_end)
+        problems += label_checks.unnamed_events(source)
+    classes, first_rows = _count_classes(sources)
+    problems += label_checks.similar_classes({name: first_rows[name] for name in classes})
+    problems += label_checks.group_leaks(sources)
+    problems.sort(key=lambda problem: (not problem.is_error, problem.kind))
+    return CheckReport(
+        problems,
+        len(surveys),
+        sum(clip.seconds for clip in found),
+        collections.Counter((clip.sample_rate, clip.channels) for clip in found if not clip.failure),
+        collections.Counter(file.format for source in sources for file in source.files),
+        len(labelled),
+        len(annotated) - len(labelled),
+        classes,
+        dict(sorted(collections.Counter(filter(None, annotated.values())).items())),
+    )
+
+
+def _read_all(
+    paths: list[Path], recordings: Recordings, options: LabelOptions, problems: list[Problem]
+) -> Iterator[Labels]:
+    for path in paths:
+        try:
+            source = collect_labels(path, recordings, options, problems)
+        except InputError as error:
+            problems.append(unreadable(path, error))
+            continue
+        if not source.table.classes:
+            problems.append(Problem("no labels", path, None, "gives none of the recordings a label"))
+        yield source
+
+
+def _audio_problems(root: Path, surveys: Mapping[str, Survey]) -> Iterator[Problem]:
+    rates = collections.Counter(clip.sample_rate for clip in surveys.values() if not clip.failure)
+    usual_rate = max(rates, key=lambda rate: (rates[rate], rate), default=0)
+    for name, clip in surveys.items():
+        if clip.failure:
+            yield Problem("unreadable audio", root / name, None, clip.failure)
+            continue
+        if clip.remark:
+            yield Problem("damaged audio", root / name, None, clip.remark, is_error=False)
+        if clip.amplitude < SILENT_AMPLITUDE:
+            mixed = " once its channels are averaged" if clip.channels > 1 else ""
+            yield Problem("silent audio", root / name, None, f"is silent{mixed}", is_error=False)
+        if clip.sample_rate != usual_rate:
+            cause = f"is sampled at {clip.sample_rate} Hz, and {rates[usual_rate]} others at {usual_rate} Hz"
+            yield Problem("mixed rates", root / name, None, cause, is_error=False)
+
+
+def _annotated(sources: list[Labels]) -> tuple[dict[str, str], set[str]]:
+    """The annotated recordings with their folds, and those of them that have a label."""
+    annotated, labelled = {}, set()
+    for table, *_ in sources:
+        for clip in np.flatnonzero(table.annotated).tolist():
+            annotated[table.filenames[clip]] = "" if table.folds is None else str(table.folds[clip])
+        labelled.update(table.filenames[clip] for clip in np.flatnonzero(table.targets.any(1)).tolist())
+    return annotated, labelled
+
+
+def _count_classes(sources: list[Labels]) -> tuple[dict[str, ClassCount], dict[str, Row]]:
+    counts: dict[str, ClassCount] = {}
+    first_rows: dict[str, Row] = {}
+    for table, _, class_rows, *_ in sources:
+        events, seconds = np.zeros((2, len(table.classes)))
+        if table.events is not None:
+            events = np.bincount(table.events.label, minlength=len(events))
+            seconds = np.bincount(table.events.label, table.events.offset - table.events.onset, len(events))
+        for index, clips in enumerate(np.count_nonzero(table.targets, 0).tolist()):
+            first_rows.setdefault(name := table.classes[index], class_rows[index])
+            before = counts.get(name, ClassCount())
+            counts[name] = ClassCount(
+                before.recordings + clips,
+                before.events + int(events[index]),
+                before.seconds + float(seconds[index]),
+            )
+    return dict(sorted(counts.items(), key=lambda item: (-item[1].events, -item[1].recordings))), first_rows
