@@ -31,6 +31,9 @@ def train(
     overrides: Overrides = None,
     valid_fold: Annotated[str | None, Option(help="The fold to validate on and not train on.")] = None,
     model: Annotated[str, Option(help="cnn5, cnn9 or cnn13, with -avg or -max.")] = Recipe.model,
+    init: Annotated[
+        Path | None, Option(help="A run whose weights and front end training starts from.")
+    ] = None,
     steps: Annotated[int | None, Option(help="Updates.  [default: from the number of clips]")] = None,
     batch_size: Annotated[int, Option(help="Examples in an update.")] = Recipe.batch_size,
     seed: Annotated[int, Option(help="Decides the initial weights and every batch.")] = Recipe.seed,
@@ -48,6 +51,9 @@ def train(
         float, Option(help="The largest random change of level, in standard deviations.")
     ] = Recipe.level_shift,
     balanced: Annotated[bool, Option(help="Draw every class equally often.")] = Recipe.balanced,
+    collar: Annotated[
+        float | None, Option(help="How exact an event's times must be, in seconds.  [default: by its length]")
+    ] = None,
     preset: Annotated[str | None, Option(help=f"A published front end: {', '.join(PRESETS)}.")] = None,
     sample_rate: Annotated[int | None, Option(help="Front end: the rate that audio is brought to.")] = None,
     n_fft: Annotated[int | None, Option(help="Front end: samples in a frame.")] = None,
@@ -123,7 +129,7 @@ def train(
     warn_of_files("warning", result.record["remarks"])
     steps = result.record["recipe"]["steps"]
     clips = {part: data["clips"] for part, data in result.record["data"].items()}
-    print(f"Trained {own_recipe.model} on {clips['training']} clips for {steps} steps: {out}")
+    print(f"Trained {result.record['recipe']['model']} on {clips['training']} clips for {steps} steps: {out}")
     kinds = {"weak": "tagged", "pseudo": "pseudo-labelled", "unlabelled": "unlabelled"}
     if more := [f"{clips[pool]} {kind}" for pool, kind in kinds.items() if pool in clips]:
         print(f"Each batch also drew on {' and '.join(more)} clips.")
@@ -131,3 +137,5 @@ def train(
         print("Nothing was validated: name a fold of the sheet with --valid-fold.")
     else:
         print(f"Fold {valid_fold}, {clips['validation']} clips: {figures_text(result.metrics)}")
+    if "event_f1" in result.metrics:
+        print(f"Event F1 is the mean over classes, with a collar of {result.record['recipe']['collar']:g} s.")

@@ -15,6 +15,7 @@ from ..models.run import Run
 from ..ops.mixup_batch import Bank
 from .batches import Batches
 from .crops import is_large
+from .event_sampling import EventSampler, with_gaps
 from .recipe import Recipe
 from .sampling import Sampler
 from .scaler import fit_scaler, scaler_rows
@@ -67,13 +68,17 @@ def make_batches(
         names = [names[clip] for clip in clips.tolist()]
     is_masked = run.pad_with_silence and run.model.masks_padding
     unpadded = bank.locations()[:, 1] if is_masked else None
-    sampler = Sampler(bank, recipe, frames, names)
+    seeks_events = recipe.event_share and recipe.crops == "random" and bank.frame_targets is not None
+    sampler = (
+        EventSampler(bank, recipe, frames, table) if seeks_events else Sampler(bank, recipe, frames, names)
+    )
     return Batches(bank, sampler, device, unpadded, shards if is_large(bank) else None)
 
 
 def _with_targets(bank: Bank, table: ClipTable, recipe: Recipe, objective: str) -> Bank:
     of_clips = np.require(table.targets, np.float32, "CW")
     if objective not in ("class", "tag"):
+        table = with_gaps(table, recipe.target_gap_seconds)
         starts, of_runs = target_runs(table, bank.spans[:, 1].numpy(), recipe.front_end.frame_rate, objective)
         bank = bank._replace(frame_targets=torch.from_numpy(of_runs), run_starts=torch.from_numpy(starts))
         # The batch kernel mixes clip and frame targets of one width.

@@ -63,13 +63,22 @@ class Crops:
                 is_moved[wanted] = lengths[wanted] > _SLACK * frames
                 luck = rng.random(clips.shape)[is_moved]
                 anchors[is_moved] = self._loud_near(clips[is_moved], anchors[is_moved], luck, read_ahead)
-            offsets = anchors - rng.integers(frames, size=clips.shape)
-            offsets = np.where(lengths < frames, offsets % lengths, offsets.clip(0, lengths - frames))
-        if read_ahead:
-            clips, begins = clips[wanted].ravel(), np.where(lengths < frames, 0, offsets)[wanted].ravel()
-            counts = (self._stored[clips] - begins).clip(0, frames)
-            self._announce(self._firsts[clips] + begins * self._width, counts, read_ahead)
+            offsets = self.around(rng, clips, anchors)
+        self.announce(clips[wanted], offsets[wanted], read_ahead)
         return offsets[wanted]
+
+    def around(self, rng: np.random.Generator, clips: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+        """The offsets of crops that hold these frames, at any place."""
+        lengths, frames = self._lengths[clips], self._frames
+        offsets = anchors - rng.integers(frames, size=clips.shape)
+        return np.where(lengths < frames, offsets % lengths, offsets.clip(0, lengths - frames))
+
+    def announce(self, clips: np.ndarray, offsets: np.ndarray, read_ahead: ReadAhead | None) -> None:
+        if read_ahead:
+            clips = clips.ravel()
+            begins = np.where(self._lengths[clips] < self._frames, 0, offsets.ravel())
+            counts = (self._stored[clips] - begins).clip(0, self._frames)
+            self._announce(self._firsts[clips] + begins * self._width, counts, read_ahead)
 
     def _announce(self, firsts: np.ndarray, frames: np.ndarray, read_ahead: ReadAhead) -> None:
         begins = firsts * self._values.itemsize

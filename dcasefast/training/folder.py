@@ -13,8 +13,9 @@ from ..data.clips import ClipTable
 from ..data.files import locked_folder, parse_versioned, sampled_digest, write_json
 from ..errors import InputError
 from ..models.run import SETTINGS_FILE
+from .recipe import Recipe
 
-FORMAT, VERSION = "dcasefast-training", 1
+FORMAT, VERSION = "dcasefast-training", 2
 
 
 class TrainingFolder:
@@ -30,7 +31,9 @@ class TrainingFolder:
         return (self.path / SETTINGS_FILE).exists()
 
     def read_record(self) -> dict[str, Any]:
-        return parse_versioned(self.record_file.read_bytes(), self.record_file, FORMAT, VERSION)
+        record = parse_versioned(self.record_file.read_bytes(), self.record_file, FORMAT, VERSION)
+        # The default of each setting that version 1 lacks is what was done without it.
+        return record | {"recipe": Recipe().to_dict() | record.get("recipe", {})}
 
     def write_record(self, **fields: Any) -> None:
         write_json(self.record_file, {"format": FORMAT, "version": VERSION, **fields})
@@ -60,8 +63,10 @@ class TrainingFolder:
 
 def _difference(stored: dict[str, Any], job: dict[str, Any]) -> str | None:
     for name, value in job["recipe"].items():
-        if (theirs := stored.get("recipe", {}).get(name, value)) != value:
+        if (theirs := stored["recipe"][name]) != value:
             return "another front end" if name == "front_end" else f"{name} {theirs}, not {value}"
+    if stored.get("start") != job.get("start"):
+        return "other weights to start from"
     return None if stored.get("data") == job["data"] else "other audio, labels or validation fold"
 
 

@@ -15,13 +15,16 @@ from ..data.labels import BlankLabels
 from ..inference.device import choose_device
 from ..models.run import save_run
 from .curves import draw_curves, loss_curve
+from .defaults import follow_events
 from .folder import TrainingFolder, fingerprint
 from .loop import fit
 from .pools import by_pool, for_pools, screened, step_count
 from .recipe import CHECKPOINT_SECONDS, Recipe
 from .setup import new_model, prepare
 from .sources import read_sources
+from .starting import Start
 from .stores import check_events, fill_stores
+from .tuning import split_for_tuning, tune_run
 from .validation import validate
 
 # Called with the stage, how much of it is done, its total, and the latest figures by name.
@@ -68,7 +71,16 @@ def train(
     )
     options = chosen_device, features, checkpoint_seconds, progress
     return train_on_tables(
-        root, training, validation, Path(out), recipe, *options, origin, more=more, known=known
+        root,
+        training,
+        validation,
+        Path(out),
+        recipe,
+        *options,
+        origin,
+        more=more,
+        known=known,
+        follows_events=True,
     )
 
 
@@ -87,12 +99,14 @@ def train_on_tables(
     more: Mapping[str, ClipTable] | None = None,
     test: Iterable[str] = (),
     known: KnownClips | None = None,
+    follows_events: bool = False,
 ) -> TrainingResult:
     """`train` for clips that are already listed, by their paths under `root`.
 
     The events of a user's `sheet` must lie in their recordings. A published set has a few that do not.
     `more` holds the pools "weak", "pseudo" and "unlabelled". The clips of `test` are held out as those of
     `validation` are, unless `known` already says which clips are labelled and which held out.
+    With `follows_events`, the events decide the settings that were not given.
     """
     progress = progress or (lambda *_: None)
     more = more or {}
@@ -100,6 +114,11 @@ def train_on_tables(
         labelled = training.filenames + (more["weak"].filenames if "weak" in more else [])
         known = KnownClips.of(root, [*validation.filenames, *test], labelled)
     pools = by_pool(training, screened(root, more, known))
+    if start := Start.of(recipe):
+        start.refuse_leak(root, validation)
+        recipe = start.adapt(recipe)
+    if follows_events:
+        recipe = follow_events(recipe, pools, out, features)
     steps = step_count(recipe, pools)
     recipe = for_pools(recipe, pools).replace(steps=steps)
     more = dict(list(pools.items())[1:])
@@ -108,7 +127,9 @@ def train_on_tables(
         name: {"clips": len(table), "fingerprint": fingerprint(root, table)}
         for name, table in (("training", training), ("validation", validation), *more.items())
     }
-    job = {"recipe": recipe.to_dict(), "data": data}
+    job: dict[str, Any] = {"recipe": recipe.to_dict(), "data": data}
+    if start:
+        job["start"] = start.fingerprint()
     folder = TrainingFolder(out)
     with folder.claim(job):
         if not folder.finished:
@@ -116,10 +137,10 @@ def train_on_tables(
             store, samples, pools, remarks = fill_stores(root, pools, validation, recipe, path, progress)
             for table in (training, validation) if sheet else ():
                 check_events(table, store, remarks, sheet)
-            run, step = prepare(
-                model, recipe, training, store, device, {name: pools[name] for name in more}, samples
-            )
-            check = functools.partial(validate, run, validation, store, recipe.precision)
+            training, tuning = split_for_tuning(recipe, training)
+            more = {name: pools[name] for name in more}
+            run, step = prepare(model, recipe, training, store, device, more, samples, start)
+            check = functools.partial(validate, run, validation, store, recipe.precision, recipe.collar)
             history = fit(
                 step,
                 recipe,
@@ -129,6 +150,9 @@ def train_on_tables(
                 check if len(validation) else None,
                 lambda done, figures: progress("Training", done, steps, figures),
             )
+            tuning_clips = tune_run(run, recipe, steps, tuning, store)
+            if tuning_clips and len(validation):
+                history.validations[-1] = {"step": steps, **check()}
             losses = history.losses.cpu().numpy()
             draw_curves(folder.curves, losses, history.validations)
             folder.write_record(
@@ -136,6 +160,7 @@ def train_on_tables(
                 device=str(device),
                 crop_frames=run.min_frames,
                 examples_per_second=steps * recipe.batch_size / history.seconds,
+                tuning_clips=tuning_clips,
                 remarks=remarks,
                 validations=history.validations,
                 curve=loss_curve(losses),

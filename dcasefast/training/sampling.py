@@ -43,13 +43,18 @@ class Sampler:
         )
         rng = np.random.default_rng([recipe.seed, _BLOCK_STREAM, index])
         examples = np.zeros(count, EXAMPLE)
-        clips = self._order.block(index, rng)
-        partners = rng.permutation(clips) if recipe.mixup else clips
-        examples["clips"] = np.stack([clips, partners], 1)
-        examples["offsets"][wanted] = self._crops.offsets(rng, examples["clips"], wanted, read_ahead)
+        examples["clips"], examples["offsets"][wanted] = self._place(index, rng, wanted, read_ahead)
         examples["weight"] = mixup_weights(rng, recipe, count)
         augment(rng, examples, recipe, self.frames, self._mels)
         return examples[wanted]
+
+    def _place(
+        self, index: int, rng: np.random.Generator, wanted: np.ndarray, read_ahead: ReadAhead | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The two clips of each example of a block, and the offsets of the `wanted` ones."""
+        clips = self._order.block(index, rng)
+        pairs = np.stack([clips, rng.permutation(clips) if self._recipe.mixup else clips], 1)
+        return pairs, self._crops.offsets(rng, pairs, wanted, read_ahead)
 
 
 def mixup_weights(rng: np.random.Generator, recipe: Recipe, count: int) -> np.ndarray:

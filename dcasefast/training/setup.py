@@ -17,6 +17,7 @@ from .losses import LOSSES, event_and_tag_loss
 from .pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
 from .recipe import Recipe
 from .remix import Remix, unaugmented
+from .starting import Start
 from .step import BatchSource, TrainingStep
 from .teacher import MeanTeacher
 from .waveforms import WaveformBatches
@@ -114,6 +115,7 @@ def prepare(
     device: torch.device,
     more: Mapping[str, ClipTable] | None = None,
     samples: FeatureStore | None = None,
+    start: Start | None = None,
 ) -> tuple[Run, TrainingStep]:
     """The untrained run for the clips in `table` and in `more` pools, and the step that trains its model.
 
@@ -126,7 +128,11 @@ def prepare(
     frames = recipe.crop_frames(lengths, objective == "tag", model.pooled_frames)
     if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
-    scaler = store_scaler(recipe, table.filenames, store, frames)
+    if start:
+        start.copy_to(model, table.classes)
+    scaler = (
+        (start.run.mean, start.run.std) if start else store_scaler(recipe, table.filenames, store, frames)
+    )
     run = new_run(model, recipe, objective, table.classes, frames, scaler)
 
     is_mixed, has_teacher = "strong" in pools and bool(tagged), "unlabelled" in pools

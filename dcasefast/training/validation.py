@@ -1,34 +1,53 @@
 """How well a run scores clips that it does not train on."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
+from ..inference.decoding import TimedScores, detect_all
 from ..inference.scoring import score_features
-from ..metrics import average_precision
+from ..metrics.events import COLLAR, DetectionScores, event_scores
+from ..metrics.tagging import average_precision
 from ..models.run import Run
 from .targets import frame_targets
 
-_CLIPS_AT_ONCE = 256
+_FRAMES_AT_ONCE = 1 << 18
 
 
-def validate(run: Run, table: ClipTable, store: FeatureStore, precision: str) -> dict[str, float]:
-    """Accuracy for one class per clip; otherwise mean average precision, and for events frame F1 too."""
+def timed_scores(
+    run: Run, filenames: Sequence[str], store: FeatureStore, precision: str
+) -> Iterator[TimedScores]:
+    """The scores of stored recordings, from a model that is being trained."""
+    for rows in _groups(store.lengths(filenames)):
+        names = [filenames[row] for row in rows]
+        run.model.eval()
+        scores = score_features(run, [store[name] for name in names], precision)
+        run.model.train()
+        for one, duration in zip(scores, store.durations(names).tolist(), strict=True):
+            yield TimedScores(one.clip, one.steps, one.frames_per_step / run.front_end.frame_rate, duration)
+
+
+def _groups(lengths: np.ndarray) -> list[np.ndarray]:
+    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(lengths.cumsum() // _FRAMES_AT_ONCE)) + 1)
+
+
+def validate(
+    run: Run, table: ClipTable, store: FeatureStore, precision: str, collar: float = COLLAR
+) -> dict[str, float]:
+    """Accuracy for one class per clip; otherwise mean average precision, and for events two F1s too."""
     clip_scores = []
-    counts = np.zeros((2, len(table.classes)))  # frames that are both true and detected; either's total
-    run.model.eval()
-    for first in range(0, len(table), _CLIPS_AT_ONCE):
-        part = table.select(np.arange(first, min(first + _CLIPS_AT_ONCE, len(table))))
-        recordings = [store[filename] for filename in part.filenames]
-        scores = score_features(run, recordings, precision)
-        clip_scores += [score.clip for score in scores]
+    # Hits, references and detections.
+    of_frames, of_events = np.zeros((2, 3, len(table.classes)))
+    for rows in _groups(store.lengths(table.filenames)):
+        part = table.select(rows)
+        scores = list(timed_scores(run, part.filenames, store, precision))
+        clip_scores += [one.clip for one in scores]
         if part.events is not None:
-            lengths = np.array([len(features) for features in recordings])
-            true = frame_targets(part, lengths, run.front_end.frame_rate) > 0
-            frames = [score.at(np.arange(length)) for score, length in zip(scores, lengths, strict=True)]
-            detected = np.concatenate(frames) >= run.decoding.thresholds
-            counts += (true & detected).sum(0), true.sum(0) + detected.sum(0)
-    run.model.train()
+            of_frames += _count_frames(run, part, store.lengths(part.filenames), scores)
+            found = event_scores(part.events, detect_all(scores, run.decoding), len(table.classes), collar)
+            of_events += found.hits, found.references, found.detections
 
     predicted, present = np.stack(clip_scores), table.targets > 0
     if run.single_label:
@@ -36,6 +55,15 @@ def validate(run: Run, table: ClipTable, store: FeatureStore, precision: str) ->
     metrics = {}
     if (occurs := present.any(0)).any():
         metrics["mean_average_precision"] = float(average_precision(present, predicted)[occurs].mean())
-    if (occurs := counts[1] > 0).any():
-        metrics["frame_f1"] = float(np.mean(2 * counts[0, occurs] / counts[1, occurs]))
+    for name, counts in (("frame_f1", of_frames), ("event_f1", of_events)):
+        if counts.any():
+            metrics[name] = DetectionScores(*counts).macro_f1
     return metrics
+
+
+def _count_frames(run: Run, table: ClipTable, lengths: np.ndarray, scores: list[TimedScores]) -> np.ndarray:
+    true = frame_targets(table, lengths, run.front_end.frame_rate) > 0
+    steps = (np.arange(length) // run.model.frames_per_step for length in lengths)
+    active = (one.steps >= run.decoding.thresholds for one in scores)
+    detected = np.concatenate([own.take(at, 0, mode="clip") for own, at in zip(active, steps, strict=True)])
+    return np.stack([(true & detected).sum(0), true.sum(0), detected.sum(0)])

@@ -1,0 +1,115 @@
+"""A detector's settings that nobody has chosen follow from the length of its events."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..data.clips import ClipTable, Events
+from ..data.files import PathLike
+from ..data.splits import count_groups
+from ..data.store import FeatureStore
+from ..errors import InputError
+from ..features import LogMelSettings
+from ..models import create_model
+from .folder import TrainingFolder
+from .pools import step_count
+from .recipe import LONGEST_DEFAULT_CROP_SECONDS, Recipe
+from .tuning import HELD_OUT_FOLDS
+
+_COLLARS = (0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
+_STEPS_PER_COLLAR = 3
+_HOPS_PER_WINDOW = 4
+_SHORTEST_HOP_SECONDS = 0.0009
+_FEWEST_CROP_FRAMES = 128
+_EXAMPLES_PER_EVENT = 10
+# With fewer in the held-out clips, a search finds less than the lost training data is worth.
+_FEWEST_HELD_OUT_EVENTS = 20
+# A class with fewer events says little about its length, and does not set the pace for the others.
+_FEWEST_EVENTS = 5
+
+
+def follow_events(
+    recipe: Recipe, pools: Mapping[str, ClipTable], out: Path, features: PathLike | None
+) -> Recipe:
+    """The recipe for a detector of these clips. docs/events.md has the rules."""
+    table = pools.get("strong")
+    if (
+        table is None
+        or recipe.objective not in (None, "event")
+        or _began_without(recipe, TrainingFolder(out))
+    ):
+        return recipe
+    assert table.events is not None
+    lengths = table.events.offset - table.events.onset
+    recipe = recipe.with_defaults(collar=default_collar(table.events))
+    longest_step = recipe.collar / _STEPS_PER_COLLAR
+
+    if not recipe.given & {"front_end", "preset", "hop_length"} and not _holds(features, recipe.front_end):
+        front_end = _with_hop_below(longest_step / (recipe.frames_per_step or 1), recipe)
+        recipe = recipe.with_defaults(front_end=front_end)
+    hop = 1 / recipe.front_end.frame_rate
+    with torch.device("meta"):
+        frames = create_model(recipe.model, 1).frames_per_step
+    while frames > 1 and frames * hop > longest_step:
+        frames //= 2
+    recipe = recipe.with_defaults(frames_per_step=frames)
+
+    events_held_out = (
+        np.median(np.bincount(table.events.label)[table.targets.any(0).nonzero()]) / HELD_OUT_FOLDS
+    )
+    has_plenty = events_held_out >= _FEWEST_HELD_OUT_EVENTS and count_groups(table) >= 2 * HELD_OUT_FOLDS
+    tune_on = "held-out" if has_plenty else "training"
+    recipe = recipe.with_defaults(
+        event_share=0.5,
+        target_gap_seconds=2 * (recipe.frames_per_step or frames) * hop,
+        time_mask=0,
+        median_seconds=recipe.collar,
+        tune_on="nothing" if recipe.given & {"threshold", "median_seconds"} else tune_on,
+        steps=max(
+            step_count(recipe, pools), math.ceil(_EXAMPLES_PER_EVENT * len(lengths) / recipe.batch_size)
+        ),
+    )
+    if "weak" in pools or "pseudo" in pools:  # a tag holds for its whole clip
+        return recipe
+    crop = max(min(2 * float(np.median(lengths)), LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
+    return recipe.with_defaults(crop_seconds=round(crop, 3))
+
+
+def default_collar(events: Events) -> float:
+    """The largest usual collar that is at most half the median event of each class."""
+    timed = events.offset > events.onset  # a point marks an event, but not its length
+    lengths, labels = (events.offset - events.onset)[timed], events.label[timed]
+    counts = np.bincount(labels)
+    common = np.flatnonzero(counts >= min(_FEWEST_EVENTS, counts.max(initial=1)))
+    shortest = min((np.median(lengths[labels == label]) for label in common), default=math.inf)
+    return next((collar for collar in _COLLARS if 2 * collar <= shortest + 1e-9), _COLLARS[-1])
+
+
+def _with_hop_below(seconds: float, recipe: Recipe) -> LogMelSettings:
+    """Halving keeps the choices few, so that the folds of one data set can share their features."""
+    front_end, hop = recipe.front_end, recipe.front_end.hop_length
+    while hop / front_end.sample_rate > max(seconds, 2 * _SHORTEST_HOP_SECONDS) and hop > 1:
+        hop //= 2
+    window = front_end.win_length
+    if _HOPS_PER_WINDOW * hop < front_end.n_fft and not recipe.given & {"n_fft", "win_length", "window"}:
+        window = _HOPS_PER_WINDOW * hop
+    return dataclasses.replace(front_end, hop_length=hop, win_length=window)
+
+
+def _holds(store: PathLike | None, front_end: LogMelSettings) -> bool:
+    """Naming a store that has these features is a way to choose them."""
+    try:
+        return store is not None and FeatureStore(store).settings == front_end
+    except InputError:
+        return False
+
+
+def _began_without(recipe: Recipe, folder: TrainingFolder) -> bool:
+    """Whether the folder holds the work of version 0.1.0, which had none of these rules."""
+    if not (folder.record_file.exists() and (folder.finished or folder.checkpoint.exists())):
+        return False
+    return not folder.read_record()["recipe"]["event_share"] and "event_share" not in recipe.given

@@ -1,0 +1,95 @@
+"""Training that starts from the weights of another run."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+import torch
+
+from ..data.clips import ClipTable
+from ..data.known_clips import CLIPS_FILE, LABELLED, KnownClips, screen
+from ..data.recordings import Recordings
+from ..errors import InputError
+from ..features import LogMelSettings
+from ..models import Model, create_model
+from ..models.run import WEIGHTS_FILE, Run, load_run
+from .recipe import Recipe
+
+_LEARNING_RATE = 3e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    folder: Path
+    run: Run
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Start | None":
+        return None if recipe.init is None else cls(Path(recipe.init), load_run(recipe.init))
+
+    def fingerprint(self) -> str:
+        with (self.folder / WEIGHTS_FILE).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def refuse_leak(self, root: Path, validation: ClipTable) -> None:
+        if not (self.folder / CLIPS_FILE).exists():
+            return
+        reasons = screen(Recordings(root, validation.filenames), [KnownClips.load(self.folder)])
+        if seen := [filename for filename, reason in reasons.items() if reason == LABELLED]:
+            raise InputError(
+                f"{self.folder} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
+                "validate on clips that it has not seen, or on none"
+            )
+
+    def adapt(self, recipe: Recipe) -> Recipe:
+        """The recipe with this run's model and features. The weights would mean nothing with any other."""
+        run = self.run
+        settings = {
+            "model": run.model_name,
+            "audio_channels": run.audio_channels,
+            "intensity": run.intensity,
+        }
+        chosen = recipe.front_end.to_dict() | {name: getattr(recipe, name) for name in settings}
+        given = recipe.given
+        if given & {"front_end", "preset"}:
+            given |= {field.name for field in dataclasses.fields(LogMelSettings)}
+        for name, value in (settings | run.front_end.to_dict()).items():
+            if name in given and chosen[name] != value:
+                raise InputError(
+                    f"{self.folder} has {name} {value!s:.60}, not {chosen[name]!s:.60}: "
+                    "leave the model and the front end to the run that training starts from"
+                )
+        recipe = recipe.with_defaults(mel_pool=run.model.mel_pool, learning_rate=_LEARNING_RATE)
+        return recipe.replace(front_end=run.front_end, **settings)
+
+    @torch.no_grad()
+    def copy_to(self, model: Model, classes: list[str]) -> None:
+        """Copies what `model` shares with this run's: all but the head, and there the classes of one name."""
+        old, new = self.run.model.state_dict(), model.state_dict()
+        places = {name.casefold(): place for place, name in enumerate(self.run.classes)}
+        exact = {name: place for place, name in enumerate(self.run.classes)}
+        theirs = {
+            ours: place
+            for ours, name in enumerate(classes)
+            if (place := exact.get(name, places.get(name.casefold()))) is not None
+        }
+        by_class = self._by_class()
+        unfolds_alike = model.frames_per_step == self.run.model.frames_per_step
+        for key in old.keys() & new.keys():
+            if key in by_class:
+                rows = new[key].unflatten(0, (-1, len(classes)))
+                source = old[key].unflatten(0, (-1, len(self.run.classes)))
+                if len(rows) == len(source):
+                    rows[:, list(theirs)] = source[:, list(theirs.values())]
+            elif unfolds_alike or not key.startswith("unfolding."):
+                new[key].copy_(old[key])
+
+    def _by_class(self) -> set[str]:
+        """The tensors that have a row for each class: those that grow with one class more."""
+        run = self.run
+        with torch.device("meta"):
+            larger = create_model(
+                run.model_name, len(run.classes) + 1, in_channels=len(run.mean), head=run.model.head
+            )
+        own = run.model.state_dict()
+        return {key for key, tensor in larger.state_dict().items() if tensor.shape != own[key].shape}
