@@ -20,6 +20,7 @@ _HOME_OF = {
     "load_audio": "data.audio",
     "load_model": "inference",
     "logmel": "_logmel",
+    "pseudo_label": "inference.pseudo_labels",
     "set_num_threads": "_native",
     "train": "training.job",
     "train_task": "tasks.job",

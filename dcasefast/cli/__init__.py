@@ -14,6 +14,7 @@ from .doctor import doctor
 from .evaluate import evaluate
 from .extract import extract
 from .predict import predict
+from .pseudo_label import pseudo_label
 from .ranks import fail, on_ranks
 from .show import plain_warnings
 from .tasks import compare, import_kong, recipes
@@ -22,7 +23,20 @@ from .train import train
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, check, extract, train, predict, evaluate, recipes, compare, import_kong, doctor, bench):
+for command in (
+    demo,
+    check,
+    extract,
+    train,
+    predict,
+    pseudo_label,
+    evaluate,
+    recipes,
+    compare,
+    import_kong,
+    doctor,
+    bench,
+):
     app.command()(command)
 
 

@@ -12,6 +12,7 @@ from .labels import read_labels
 from .sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
 from .tables import path_cell, path_from_cell, text_cell, write_table
 
+THRESHOLD, MAX_LABELS = 0.3, 3
 _TITLES = ("filename", "label", "score", "source_model", "audio_folder")
 
 

@@ -1,0 +1,200 @@
+"""Tags from a model for recordings that nobody has labelled."""
+
+import collections
+import dataclasses
+import hashlib
+import numbers
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from .. import distributed
+from ..data.files import PathLike, parse_versioned, write_json
+from ..data.known_clips import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, screen
+from ..data.pseudo_sheet import MAX_LABELS, THRESHOLD, open_pseudo_labels, write_pseudo_labels
+from ..data.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings, find_recordings
+from ..data.sheets import read_file_list
+from ..errors import InputError
+from .journal import Journal, keeping_finished_work
+from .pipeline import Progress
+from .predictor import load_model, members_of
+
+FORMAT, VERSION = "dcasefast-pseudo-labels", 1
+_SHOWN_DIGITS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class PseudoLabels:
+    """What became of the recordings. It is also the sheet's path, so `train` takes it as labels."""
+
+    path: Path
+    tagged: int  # recordings that got a label
+    untagged: int  # those with no score at the threshold
+    held_out: int  # passed over as validation, test or excluded clips
+    labelled: int  # passed over because people have labelled them
+    failed: dict[str, str]  # the cause, by file name
+    remarks: dict[str, str]  # faults in files that were scored all the same
+    classes: dict[str, int]  # how many recordings got each label
+
+    @property
+    def total(self) -> int:
+        return self.tagged + self.untagged + self.held_out + self.labelled + len(self.failed)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def choose_labels(
+    scores: np.ndarray, threshold: float = THRESHOLD, max_labels: int = MAX_LABELS
+) -> np.ndarray:
+    """A mask of each clip's best `max_labels` of (clips, classes) `scores`, where they reach `threshold`."""
+    is_best = np.zeros(scores.shape, bool)
+    np.put_along_axis(is_best, np.argsort(-scores, 1, kind="stable")[:, :max_labels], True, 1)
+    return is_best & (scores >= threshold)
+
+
+def pseudo_label(
+    runs: PathLike | Iterable[PathLike],
+    audio: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    threshold: float = THRESHOLD,
+    max_labels: int = MAX_LABELS,
+    exclude: PathLike | Iterable[PathLike] = (),
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    progress: Progress | None = None,
+) -> PseudoLabels:
+    """Writes the sheet `out` of the tags that the mean of `runs` gives a folder or a list of recordings.
+
+    The clips that the runs were trained on or held out get none, nor do the recordings of the folders and
+    sheets in `exclude`. The same call again resumes, or returns the finished result.
+    """
+    if not isinstance(threshold, numbers.Real) or not 0 < threshold <= 1:
+        raise InputError(f"threshold must be above 0 and at most 1, got {threshold!r}")
+    if not isinstance(max_labels, numbers.Integral) or max_labels < 1:
+        raise InputError(f"max_labels must be a whole number from 1 up, got {max_labels!r}")
+    folders, sheet = _paths(runs), Path(out)
+    predictor = load_model(*folders, device=device)
+    work, receipt = (sheet.with_name(f".{sheet.name}.{part}") for part in ("work", "json"))
+    distributed.on_leader(lambda: _check_output(sheet, receipt, overwrite))
+    recordings, skipped = distributed.on_leader(lambda: _candidates(folders, audio, _paths(exclude)))
+    names = "+".join(Path(os.path.abspath(folder)).name for folder in folders)
+    source = f"{names} {predictor.identity[:_SHOWN_DIGITS]}"
+
+    with Journal(predictor, recordings, work, events=False, overwrite=overwrite, shown_as=sheet) as journal:
+        job = [journal.digest, float(threshold), int(max_labels)]
+        if (result := distributed.on_leader(lambda: _finished(sheet, receipt, job, overwrite))) is None:
+            journal.score(progress)
+
+            def finish() -> PseudoLabels:
+                tally = _Tally(predictor.classes, threshold, max_labels)
+                with keeping_finished_work(sheet):
+                    # The receipt is written first: a sheet that is in place then always has one.
+                    draft = sheet.with_name(f".draft-{sheet.name}")
+                    write_pseudo_labels(draft, recordings.root, source, tally.labels(journal))
+                    done = tally.result(sheet, skipped)
+                    content = {"job": job, "sheet": _digest(draft), "result": vars(done) | {"path": None}}
+                    write_json(receipt, {"format": FORMAT, "version": VERSION, **content})
+                    draft.replace(sheet)
+                return done
+
+            result = distributed.on_leader(finish)
+        distributed.on_leader(lambda: shutil.rmtree(work))
+    return dataclasses.replace(result, held_out=skipped[HELD_OUT], labelled=skipped[LABELLED])
+
+
+def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def _check_output(sheet: Path, receipt: Path, overwrite: bool) -> None:
+    if not sheet.exists():
+        return
+    if open_pseudo_labels(sheet) is None:
+        raise InputError(
+            f"{sheet} exists and holds no model's labels, so it is never replaced; choose another"
+        )
+    if not overwrite and not receipt.exists():
+        raise InputError(f"{sheet} exists; choose another file, or pass --overwrite")
+
+
+def _candidates(
+    folders: Sequence[Path], audio: PathLike | Iterable[PathLike], exclude: Sequence[Path]
+) -> tuple[Recordings, collections.Counter[str]]:
+    """The recordings that may be labelled, and how many are passed over for each reason."""
+    recordings = find_recordings(audio)
+    known = [_excluded(path, recordings) for path in exclude]
+    for run in (run for folder in folders for run, _ in members_of(folder)):
+        if (run / CLIPS_FILE).exists():
+            known.append(KnownClips.load(run))
+        elif not exclude:
+            raise InputError(
+                f"{run} does not record which clips it held out; pass the sheet or folder of its labelled, "
+                "validation and test clips with --exclude"
+            )
+    reasons = screen(recordings, known)
+    if len(reasons) == len(recordings.filenames):
+        raise InputError(f"every recording in {recordings.root} is labelled already, held out or excluded")
+    left = [filename for filename in recordings.filenames if filename not in reasons]
+    return Recordings(recordings.root, left), collections.Counter(reasons.values())
+
+
+def _excluded(path: Path, recordings: Recordings) -> KnownClips:
+    """A folder's recordings, or those that a sheet's names can mean: beside it, or among `recordings`."""
+    if not path.is_file() or path.name.lower().endswith(AUDIO_SUFFIXES):
+        return KnownClips.of(*find_recordings(path))
+    matcher, names = NameMatcher(recordings), list(dict.fromkeys(read_file_list(path)))
+    matched = [filename for name in names for filename in matcher.candidates(name)]
+    return KnownClips.of(recordings.root, matched + [os.path.abspath(path.parent / name) for name in names])
+
+
+def _finished(sheet: Path, receipt: Path, job: list[object], overwrite: bool) -> PseudoLabels | None:
+    """The result of this very job, if the sheet is still as that wrote it."""
+    if not sheet.exists() or not receipt.exists():
+        return None
+    noted = parse_versioned(receipt.read_bytes(), receipt, FORMAT, VERSION)
+    is_unchanged = noted["sheet"] == _digest(sheet)
+    if is_unchanged and noted["job"] == job:
+        return PseudoLabels(**noted["result"] | {"path": sheet})
+    if not overwrite:
+        what = "holds the labels of other runs, audio or settings" if is_unchanged else "has been edited"
+        raise InputError(f"{sheet} {what}; choose another file, or pass --overwrite")
+    return None
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class _Tally:
+    """Counts what passes on its way from the journal to the sheet."""
+
+    def __init__(self, classes: list[str], threshold: float, max_labels: int) -> None:
+        self._classes, self._rule = classes, (threshold, max_labels)
+        self._scored = self._tagged = 0
+        self._counts = np.zeros(len(classes), np.int64)
+        self._failed: dict[str, str] = {}
+        self._remarks: dict[str, str] = {}
+
+    def labels(self, journal: Journal) -> Iterator[tuple[str, str, float]]:
+        for part in journal.parts():
+            chosen = choose_labels(part.scores, *self._rule)
+            self._scored, self._tagged = self._scored + len(chosen), self._tagged + int(chosen.any(1).sum())
+            self._counts += chosen.sum(0)
+            self._failed |= part.failed
+            self._remarks |= part.remarks
+            clips, labels = np.nonzero(chosen)
+            for row in np.lexsort([-part.scores[clips, labels], clips]).tolist():
+                clip, label = clips[row], labels[row]
+                yield part.filenames[clip], self._classes[label], float(part.scores[clip, label])
+
+    def result(self, sheet: Path, skipped: collections.Counter[str]) -> PseudoLabels:
+        counts = self._tagged, self._scored - self._tagged, skipped[HELD_OUT], skipped[LABELLED]
+        classes = dict(zip(self._classes, self._counts.tolist(), strict=True))
+        return PseudoLabels(sheet, *counts, self._failed, self._remarks, classes)
