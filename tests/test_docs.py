@@ -8,9 +8,9 @@ from pathlib import Path
 import docs_inputs
 import pytest
 import typer
+from tiny_runs import thin_models
 
 from dcasefast.cli import app, main
-from dcasefast.models.cnn import CNN
 from dcasefast.training.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
@@ -18,24 +18,21 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # Which positional argument of these functions names what they write.
 OUTPUT_POSITION = {"train": 2, "train_task": 2, "extract": 1}
-STEPS, BATCH_SIZE, THINNING = 2, 4, 16
+STEPS, BATCH_SIZE = 2, 4
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.fixture
 def short_training(monkeypatch):
-    check, build = Recipe.__post_init__, CNN.__init__
+    check = Recipe.__post_init__
 
     def check_and_shorten(recipe):
         check(recipe)
         vars(recipe).update(steps=STEPS, batch_size=min(recipe.batch_size, BATCH_SIZE))
 
-    def build_thin(model, *arguments, widths, **options):
-        build(model, *arguments, widths=[width // THINNING for width in widths], **options)
-
     monkeypatch.setattr(Recipe, "__post_init__", check_and_shorten)
-    monkeypatch.setattr(CNN, "__init__", build_thin)
+    thin_models(monkeypatch)
     monkeypatch.setattr("dcasefast.training.loop.VALIDATIONS", 1)
 
 

@@ -12,10 +12,12 @@ from .check import check
 from .demo import demo
 from .doctor import doctor
 from .evaluate import evaluate
+from .export import export
 from .extract import extract
 from .predict import predict
 from .pseudo_label import pseudo_label
 from .ranks import fail, on_ranks
+from .report import report
 from .show import plain_warnings
 from .tasks import compare, import_kong, recipes
 from .train import train
@@ -31,6 +33,8 @@ for command in (
     predict,
     pseudo_label,
     evaluate,
+    report,
+    export,
     recipes,
     compare,
     import_kong,

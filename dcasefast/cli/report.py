@@ -1,0 +1,52 @@
+"""`dcasefast report`."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
+from .options import Device
+from .show import progress_bars
+
+
+def report(
+    context: Context,
+    run: Annotated[Path, Argument(metavar="RUN", help="A run, or a folder of runs to average.")],
+    audio: Annotated[
+        Path | None, Argument(metavar="[AUDIO]", help="The folder of recordings to try it on.")
+    ] = None,
+    labels: Annotated[Path | None, Option(help=LABELS_HELP)] = None,
+    out: Annotated[Path | None, Option(help="The file to write.  [default: RUN/report.html]")] = None,
+    fold: Annotated[str | None, Option(help="Use only this fold of the labels.")] = None,
+    folds: Annotated[int | None, Option(help="As in train, for labels without folds.")] = None,
+    collar: Annotated[float, Option(help="Seconds by which an onset may be off.")] = 0.2,
+    errors: Annotated[int, Option(help="How many errors to show. With 0 the page holds no audio.")] = 12,
+    columns: Columns = None,
+    group_by: GroupBy = None,
+    blank_labels: Blank = None,
+    unlisted: Unlisted = None,
+    encoding: Encoding = "utf-8",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
+    device: Device = None,
+) -> None:
+    """Write one HTML page with a run's curves, its figures for each class and its worst errors."""
+    from ..training.report import report as write_report
+
+    with progress_bars() as progress:
+        path = write_report(
+            run,
+            audio,
+            labels,
+            out,
+            fold=fold,
+            folds=folds,
+            collar=collar,
+            errors=errors,
+            overwrite=overwrite,
+            device=device,
+            progress=functools.partial(progress, "Scoring"),
+            **label_keywords(context.params),
+        )
+    print(f"Wrote {path}" + ", which holds audio from the recordings" * bool(audio and errors))

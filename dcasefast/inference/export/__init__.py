@@ -1,0 +1,54 @@
+"""One ONNX file from a run: waveforms in, scores out."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...data.files import atomic_write
+from ...errors import InputError
+from ..predictor import load_model
+
+TOLERANCE = 1e-4
+
+
+class Exported(NamedTuple):
+    path: Path
+    difference: float  # the largest between its scores and Python's, on the test signals
+
+
+def export(
+    runs: str | PathLike[str] | Iterable[str | PathLike[str]],
+    out: str | PathLike[str],
+    *,
+    overwrite: bool = False,
+) -> Exported:
+    """Writes a run, or the mean of several, as an ONNX model, once ONNX Runtime has given Python's scores."""
+    try:
+        import onnxruntime
+
+        from .checks import largest_difference, probes
+        from .whole import to_onnx
+    except ImportError as error:
+        raise InputError(
+            f"export needs onnx and onnxruntime: pip install onnx onnxruntime ({error})"
+        ) from error
+    path, folders = Path(out), [runs] if isinstance(runs, str | PathLike) else list(runs)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file, such as {path / 'model.onnx'}")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists; choose another name, or pass --overwrite")
+    content = to_onnx(load_model(*folders, device="cpu", fused=False)).SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    predictor = load_model(*folders, device="cpu")
+    difference = float(np.max([largest_difference(session, predictor, waves) for waves in probes(predictor)]))
+    if not difference <= TOLERANCE:
+        raise InputError(
+            f"{Path(folders[0])} was not exported: under ONNX Runtime its scores differ from Python's by "
+            f"{difference:.1e}, and {TOLERANCE:.0e} is allowed"
+        )
+    with atomic_write(path) as file:
+        file.write(content)
+    return Exported(path, difference)

@@ -1,0 +1,131 @@
+"""A run's HTML report: on demand, and at the end of its training."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.clips import ClipTable
+from ..data.files import PathLike
+from ..data.known_clips import CLIPS_FILE, LABELLED, KnownClips, screen
+from ..data.labels import read_labels
+from ..data.recordings import Recordings
+from ..data.splits import hold_out
+from ..errors import InputError, InputWarning
+from ..inference.predictions import nothing_readable
+from ..inference.predictor import Scored, load_model, members_of
+from ..metrics.events import COLLAR, check_collar
+from ..reporting.findings import Findings
+from ..reporting.page import Checked, write_page
+from .folder import TrainingFolder
+
+REPORT_FILE = "report.html"
+REPORTED_ERRORS, MOST_REPORTED_ERRORS = 12, 200
+
+Progress = Callable[[int, int], None]
+
+
+def report(
+    run: PathLike,
+    audio: PathLike | None = None,
+    labels: PathLike | None = None,
+    out: PathLike | None = None,
+    *,
+    fold: int | str | None = None,
+    folds: int | None = None,
+    collar: float = COLLAR,
+    errors: int = REPORTED_ERRORS,
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    progress: Progress | None = None,
+    **label_options: Any,
+) -> Path:
+    """Writes the report of a run on the labelled recordings in the folder `audio`, and returns its path.
+
+    Without recordings it has only the curves. It holds the sound of its `errors` worst errors. `out` defaults
+    to report.html in the run. Further keywords are those of `read_labels`.
+    """
+    check_collar(collar)
+    if not 0 <= errors <= MOST_REPORTED_ERRORS:
+        raise InputError(f"errors must be from 0 to {MOST_REPORTED_ERRORS}, got {errors}")
+    if (audio is None) != (labels is None) or (labels is None and fold is not None):
+        raise InputError("to try a run, the report needs both the recordings and their --labels")
+    folder = Path(run)
+    path = folder / REPORT_FILE if out is None else Path(out)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file, such as {path / REPORT_FILE}")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
+    predictor, checked = load_model(folder, device=device), None
+    if audio is not None and labels is not None:
+        if not (root := Path(audio)).is_dir():
+            raise InputError(f"{audio}: no such folder of recordings")
+        table = _wanted_clips(read_labels(labels, root, **label_options), fold, folds, labels)
+        findings = Findings(predictor, table.with_classes(predictor.classes, labels), collar, errors)
+        source = f"fold {fold} of " * (fold is not None) + Path(labels).absolute().name
+        checked = _check(findings, root, source, None, progress)
+        checked = checked._replace(trained_on=_count_trained_on(folder, Recordings(root, table.filenames)))
+    write_page(path, folder.resolve().name, predictor, _records(folder), checked)
+    return path
+
+
+def report_on_training(
+    folder: Path,
+    root: Path,
+    held_out: ClipTable,
+    device: torch.device,
+    progress: Progress | None = None,
+    collar: float = COLLAR,
+    scored: Iterable[Scored] | None = None,
+    official: Mapping[str, float] | None = None,
+) -> None:
+    """Gives a finished run its report, unless it has one. Any failure is only a warning: the run is saved.
+
+    `scored` has the scores of the held-out clips, where those are known already.
+    """
+    if (path := folder / REPORT_FILE).exists():
+        return
+    try:
+        predictor, checked = load_model(folder, device=device), None
+        if len(held_out):
+            table = held_out.with_classes(predictor.classes, root)
+            findings = Findings(predictor, table, collar, REPORTED_ERRORS)
+            checked = _check(findings, root, "the held-out clips", scored, progress)
+        write_page(path, folder.resolve().name, predictor, _records(folder), checked, official)
+    except Exception as error:
+        cause = error if isinstance(error, InputError | OSError) else repr(error)
+        warnings.warn(f"the run {folder} is saved, but it has no report: {cause}", InputWarning, stacklevel=2)
+
+
+def _wanted_clips(table: ClipTable, fold: int | str | None, folds: int | None, origin: object) -> ClipTable:
+    in_fold, _ = hold_out(table, fold, folds)
+    if not len(table := table.select(table.annotated & (in_fold | (fold is None)))):
+        raise InputError(f"{origin} has no annotated clip" + f" in fold {fold}" * (fold is not None))
+    return table
+
+
+def _check(
+    findings: Findings, root: Path, source: str, scored: Iterable[Scored] | None, progress: Progress | None
+) -> Checked:
+    filenames, failed = findings.table.filenames, dict[str, str]()
+    for clip in findings.predictor.score_files(root, filenames, failed) if scored is None else scored:
+        findings.add(clip)
+        if progress:
+            progress(findings.recordings + len(failed), len(filenames))
+    if not findings.recordings:
+        raise nothing_readable(Recordings(root, filenames), failed)
+    return Checked(source, root, findings, failed)
+
+
+def _count_trained_on(folder: Path, recordings: Recordings) -> int:
+    known = [KnownClips.load(run) for run, _ in members_of(folder) if (run / CLIPS_FILE).exists()]
+    trained = [KnownClips(clips.root, {}, clips.labelled) for clips in known]
+    return list(screen(recordings, trained).values()).count(LABELLED) if known else 0
+
+
+def _records(folder: Path) -> dict[str, dict[str, Any]]:
+    """The record of each run that was trained here, by its folder's name. An imported run has none."""
+    runs = [TrainingFolder(run) for run, _ in members_of(folder)]
+    return {run.path.name: run.read_record() for run in runs if run.record_file.exists()}
