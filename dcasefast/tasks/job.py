@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import distributed
 from ..data.clips import ClipTable, join_tables
 from ..data.files import PathLike, parse_versioned, write_json
 from ..data.recordings import Recordings
@@ -67,7 +68,7 @@ def train_task(
     runs, own_store = dict.fromkeys(data.splits, folder), None
     if len(data.splits) > 1:
         runs = {fold: folder / f"fold{fold}" for fold in data.splits}
-        _check_folder_of_folds(folder)
+        distributed.on_leader(lambda: _check_folder_of_folds(folder))
         if features is None:
             features = own_store = folder / _FEATURES_FOLDER
     remarks: dict[str, str] = {}
@@ -86,9 +87,11 @@ def train_task(
             test=scored.filenames + test,
         )
         remarks |= result.record["remarks"]
-    if own_store:
+    if own_store and distributed.is_leader():
         shutil.rmtree(own_store, ignore_errors=True)
-    return score_runs(recipe, data, runs, folder, chosen_device, progress, remarks)
+    return distributed.on_leader(
+        lambda: score_runs(recipe, data, runs, folder, chosen_device, progress, remarks)
+    )
 
 
 def score_runs(

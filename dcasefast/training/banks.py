@@ -50,7 +50,7 @@ def store_scaler(
     recipe: Recipe, filenames: Sequence[str], store: FeatureStore, frames: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of these recordings, as crops of `frames` see them."""
-    rows = scaler_rows(*mapped_bank(recipe, filenames, store, frames))
+    rows = scaler_rows(*mapped_bank(recipe, filenames, store, frames), recipe)
     return fit_scaler(rows, recipe.audio_channels, recipe.front_end.channels)
 
 
@@ -72,7 +72,7 @@ def make_batches(
     sampler = (
         EventSampler(bank, recipe, frames, table) if seeks_events else Sampler(bank, recipe, frames, names)
     )
-    return Batches(bank, sampler, device, unpadded, shards if is_large(bank) else None)
+    return Batches(bank, sampler, device, unpadded, shards if is_large(bank, recipe) else None)
 
 
 def _with_targets(bank: Bank, table: ClipTable, recipe: Recipe, objective: str) -> Bank:

@@ -1,5 +1,6 @@
 """Where in its clip each crop starts."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,9 @@ from .recipe import Recipe
 # Called with the first bytes and the ends of ranges of a bank's features.
 ReadAhead = Callable[[np.ndarray, np.ndarray], None]
 
-_LARGE_BANK_BYTES = 1 << 30
+# Fixed sizes, not the machine's memory: a run must get the same batches wherever it is resumed.
+_LARGE_BANK_BYTES, _LARGE_BANK_ROWS = 8 << 30, 1 << 25
+_ROWS_AT_ONCE = 1 << 20
 # In a large bank, a crop's loud frame is found within a stretch this many crops long.
 _CROPS_PER_STRETCH = 16
 # A crop holds nearly all of a clip that is only this much longer, wherever it starts.
@@ -18,9 +21,10 @@ _SLACK = 1 + 1 / 16
 _SILENT_POWER = 1e-10
 
 
-def is_large(bank: Bank) -> bool:
-    """A large bank is never read through before training, and nothing is kept for each of its frames."""
-    return bank.rows * bank.frame_bytes > _LARGE_BANK_BYTES
+def is_large(bank: Bank, recipe: Recipe) -> bool:
+    """A large bank may not fit in memory. It is never read through, and nothing is kept for each frame."""
+    most_rows = min(_LARGE_BANK_ROWS, _LARGE_BANK_BYTES // bank.frame_bytes)
+    return recipe.neighbours is not None or bank.rows > most_rows
 
 
 class Crops:
@@ -32,7 +36,7 @@ class Crops:
         self._width, self._frame_bytes = self._shape[0] * self._shape[1], bank.frame_bytes
         self._lengths = bank.spans.numpy()[:, 1]
         self._firsts, self._stored = bank.locations().numpy().T
-        self.is_large = is_large(bank)
+        self.is_large = is_large(bank, recipe)
         # Frame targets say where the sounds are, and the quiet between them has to be learnt too.
         self._by_loudness = (
             recipe.crops == "random" and recipe.crop_loudness > 0 and bank.frame_targets is None
@@ -104,16 +108,28 @@ class Crops:
 
         Those of stretch i are `frames[bounds[i] : bounds[i + 1]]`, counted from its start.
         """
+        cuts = np.flatnonzero(np.diff(lengths.cumsum() // _ROWS_AT_ONCE)) + 1
+        parts = map(self._loud_in, np.split(firsts, cuts), np.split(lengths, cuts))
+        frames, counts = map(np.concatenate, zip(*parts, strict=True))
+        return frames, np.r_[0, counts.cumsum()]
+
+    def _loud_in(self, firsts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         edges = np.r_[0, lengths.cumsum()]
         starts, level = edges[:-1], np.empty(edges[-1], np.float32)
+        # A large bank is summed again for every block, and einsum takes a third of the time.
+        add_bands: Callable[..., object] = (
+            functools.partial(np.einsum, "fb->f")
+            if self.is_large
+            else functools.partial(np.add.reduce, axis=1)
+        )
         for first, start, length in zip(firsts.tolist(), starts.tolist(), lengths.tolist(), strict=True):
             features = self._values[first : first + length * self._width].reshape(length, *self._shape)
             if self._recipe.mixup_on == "waveforms":
                 features = np.log(features.var(2, keepdims=True) + _SILENT_POWER)
-            np.add.reduce(features[:, 0], 1, out=level[start : start + length])
+            add_bands(features[:, 0], out=level[start : start + length])
         level /= self._shape[1]
         lowest, highest = (extreme.reduceat(level, starts) for extreme in (np.minimum, np.maximum))
         threshold = np.minimum(lowest + self._recipe.crop_loudness * (highest - lowest), highest)
         rows = np.flatnonzero(level >= np.repeat(threshold, lengths))
-        bounds = rows.searchsorted(edges)
-        return rows - np.repeat(starts, np.diff(bounds)), bounds
+        counts = np.diff(rows.searchsorted(edges))
+        return (rows - np.repeat(starts, counts)).astype(np.int32), counts

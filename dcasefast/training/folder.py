@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import distributed
 from ..data.clips import ClipTable
 from ..data.files import locked_folder, parse_versioned, sampled_digest, write_json
 from ..errors import InputError
@@ -16,6 +17,7 @@ from ..models.run import SETTINGS_FILE
 from .recipe import Recipe
 
 FORMAT, VERSION = "dcasefast-training", 2
+_ROWS_AT_ONCE = 1 << 14
 
 
 class TrainingFolder:
@@ -41,18 +43,22 @@ class TrainingFolder:
     @contextlib.contextmanager
     def claim(self, job: dict[str, Any]) -> Iterator[None]:
         """Holds the folder for `job`, a recipe and its data. Work for any other job is never touched."""
-        with locked_folder(self.path, "training"):
-            if not self.record_file.exists():
-                if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                    raise InputError(f"{self.path} holds other files; choose a new or empty folder")
-                self.tidy()
-                self.write_record(**job)
-            elif difference := _difference(self.read_record(), json.loads(json.dumps(job))):
-                if self.finished or self.checkpoint.exists():
-                    raise InputError(f"{self.path} holds a run with {difference}; choose another folder")
-                self.tidy()
-                self.write_record(**job)
+        with contextlib.ExitStack() as stack:
+            distributed.on_leader(lambda: stack.enter_context(locked_folder(self.path, "training")))
+            distributed.on_leader(lambda: self._take_over(job))
             yield
+
+    def _take_over(self, job: dict[str, Any]) -> None:
+        if not self.record_file.exists():
+            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise InputError(f"{self.path} holds other files; choose a new or empty folder")
+            self.tidy()
+            self.write_record(**job)
+        elif difference := _difference(self.read_record(), json.loads(json.dumps(job))):
+            if self.finished or self.checkpoint.exists():
+                raise InputError(f"{self.path} holds a run with {difference}; choose another folder")
+            self.tidy()
+            self.write_record(**job)
 
     def tidy(self) -> None:
         """Removes what only an unfinished run needs."""
@@ -75,7 +81,8 @@ def fingerprint(root: Path, table: ClipTable) -> str:
     digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
     for column in (table.targets, *(table.events or ()), table.directions):
         if column is not None:
-            digest.update(column.astype("<f8").tobytes())
+            for first in range(0, len(column), _ROWS_AT_ONCE):
+                digest.update(column[first : first + _ROWS_AT_ONCE].astype("<f8").tobytes())
     for filename in table.filenames:
         with contextlib.suppress(OSError):  # reading its audio will say what is wrong
             digest.update(sampled_digest(os.path.join(root, filename)).to_bytes(4))

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from .. import distributed
 from ..data.clips import ClipTable
 from ..data.files import PathLike
 from ..data.known_clips import KnownClips
 from ..data.labels import BlankLabels
+from ..errors import InputError
 from ..inference.device import choose_device
 from ..models.run import save_run
 from .curves import draw_curves, loss_curve
@@ -107,32 +109,30 @@ def train_on_tables(
     `more` holds the pools "weak", "pseudo" and "unlabelled". The clips of `test` are held out as those of
     `validation` are, unless `known` already says which clips are labelled and which held out.
     With `follows_events`, the events decide the settings that were not given.
+    Every rank of a job makes this call, and the first does the writing.
     """
     progress = progress or (lambda *_: None)
     more = more or {}
+    if len(set(distributed.gather(repr((recipe.to_dict(), len(training), len(validation)))))) > 1:
+        raise InputError("the ranks were given different settings or labels; give each the same command")
     if known is None:
         labelled = training.filenames + (more["weak"].filenames if "weak" in more else [])
-        known = KnownClips.of(root, [*validation.filenames, *test], labelled)
-    pools = by_pool(training, screened(root, more, known))
+        known = distributed.on_leader(lambda: KnownClips.of(root, [*validation.filenames, *test], labelled))
+    pools = by_pool(training, distributed.on_leader(lambda: screened(root, more, known)))
     if start := Start.of(recipe):
-        start.refuse_leak(root, validation)
+        distributed.on_leader(lambda: start.refuse_leak(root, validation))
         recipe = start.adapt(recipe)
     if follows_events:
-        recipe = follow_events(recipe, pools, out, features)
+        recipe = distributed.on_leader(lambda: follow_events(recipe, pools, out, features))
     steps = step_count(recipe, pools)
     recipe = for_pools(recipe, pools).replace(steps=steps)
     more = dict(list(pools.items())[1:])
     model = new_model(recipe, training)
-    data = {
-        name: {"clips": len(table), "fingerprint": fingerprint(root, table)}
-        for name, table in (("training", training), ("validation", validation), *more.items())
-    }
-    job: dict[str, Any] = {"recipe": recipe.to_dict(), "data": data}
-    if start:
-        job["start"] = start.fingerprint()
+    tables = {"training": training, "validation": validation, **more}
+    job = distributed.on_leader(lambda: _describe(root, tables, recipe, start))
     folder = TrainingFolder(out)
     with folder.claim(job):
-        if not folder.finished:
+        if not distributed.on_leader(lambda: folder.finished):
             path = folder.features if features is None else Path(features)
             store, samples, pools, remarks = fill_stores(root, pools, validation, recipe, path, progress)
             for table in (training, validation) if sheet else ():
@@ -150,24 +150,37 @@ def train_on_tables(
                 check if len(validation) else None,
                 lambda done, figures: progress("Training", done, steps, figures),
             )
-            tuning_clips = tune_run(run, recipe, steps, tuning, store)
-            if tuning_clips and len(validation):
-                history.validations[-1] = {"step": steps, **check()}
-            losses = history.losses.cpu().numpy()
-            draw_curves(folder.curves, losses, history.validations)
-            folder.write_record(
-                **job,
-                device=str(device),
-                crop_frames=run.min_frames,
-                examples_per_second=steps * recipe.batch_size / history.seconds,
-                tuning_clips=tuning_clips,
-                remarks=remarks,
-                validations=history.validations,
-                curve=loss_curve(losses),
-            )
-            known.save(folder.path)
-            save_run(run, folder.path)
-        folder.tidy()
-        record = folder.read_record()
+            if distributed.is_leader():
+                tuning_clips = tune_run(run, recipe, steps, tuning, store)
+                if tuning_clips and len(validation):
+                    history.validations[-1] = {"step": steps, **check()}
+                losses, pace = history.losses.cpu().numpy(), history.pace(recipe.batch_size)
+                draw_curves(folder.curves, losses, history.validations)
+                folder.write_record(
+                    **job,
+                    device=str(device),
+                    ranks=distributed.world_size(),
+                    crop_frames=run.min_frames,
+                    examples_per_second=pace["clips_per_second"],
+                    data_wait_share=pace["data_wait_share"],
+                    tuning_clips=tuning_clips,
+                    remarks=remarks,
+                    validations=history.validations,
+                    curve=loss_curve(losses),
+                )
+                known.save(folder.path)
+                save_run(run, folder.path)
+        distributed.on_leader(folder.tidy)
+        record = distributed.on_leader(folder.read_record)
     last = record["validations"][-1] if record["validations"] else {}
     return TrainingResult(folder.path, {name: last[name] for name in last if name != "step"}, record)
+
+
+def _describe(
+    root: Path, tables: Mapping[str, ClipTable], recipe: Recipe, start: Start | None
+) -> dict[str, Any]:
+    """What tells this job from any other."""
+    data = {
+        name: {"clips": len(table), "fingerprint": fingerprint(root, table)} for name, table in tables.items()
+    }
+    return {"recipe": recipe.to_dict(), "data": data} | ({"start": start.fingerprint()} if start else {})

@@ -1,4 +1,4 @@
-"""The order in which clips are drawn: classes take turns, and a huge store is read in long pieces."""
+"""The order in which clips are drawn: classes take turns, and a large bank is read in long pieces."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..ops.mixup_batch import Bank
+from .crops import is_large
 from .recipe import Recipe
 
 _ORDER_STREAM, _TURN_STREAM = range(2)
-# A fixed size, not the machine's memory: a run must get the same batches wherever it is resumed.
-_FULL_SHUFFLE_BYTES = 8 << 30
 _PIECE_BYTES = 4 << 20
 _FEWEST_PIECES_IN_A_BLOCK = 128
 
@@ -60,7 +59,9 @@ class Order:
 
     def __init__(self, bank: Bank, recipe: Recipe, count: int, names: Sequence[str] | None) -> None:
         self._count = count
-        self._neighbours = recipe.neighbours or _default_neighbours(bank, count)
+        self._neighbours = (
+            (recipe.neighbours or _default_neighbours(bank, count)) if is_large(bank, recipe) else 1
+        )
         labelled = bank.clip_targets.numpy() > 0
         groups = [*labelled.T, ~labelled.any(1)] if recipe.balanced else [np.ones(len(labelled), bool)]
         members = {index: np.flatnonzero(group) for index, group in enumerate(groups) if group.any()}
@@ -89,6 +90,5 @@ def _stored_order(names: Sequence[str] | range) -> np.ndarray:
 
 
 def _default_neighbours(bank: Bank, count: int) -> int:
-    if (size := bank.rows * bank.frame_bytes) <= _FULL_SHUFFLE_BYTES:
-        return 1
+    size = bank.rows * bank.frame_bytes
     return max(1, min(_PIECE_BYTES * len(bank.spans) // size, count // _FEWEST_PIECES_IN_A_BLOCK))

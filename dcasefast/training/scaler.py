@@ -8,6 +8,7 @@ import torch
 from ..data.shard_map import ShardMap
 from ..ops.mixup_batch import Bank
 from .crops import is_large
+from .recipe import Recipe
 
 _ROWS_AT_ONCE = 1 << 14
 _SAMPLED_STRETCHES, _STRETCH_BYTES = 4096, 64 << 10
@@ -15,20 +16,22 @@ _SAMPLED_STRETCHES, _STRETCH_BYTES = 4096, 64 << 10
 _LEAST_RELATIVE_STD = 0.1
 
 
-def scaler_rows(bank: Bank, shards: ShardMap) -> Iterator[np.ndarray]:
+def scaler_rows(bank: Bank, shards: ShardMap, recipe: Recipe) -> Iterator[np.ndarray]:
     """All the bank's features, a part at a time. Of a large bank, a fixed sample from all over it."""
-    total = bank.rows
-    if not is_large(bank):
-        rows = torch.arange(total)
-    else:
-        length = -(-_STRETCH_BYTES // bank.frame_bytes)
-        spacing = total // _SAMPLED_STRETCHES
+    total, length = bank.rows, -(-_STRETCH_BYTES // bank.frame_bytes)
+    spacing = total // _SAMPLED_STRETCHES
+    parts: Iterable[torch.Tensor]
+    if is_large(bank, recipe) and spacing > length:
         # Even spacing alone could meet every clip at the same moment.
-        jitter = np.random.default_rng(0).integers(max(1, spacing - length), size=_SAMPLED_STRETCHES)
+        jitter = np.random.default_rng(0).integers(spacing - length + 1, size=_SAMPLED_STRETCHES)
         starts = torch.from_numpy(np.arange(_SAMPLED_STRETCHES) * spacing + jitter)
-        rows = (starts[:, None] + torch.arange(length)).flatten() % total
-    for part in rows.split(_ROWS_AT_ONCE):
-        yield bank.features_of(part).numpy()
+        parts = (starts[:, None] + torch.arange(length)).flatten().split(_ROWS_AT_ONCE)
+    else:
+        parts = (
+            torch.arange(first, min(first + _ROWS_AT_ONCE, total)) for first in range(0, total, _ROWS_AT_ONCE)
+        )
+    for rows in parts:
+        yield bank.features_of(rows).numpy()
         shards.let_go()
 
 
