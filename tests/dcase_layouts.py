@@ -153,3 +153,24 @@ def urban(root):
     lines += ["coarse:", *(f"  {category}: group-{category}" for category in SUBTYPES)]
     (root / "dcase-ust-taxonomy.yaml").write_text("\n".join(lines))
     return root
+
+
+def domestic_2018(root):
+    """Three classes in clips of a second. Each set lacks one clip, and has a stub for another."""
+    rng = np.random.default_rng(6)
+    for part, count in (("train/weak", 30), ("train/unlabel_in_domain", 12), ("test", 9), ("eval", 6)):
+        rows = []
+        for index in range(count + 2):
+            name, label = f"Y-{part[-2:]}{index}_0.000_10.000.wav", index % 3 * 3
+            onset, path = 0.125 * rng.integers(4), root / "audio" / part / name
+            if index < count:
+                write_audio(path, rng, [(label, onset, onset + 0.625)], 1)
+            elif index == count:
+                path.touch()
+            rows.append({"filename": name, "onset": onset, "offset": onset + 0.625})
+            rows[-1] |= dict.fromkeys(("event_label", "event_labels"), DESED_CLASSES[label])
+        titles = {"train/weak": ["event_labels"], "train/unlabel_in_domain": []}
+        titles = ["filename", *titles.get(part, ["onset", "offset", "event_label"])]
+        sheet = root / "metadata" / (f"{part}.csv" if "/" in part else f"{part}/{part}.csv")
+        write_table(sheet, [titles, *([row[title] for title in titles] for row in rows)], "\t")
+    return root

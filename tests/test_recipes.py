@@ -35,7 +35,7 @@ def run_command(*arguments):
     return stop.value.code
 
 
-@pytest.mark.parametrize("name", [name for name in list_recipes() if "accdoa" not in name])
+@pytest.mark.parametrize("name", [name for name in list_recipes() if "2019" in name and "accdoa" not in name])
 def test_the_recipes_follow_kongs_code(name):
     recipe, is_second = load_recipe(name).training, name.endswith("2")
     assert recipe.front_end == make_settings(32000, "kong")

@@ -1,4 +1,4 @@
-"""The DCASE 2019 tasks: a reader, a recipe, a scorer and a submission writer each. This imports no torch."""
+"""The DCASE tasks: a reader, a recipe, a scorer and a submission writer each. This imports no torch."""
 
 from .recipe import TaskRecipe, list_recipes, load_recipe, recipe_text
 

@@ -66,13 +66,13 @@ def _number(figure: float) -> str:
     return "-" if math.isnan(figure) else f"{figure:.1f}" if figure >= 10 else f"{figure:.3f}"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return re.sub(r"[\\`*<>\[\]|&]", r"\\\g<0>", " ".join(text.split()))
 
 
 def _markdown(table: Table, models: Sequence[str]) -> Iterator[str]:
     cited = [*models, BASELINE] if table.is_papers else [BASELINE]
-    yield f"\n## {_escaped(table.recipe)}\n"
+    yield f"\n## {escaped(table.recipe)}\n"
     yield "| " + " | ".join(["Figure", *models, *(f"{system} (published)" for system in cited)]) + " |"
     yield "|---|" + "---:|" * (len(models) + len(cited))
     for line in table.lines:
@@ -83,7 +83,7 @@ def _markdown(table: Table, models: Sequence[str]) -> Iterator[str]:
         yield "| " + " | ".join([line.row.label, *map(_number, figures)]) + " |"
     if table.notes:
         yield ""
-        yield from (f"- {_escaped(note)}" for note in table.notes)
+        yield from (f"- {escaped(note)}" for note in table.notes)
 
 
 def _draw(path: Path, tables: Sequence[Table], models: Sequence[str]) -> None:

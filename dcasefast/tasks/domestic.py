@@ -46,9 +46,10 @@ class Domestic(Task):
         ]
         root, paths = find_root(root, self.name, layouts)
         data = DataSet(root, {}, find_test_sets(root, {"public": "audio/eval/public"}))
-        training, validation = _read_set(data, *paths[:2]), _read_set(data, *paths[2:])
-        if validation.events is None:
-            raise InputError(f"{root / paths[3]} needs the columns filename, onset, offset and event_label")
+        training, validation = (
+            read_set(data, paths[0], paths[1]),
+            read_set(data, paths[2], paths[3], with_times=True),
+        )
         data.splits[1] = Split(training, validation, validation)
         return data
 
@@ -74,17 +75,25 @@ class Domestic(Task):
         return report
 
 
-def _read_set(data: DataSet, audio: str, sheet: str) -> ClipTable:
+@dataclasses.dataclass(frozen=True)
+class Domestic2018(Domestic):
+    """The same classes, scores and submissions. Its recipe is a chain of models."""
+
+    name: ClassVar = "dcase2018-task4"
+    choices: ClassVar = {}
+
+
+def read_set(data: DataSet, audio: str, sheet: str, with_times: bool = False) -> ClipTable:
     """The sheet's clips that have audio. Videos vanish from YouTube, and failed downloads leave stubs."""
     listed = under(audio, read_labels(data.root / sheet).with_classes(DESED_CLASSES, data.root / sheet))
+    if with_times and listed.events is None:
+        raise InputError(f"{data.root / sheet} needs the columns filename, onset, offset and event_label")
     table = listed.select([_has_audio(data.root / name) for name in listed.filenames])
     if not len(table):
         raise InputError(
             f"{data.root} has none of the {len(listed)} recordings in {sheet}, such as {listed.filenames[0]}"
         )
-    data.missing[Path(sheet).stem] = missing = len(listed) - len(table)
-    if missing:
-        data.notes.append(f"{missing} of the {len(listed)} clips in {sheet} have no audio, and were left out")
+    data.note_missing(sheet, len(listed), len(table))
     return table
 
 

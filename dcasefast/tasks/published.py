@@ -1,4 +1,4 @@
-"""The rows of the tables in Kong et al. (arXiv 1904.03476), with the figures published there."""
+"""The rows of the tables in Kong et al. (arXiv 1904.03476), with the figures published there, and Wang's."""
 
 import math
 from collections.abc import Mapping
@@ -88,3 +88,22 @@ CAVEATS: Mapping[str, str] = {
     "out classes that are never detected, and his validation labels predate their correction.",
     "dcase2019-task5": "The baseline's coarse figures are those of its fine model.",
 }
+
+# Wang et al., DCASE 2018 task 4, on the 288 test clips. F1 is in percent, as they print it.
+WANG_MEANS: Mapping[str, Mapping[str, float]] = {
+    "120-steps": {"event_f1": 22.05, "event_error_rate": 1.38},
+    "128-steps": {"event_f1": 21.98, "event_error_rate": 1.42},
+    "240-steps": {"event_f1": 20.12, "event_error_rate": 1.51},
+    "256-steps": {"event_f1": 20.35, "event_error_rate": 1.51},
+}
+# At 120 steps, for the classes whose figure we have.
+WANG_CLASS_F1: Mapping[str, float] = {
+    "Speech": 3.4,
+    "Dog": 0.0,
+    "Cat": 0.0,
+    "Dishes": 0.0,
+    "Frying": 46.7,
+    "Vacuum_cleaner": 58.4,
+    "Electric_shaver_toothbrush": 57.8,
+}
+WANG_BASELINE_F1 = 14.06

@@ -34,6 +34,11 @@ class DataSet:
     notes: list[str] = dataclasses.field(default_factory=list)
     missing: dict[str, int] = dataclasses.field(default_factory=dict)  # listed clips without audio, by set
 
+    def note_missing(self, sheet: str, listed: int, found: int) -> None:
+        self.missing[Path(sheet).stem] = missing = listed - found
+        if missing:
+            self.notes.append(f"{missing} of the {listed} clips in {sheet} have no audio, and were left out")
+
 
 @dataclasses.dataclass(frozen=True)
 class Task(abc.ABC):
