@@ -202,7 +202,11 @@ def test_edits_to_a_module_take_effect(theirs):
     for edit in (
         lambda module: None,
         lambda module: module.mel_scale.fb.copy_(noise(33, 8).abs()),
+        lambda module: module.mel_scale.fb.data[32, 7].add_(5),
+        lambda module: module.spectrogram.window.data.sqrt_(),
+        lambda module: module.spectrogram.window.numpy().put(40, 3),
         lambda module: setattr(module.mel_scale, "fb", module.mel_scale.fb[:, :5]),
+        lambda module: module.mel_scale.fb.data[32, 4].add_(5),
         lambda module: module.spectrogram.load_state_dict({"window": torch.ones(64)}),
         lambda module: setattr(module.spectrogram, "hop_length", 7),
         lambda module: module.spectrogram.register_forward_hook(lambda *call: call[2] + 1),
@@ -294,3 +298,14 @@ def test_torchlibrosa_checkpoints(torchlibrosa, backend):
     assert_same(module(waveform.to(backend.device)), peer(waveform), 1e-4)
     with pytest.raises(InputError, match="freeze_parameters"):
         our_torchlibrosa.Spectrogram(freeze_parameters=False)
+
+
+@pytest.mark.parametrize("part", ["conv_real", "conv_imag"])
+@pytest.mark.parametrize("where", [..., 16, (..., 20)])
+def test_torchlibrosa_notices_edits_through_data(torchlibrosa, part, where):
+    modules = [library.Spectrogram(64) for library in (our_torchlibrosa, torchlibrosa)]
+    for module in modules:
+        module(noise(2, 300))
+        getattr(module.stft, part).weight.data[where] *= 2
+    assert_same(*(module(noise(2, 300)) for module in modules), 1e-4)
+    assert_same(pickle.loads(pickle.dumps(modules[0]))(noise(2, 300)), modules[1](noise(2, 300)), 1e-4)

@@ -18,6 +18,7 @@ from ..ops.backend import has_kernels, is_exporting
 from ..ops.logmel import spectrogram
 from ..ops.operator import operator
 from .librosa.transform import padded_window
+from .snapshot import Snapshot, identity
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _LOGS = {"none": None, "db": Log(), "ln": Log(math.log(10), floor=0, offset=1e-6)}
@@ -68,28 +69,22 @@ def product(values: Tensor, matrix: Tensor) -> Tensor:
         return values.to(matrix.dtype) @ matrix
 
 
-def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Changes when the tensor's values may have. Whoever keeps it must keep the tensor's memory too."""
-    # Tensors made in inference mode do not count their changes.
-    return tensor.data_ptr(), tensor.shape, object() if tensor.is_inference() else tensor._version
-
-
-_recent: dict[tuple[Any, ...], tuple[Plan, list[Tensor]]] = {}
+_recent: dict[tuple[Any, ...], tuple[Plan, Snapshot]] = {}
 
 
 def _plan(window: Tensor, filters: Tensor | None, options: Options) -> Plan:
     key = options, identity(window), None if filters is None else identity(filters)
-    if found := _recent.get(key):
+    if (found := _recent.get(key)) and found[1].is_current():
         return found[0]
     if len(_recent) >= _PLANS_KEPT:
         _recent.clear()
     # Under torch.func, every result would be a wrapper without memory.
     with torch._C._DisableFuncTorch():
-        tables = [table.detach() for table in (window, filters) if table is not None]
-        taps = tables[0].flatten()[: window.shape[-1]]
-        plan = _plan_of_values(options, *(table.cpu().numpy().tobytes() for table in (taps, *tables[1:])))
-    if not any(table.is_inference() for table in tables):
-        _recent[key] = plan, tables
+        taps = window.detach()[(0,) * (window.dim() - 1)]
+        tables = [taps] if filters is None else [taps, filters.detach()]
+        plan = _plan_of_values(options, *(table.cpu().numpy().tobytes() for table in tables))
+        if not any(table.is_inference() for table in tables):
+            _recent[key] = plan, Snapshot(tables)
     return plan
 
 

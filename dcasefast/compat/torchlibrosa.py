@@ -14,6 +14,7 @@ from ..features.plan import MAX_FFT_SIZE
 from . import kernel
 from .librosa import filters
 from .librosa.transform import padded_window
+from .snapshot import Snapshot, identity
 
 __all__ = ["LogmelFilterBank", "Spectrogram", "stft"]
 
@@ -34,6 +35,8 @@ def _fourier_weights(window: np.ndarray) -> tuple[Tensor, Tensor]:
 
 class _STFT(nn.Module):
     """Holds the original's convolutions, so that checkpoints load in both directions."""
+
+    _snapshot = Snapshot()
 
     @torch.inference_mode(False)
     def __init__(
@@ -70,8 +73,8 @@ class _STFT(nn.Module):
     def check_weights(self, *_: Any) -> None:
         """Sets `is_fourier`: a checkpoint may hold filters that were learnt, which no FFT computes."""
         real, imaginary = self.conv_real.weight, self.conv_imag.weight
-        state = kernel.identity(real), kernel.identity(imaginary)
-        if state == self._checked or real.is_meta:
+        state = identity(real), identity(imaginary)
+        if real.is_meta or (state == self._checked and self._snapshot.is_current()):
             return
         with torch._C._DisableFuncTorch():
             held = [part.detach().float().cpu() for part in (real, imaginary)]
@@ -80,6 +83,11 @@ class _STFT(nn.Module):
             self.is_fourier = all(
                 torch.allclose(*pair, 0, tolerance) for pair in zip(held, expected, strict=True)
             )
+            # Comparing all n_fft squared weights would take longer than the transform. An edit of any whole
+            # filter or any whole tap shows in two of each, as a sine or a cosine may be zero in one.
+            middle = slice(self.n_fft // 2, self.n_fft // 2 + 2)
+            parts = [part.detach()[:, 0] for part in (real, imaginary)]
+            self._snapshot = Snapshot(view for part in parts for view in (part[:2], part[:, middle]))
         self._checked = state
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
