@@ -25,6 +25,7 @@ _HOME_OF = {
     "report": "training.report",
     "set_num_threads": "_native",
     "train": "training.job",
+    "train_chain": "tasks.chain.job",
     "train_task": "tasks.job",
 }
 _SUBPACKAGES = (

@@ -47,9 +47,9 @@ def assert_evaluate_agrees(result, reference, task, besides=()):
     assert own == pytest.approx({name: report.metrics[name] for name in own}, nan_ok=True)
 
 
-def test_this_file_trains_every_recipe():
+def test_this_file_and_the_chains_train_every_recipe():
     tasks = ["1a", "1b", "1c", "2", "3", "3-accdoa", "4", "5"]
-    assert list(list_recipes()) == [f"dcase2019-task{task}" for task in tasks]
+    assert list(list_recipes()) == ["dcase2018-task4", *(f"dcase2019-task{task}" for task in tasks)]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """`dcasefast recipes`, `compare` and `import-kong`, and what `train --recipe` shares with them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,6 +12,7 @@ from .options import Device, Overrides, parse_overrides, parse_pairs
 from .show import progress_bars, warn_of_files
 
 if TYPE_CHECKING:
+    from ..tasks import TaskRecipe
     from ..tasks.job import TaskResult
 
 
@@ -86,6 +87,23 @@ def import_kong(
     print(f"Imported {model}: {out}")
     if result:
         print_task_result(result)
+
+
+def run_chain(audio: Path, out: Path, recipe: "TaskRecipe", **options: Any) -> None:
+    from ..tasks.chain.job import train_chain
+    from ..tasks.chain.table import TABLE_FILE
+
+    with progress_bars() as progress:
+        result = train_chain(audio, out, recipe=recipe, progress=progress, **options)
+    warn_of_files("warning", result.record["remarks"])
+    assert recipe.chain is not None
+    if "ensembles" in recipe.chain.stages:
+        print((out / TABLE_FILE).read_text("utf-8"))
+    else:
+        print(*(f"Note: {note}.\n" for note in result.report.notes), sep="", end="")
+    print(f"Finished {', '.join(recipe.chain.stages)} of {recipe.name}: {out}")
+    for name, path in result.submissions.items():
+        print(f"Submission for the {name} set: {path}")
 
 
 def print_task_result(result: "TaskResult") -> None:

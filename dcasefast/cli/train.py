@@ -11,7 +11,7 @@ from ..features import PRESETS
 from ..training.recipe import CHECKPOINT_SECONDS, FRONT_END_SETTINGS, Recipe
 from .options import Device, Overrides, parse_overrides
 from .show import figures_text, progress_bars, warn_of_files
-from .tasks import print_task_result
+from .tasks import print_task_result, run_chain
 
 
 def train(
@@ -82,12 +82,25 @@ def train(
     ]
     settings = {name: context.params[name] for name in flags} | parse_overrides(overrides)
     if recipe is not None:
+        from ..tasks import load_recipe
+
+        if (task_recipe := load_recipe(recipe, **settings)).chain:
+            return run_chain(
+                audio,
+                out,
+                task_recipe,
+                labels=labels or None,
+                unlabelled=unlabelled,
+                valid_fold=valid_fold,
+                label_options={"blank_labels": blank_labels},
+                device=device,
+                features=features,
+                checkpoint_seconds=checkpoint_seconds,
+            )
         if labels or unlabelled or blank_labels:
             raise InputError(
                 "a recipe's task reads its own labels: leave out --labels, --unlabelled and --blank-labels"
             )
-        from ..tasks import load_recipe
-
         task_recipe = load_recipe(
             recipe, **settings | parse_overrides([f"fold={valid_fold}"] if valid_fold else [])
         )

@@ -90,7 +90,9 @@ def _variant(row: published.Row) -> str:
 
 def _plan(source: PathLike, root: Path, models: list[str], overrides: Mapping[str, Any]) -> _Entry:
     """Finds every fault in the settings and the root now, rather than after hours of training."""
-    task = load_recipe(source).task
+    stated = load_recipe(source)
+    stated.require_one_model("a comparison")
+    task = stated.task
     foreign = _task_options() - task.choices.keys()
     own = {name: value for name, value in overrides.items() if name not in foreign}
     base = load_recipe(source, **own)

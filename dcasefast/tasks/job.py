@@ -19,7 +19,7 @@ from ..inference.predictor import Scored
 from ..metrics import Report
 from ..training.job import Progress, train_on_tables
 from ..training.recipe import CHECKPOINT_SECONDS
-from .recipe import TaskRecipe, load_recipe
+from .recipe import TaskRecipe, as_task_recipe
 from .task import FOLDS, DataSet, Task
 
 FORMAT, VERSION = "dcasefast-results", 1
@@ -59,10 +59,12 @@ def train_task(
 
     Further keywords replace the recipe's settings. The same call again does only what is left to do.
     """
-    if not isinstance(recipe, TaskRecipe):
-        recipe = load_recipe(recipe, **overrides)
-    elif overrides:
-        raise InputError(f"give {next(iter(overrides))} to load_recipe, or give the recipe by name")
+    recipe = as_task_recipe(recipe, overrides)
+    if recipe.chain:
+        from .chain.job import train_chain  # it builds on this module
+
+        options: dict[str, Any] = {"features": features, "checkpoint_seconds": checkpoint_seconds}
+        return train_chain(root, out, recipe=recipe, device=device, progress=progress, **options)
     chosen_device, folder, data = choose_device(device), Path(out), recipe.task.read(Path(root))
     _read_results(folder, recipe)
     runs, own_store = dict.fromkeys(data.splits, folder), None

@@ -28,6 +28,7 @@ def import_kong(
     progress: Progress | None = None,
 ) -> TaskResult | None:
     """Writes a run of the recipe's model with these weights. With the data set's `root`, also scores it."""
+    recipe.require_one_model("a checkpoint")
     folder, task, settings = Path(out), recipe.task, recipe.training
     if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder} holds other files; choose a new or empty folder")

@@ -10,7 +10,8 @@ from typing import Any
 from ..data.files import PathLike
 from ..errors import InputError
 from ..training.recipe import FRONT_END_SETTINGS, Recipe
-from .domestic import Domestic
+from .chain.settings import Chain
+from .domestic import Domestic, Domestic2018
 from .freesound import Freesound
 from .scenes import MismatchedDevices, OpenSet, Scenes
 from .seld import Seld
@@ -19,7 +20,8 @@ from .urban import Urban
 
 VERSION = 1
 TASKS: Mapping[str, type[Task]] = {
-    task.name: task for task in (Scenes, MismatchedDevices, OpenSet, Freesound, Seld, Domestic, Urban)
+    task.name: task
+    for task in (Scenes, MismatchedDevices, OpenSet, Freesound, Seld, Domestic, Urban, Domestic2018)
 }
 _PACKAGED = resources.files(__package__) / "recipes"
 _MAX_FILE_BYTES = 1 << 20
@@ -31,6 +33,11 @@ class TaskRecipe:
     task: Task
     training: Recipe
     overrides: Mapping[str, Any]  # the settings that differ from the file's
+    chain: Chain | None = None  # where the recipe trains several models, of which `training` is the first
+
+    def require_one_model(self, purpose: str) -> None:
+        if self.chain:
+            raise InputError(f"{self.name} is a chain of models, and {purpose} takes a recipe of one")
 
 
 def list_recipes() -> dict[str, str]:
@@ -68,20 +75,31 @@ def load_recipe(name_or_file: PathLike, /, **overrides: Any) -> TaskRecipe:
     if "preset" in overrides:  # it stands for a whole front end
         stated = {name: value for name, value in stated.items() if name not in FRONT_END_SETTINGS}
     try:
-        task, training = _build(stated | overrides)
+        task, training, chain = _build(stated | overrides)
     except InputError as error:
         raise InputError(f"{name_or_file}: {error}") from error
     changed = {name: value for name, value in overrides.items() if stated.get(name, ...) != value}
-    return TaskRecipe(Path(name_or_file).stem, task, training, changed)
+    return TaskRecipe(Path(name_or_file).stem, task, training, changed, chain)
 
 
-def _build(settings: dict[str, Any]) -> tuple[Task, Recipe]:
+def as_task_recipe(recipe: PathLike | TaskRecipe, overrides: Mapping[str, Any]) -> TaskRecipe:
+    if not isinstance(recipe, TaskRecipe):
+        return load_recipe(recipe, **overrides)
+    if overrides:
+        raise InputError(f"give {next(iter(overrides))} to load_recipe, or give the recipe by name")
+    return recipe
+
+
+def _build(settings: dict[str, Any]) -> tuple[Task, Recipe, Chain | None]:
     if (version := settings.pop("version", VERSION)) != VERSION:
         raise InputError(f"it has format version {version}, but this dcasefast reads version {VERSION}")
     if (name := settings.pop("task", None)) not in list(TASKS):
         raise InputError(f"task must be one of {', '.join(TASKS)}, got {name!r}")
     kind = TASKS[name]
+    if kind is Domestic2018:
+        chain = Chain.from_settings(settings)
+        return kind(), next(iter(chain.members.values())), chain
     task = kind(**{option: settings.pop(option) for option in kind.choices if option in settings})
     training = Recipe.from_settings({"objective": task.objectives()[0]} | settings, kind.choices)
     task.check(training)
-    return task, training
+    return task, training, None

@@ -49,12 +49,12 @@ def fill_stores(
     # The labelled clips go first, so that a fault in one shows before a mountain of audio has been read.
     labelled = [validation, *(table for name, table in pools.items() if name not in MODEL_POOLS)]
     report = fill("Features", path, "store", labelled)
-    _refuse_failures(root, report.failed)
+    refuse_failures(root, report.failed)
     remarks, kept = report.remarks, dict(pools)
     for name in filter(pools.__contains__, MODEL_POOLS):
         report = fill(f"Features, {name}", path, "store", [pools[name]])
         if len(report.failed) == len(pools[name]):
-            _refuse_failures(root, report.failed)
+            refuse_failures(root, report.failed)
         remarks |= report.remarks | {
             file: f"{cause}; it is left out" for file, cause in report.failed.items()
         }
@@ -64,12 +64,12 @@ def fill_stores(
         _check_channels(root, table, store, recipe)
     if recipe.mixup_on == "waveforms":
         mixed = [table for name, table in kept.items() if name != "unlabelled"]
-        _refuse_failures(root, fill("Samples", path / _SAMPLES_FOLDER, "samples", mixed).failed)
+        refuse_failures(root, fill("Samples", path / _SAMPLES_FOLDER, "samples", mixed).failed)
         samples = FeatureStore(path / _SAMPLES_FOLDER)
     return Stores(store, samples, kept, remarks)
 
 
-def _refuse_failures(root: Path, failed: dict[str, str]) -> None:
+def refuse_failures(root: Path, failed: dict[str, str]) -> None:
     for filename, cause in failed.items():
         others = f" ({len(failed) - 1} more files failed)" if len(failed) > 1 else ""
         raise InputError(f"{root / filename}: {cause}{others}")
