@@ -66,6 +66,12 @@ struct Layout {
 
   DCF_DEVICE void fill_tables(const LogMel& op) {
     const float gain = op.dtype == DType::int16 ? 0.5f * kInt16Scale : 0.5f;  // split_real doubles
+    // The filters are read last, and would each wait for device memory in turn.
+    if (op.filters.bands) {
+      prefetch_to_l2(op.filters.bands + min(int(threadIdx.x), op.filters.size - 1));
+      if (int(threadIdx.x) * 8 < op.filters.weight_count)
+        prefetch_to_l2(op.filters.weights + threadIdx.x * 8);
+    }
 #pragma unroll 4
     for (int point = threadIdx.x; point < kPoints; point += kThreads) {
       const int row = point / Columns, column = point % Columns, pair = point / kLanes % Columns;
