@@ -50,7 +50,14 @@ def test_a_classifier_learns_and_leaves_a_tidy_run(tones, tmp_path):
     assert result.metrics == {"accuracy": 1}
     assert [row["step"] for row in result.record["validations"]] == [5, 10, 15, 20, 25]
     names = {path.name for path in result.run.iterdir()}
-    assert names == {"run.json", "model.safetensors", "training.json", "clips.json", "curves.png"}
+    assert names == {
+        "run.json",
+        "model.safetensors",
+        "training.json",
+        "clips.json",
+        "validation.tsv",
+        "curves.png",
+    }
     assert dcasefast.load_model(result).predict(tones[0]).labels == list(PITCHES) * 6
     assert torch.equal(torch.get_rng_state(), generator_before)
 

@@ -39,6 +39,8 @@ def parse_columns(texts: list[str] | None) -> dict[str, str]:
 
 
 def label_keywords(parameters: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `read_labels`, from a command's parameters."""
-    names = "blank_labels", "unlisted", "group_by", "encoding"
-    return {name: parameters[name] for name in names} | {"columns": parse_columns(parameters["columns"])}
+    """The keywords of `read_labels` that were given, from a command's parameters."""
+    given = {name: parameters[name] for name in ("blank_labels", "unlisted", "group_by")}
+    given["columns"] = parse_columns(parameters["columns"]) or None
+    given["encoding"] = None if parameters["encoding"] == "utf-8" else parameters["encoding"]
+    return {name: value for name, value in given.items() if value is not None}

@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 from ..errors import InputError
 from ..features import PRESETS
 from ..training.recipe import CHECKPOINT_SECONDS, FRONT_END_SETTINGS, Recipe
+from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
 from .options import Device, Overrides, parse_overrides
 from .show import figures_text, progress_bars, warn_of_files
 from .tasks import print_task_result, run_chain
@@ -22,7 +23,7 @@ def train(
     out: Annotated[Path, Option(help="The run folder. The same command resumes a run that was stopped.")],
     labels: Annotated[
         list[Path] | None,
-        Option(help="A sheet of file names, labels, maybe times and folds. Repeat it for several sheets."),
+        Option(help=f"{LABELS_HELP} It can be repeated."),
     ] = None,
     unlabelled: Annotated[
         Path | None, Option(help="A folder or list of recordings to learn from through a mean teacher.")
@@ -30,6 +31,10 @@ def train(
     recipe: Annotated[str | None, Option(help="A name from `dcasefast recipes`, or a TOML file.")] = None,
     overrides: Overrides = None,
     valid_fold: Annotated[str | None, Option(help="The fold to validate on and not train on.")] = None,
+    folds: Annotated[
+        int | None, Option(help="How many folds to deal labels into that have none.  [default: 5]")
+    ] = None,
+    group_by: GroupBy = None,
     model: Annotated[str, Option(help="cnn5, cnn9 or cnn13, with -avg or -max.")] = Recipe.model,
     init: Annotated[
         Path | None, Option(help="A run whose weights and front end training starts from.")
@@ -62,9 +67,10 @@ def train(
     fmin: Annotated[float | None, Option(help="Front end: the lowest frequency.")] = None,
     fmax: Annotated[float | None, Option(help="Front end: the highest frequency.")] = None,
     features: Annotated[Path | None, Option(help="A feature store to keep and share between runs.")] = None,
-    blank_labels: Annotated[
-        str | None, Option(help="What an empty label means: negative or unlabelled.")
-    ] = None,
+    columns: Columns = None,
+    blank_labels: Blank = None,
+    unlisted: Unlisted = None,
+    encoding: Encoding = "utf-8",
     device: Device = None,
     precision: Annotated[str, Option(help="On a GPU: bf16, fp16 or fp32.")] = Recipe.precision,
     cuda_graph: Annotated[bool, Option(help="On a GPU, replay the step as a graph.")] = Recipe.cuda_graph,
@@ -81,6 +87,7 @@ def train(
         name for name in names if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     ]
     settings = {name: context.params[name] for name in flags} | parse_overrides(overrides)
+    label_options = label_keywords(context.params) | ({} if folds is None else {"folds": folds})
     if recipe is not None:
         from ..tasks import load_recipe
 
@@ -92,14 +99,14 @@ def train(
                 labels=labels or None,
                 unlabelled=unlabelled,
                 valid_fold=valid_fold,
-                label_options={"blank_labels": blank_labels},
+                label_options=label_options,
                 device=device,
                 features=features,
                 checkpoint_seconds=checkpoint_seconds,
             )
-        if labels or unlabelled or blank_labels:
+        if labels or unlabelled or label_options:
             raise InputError(
-                "a recipe's task reads its own labels: leave out --labels, --unlabelled and --blank-labels"
+                "a recipe's task reads its own labels: leave out --labels, --unlabelled and the label options"
             )
         task_recipe = load_recipe(
             recipe, **settings | parse_overrides([f"fold={valid_fold}"] if valid_fold else [])
@@ -135,7 +142,7 @@ def train(
             recipe=own_recipe,
             device=device,
             features=features,
-            blank_labels=blank_labels,  # type: ignore[arg-type]  # read_labels checks it
+            **label_options,
             checkpoint_seconds=checkpoint_seconds,
             progress=progress,
         )
@@ -147,7 +154,7 @@ def train(
     if more := [f"{clips[pool]} {kind}" for pool, kind in kinds.items() if pool in clips]:
         print(f"Each batch also drew on {' and '.join(more)} clips.")
     if valid_fold is None:
-        print("Nothing was validated: name a fold of the sheet with --valid-fold.")
+        print("Nothing was validated: hold a fold out with --valid-fold, as in --valid-fold 1.")
     else:
         print(f"Fold {valid_fold}, {clips['validation']} clips: {figures_text(result.metrics)}")
     if "event_f1" in result.metrics:

@@ -103,6 +103,7 @@ def check(
     paths = [Path(labels)] if isinstance(labels, str | os.PathLike) else list(map(Path, labels))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"{missing[0]}: no such file or folder")
+    label_checks.refuse_unlisted_among(paths, label_options.unlisted)
     recordings = find_recordings(audio)
     problems: list[Problem] = []
     sources = list(_read_all(paths, recordings, label_options, problems))
@@ -111,7 +112,7 @@ def check(
 
     problems += _audio_problems(recordings.root, surveys)
     annotated, labelled = _annotated(sources)
-    if sources and len(sources) == len(paths):
+    if sources and len(sources) == len(paths) and label_options.unlisted is None:
         cause = "is not annotated, so it is left out; it is not taken for a recording without events"
         unlisted = (recordings.root / name for name in surveys if name not in annotated)
         problems += (Problem("not annotated", path, None, cause, is_error=False) for path in unlisted)

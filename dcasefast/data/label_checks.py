@@ -4,16 +4,18 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputWarning
+from ..errors import InputError, InputWarning
 from ..features import LogMelSettings
 from .clips import ClipTable
 from .label_cells import label_key
 from .label_rows import UNNAMED, Row
 from .labels import Labels
 from .problems import Problem
+from .recordings import find_recordings
 from .splits import TRAINING_FOLDS
 
 # An event that starts later than this after its recording's end is in other units, or about another file.
@@ -71,7 +73,40 @@ def warn_of_band(table: ClipTable, front_end: LogMelSettings) -> None:
         label, filename = table.classes[table.events.label[event]], table.filenames[table.events.clip[event]]
         warnings.warn(
             f"the model will not hear {len(outside)} of {len(table.events.clip)} labelled calls: "
-            f"a {label!r} in {filename} {cause}",
+            f"{label!r} in {filename} {cause}",
+            InputWarning,
+            stacklevel=2,
+        )
+
+
+def refuse_unlisted_among(sources: Sequence[Path], unlisted: str | None) -> None:
+    if unlisted == "negative" and len(sources) > 1:
+        raise InputError("--unlisted negative takes one --labels: what one source omits, another may label")
+
+
+def warn_of_unlisted(table: ClipTable, audio: Path) -> None:
+    filenames = find_recordings(audio).filenames
+    if unlisted := sorted({*filenames} - {*table.filenames}):
+        warnings.warn(
+            f"{len(unlisted)} of {len(filenames)} recordings, such as {unlisted[0]}, are not annotated and "
+            "are left out; pass --unlisted negative if they hold none of the classes",
+            InputWarning,
+            stacklevel=2,
+        )
+
+
+def warn_of_split(trained: Sequence[ClipTable], validation: ClipTable, group_by: str | None) -> None:
+    """Two ways in which the validation figures may not mean what they seem to."""
+    is_unseen = validation.targets.any(0) & ~np.any([table.targets.any(0) for table in trained], 0)
+    for label in np.flatnonzero(is_unseen)[:1].tolist():
+        others = f" (nor for {is_unseen.sum() - 1} more classes)" if is_unseen.sum() > 1 else ""
+        message = f"the validation fold leaves no training clip for {validation.classes[label]!r}{others}"
+        warnings.warn(message, InputWarning, stacklevel=2)
+    has_own_fold = validation.folds is not None and not np.isin(validation.folds, ("", *TRAINING_FOLDS)).all()
+    if len(validation) and not has_own_fold and validation.groups is None and group_by is None:
+        warnings.warn(
+            "the folds were dealt file by file; if several files come from one recording or site, keep them "
+            "together with --group-by",
             InputWarning,
             stacklevel=2,
         )

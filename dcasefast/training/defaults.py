@@ -110,6 +110,6 @@ def _holds(store: PathLike | None, front_end: LogMelSettings) -> bool:
 
 def _began_without(recipe: Recipe, folder: TrainingFolder) -> bool:
     """Whether the folder holds the work of version 0.1.0, which had none of these rules."""
-    if not (folder.record_file.exists() and (folder.finished or folder.checkpoint.exists())):
+    if not (folder.record_file.exists() and folder.has_work):
         return False
     return not folder.read_record()["recipe"]["event_share"] and "event_share" not in recipe.given

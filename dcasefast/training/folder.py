@@ -27,10 +27,15 @@ class TrainingFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.features = path / ".features"  # it is deleted, so it has a name that no user would pick
         self.curves = path / "curves.png"
+        self.validation_labels = path / "validation.tsv"
 
     @property
     def finished(self) -> bool:
         return (self.path / SETTINGS_FILE).exists()
+
+    @property
+    def has_work(self) -> bool:
+        return self.finished or self.checkpoint.exists()
 
     def read_record(self) -> dict[str, Any]:
         record = parse_versioned(self.record_file.read_bytes(), self.record_file, FORMAT, VERSION)
@@ -55,7 +60,7 @@ class TrainingFolder:
             self.tidy()
             self.write_record(**job)
         elif difference := _difference(self.read_record(), json.loads(json.dumps(job))):
-            if self.finished or self.checkpoint.exists():
+            if self.has_work:
                 raise InputError(f"{self.path} holds a run with {difference}; choose another folder")
             self.tidy()
             self.write_record(**job)

@@ -12,6 +12,8 @@ from .. import distributed
 from ..data.clips import ClipTable
 from ..data.files import PathLike
 from ..data.known_clips import KnownClips
+from ..data.label_checks import warn_of_band
+from ..data.label_sheets import write_labels
 from ..data.labels import BlankLabels
 from ..errors import InputError
 from ..inference.device import choose_device
@@ -52,24 +54,41 @@ def train(
     *,
     unlabelled: PathLike | Iterable[PathLike] | None = None,
     valid_fold: int | str | None = None,
+    folds: int | None = None,
+    group_by: str | None = None,
     recipe: Recipe | None = None,
     device: str | torch.device | None = None,
     features: PathLike | None = None,
     blank_labels: BlankLabels | None = None,
+    unlisted: BlankLabels | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str = "utf-8",
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: Progress | None = None,
     **settings: Any,
 ) -> TrainingResult:
-    """Trains on the recordings in the folder `audio` that the sheet `labels` names, and saves the run.
+    """Trains on the recordings in the folder `audio` that `labels` names, and saves the run.
 
     `labels` may be several sheets: with times, with tags, and from `pseudo_label`. The recordings of
     `unlabelled`, a folder or a list, are learnt from through a mean teacher.
+    The formats, and the keywords from `blank_labels` to `encoding`, are `read_labels`'s. Labels without folds
+    are dealt into `folds` that keep the groups of `group_by` whole.
     Further keywords replace the recipe's settings. The same call again resumes a run that was stopped.
     """
     recipe = (recipe or Recipe()).replace(**settings)
     chosen_device = choose_device(device)
     root, training, validation, more, known, origin = read_sources(
-        Path(audio), labels, unlabelled, valid_fold, blank_labels=blank_labels
+        Path(audio),
+        labels,
+        unlabelled,
+        valid_fold,
+        folds,
+        is_resumed=TrainingFolder(Path(out)).has_work,
+        blank_labels=blank_labels,
+        unlisted=unlisted,
+        columns=columns,
+        group_by=group_by,
+        encoding=encoding,
     )
     options = chosen_device, features, checkpoint_seconds, progress
     return train_on_tables(
@@ -128,6 +147,7 @@ def train_on_tables(
     recipe = for_pools(recipe, pools).replace(steps=steps)
     more = dict(list(pools.items())[1:])
     model = new_model(recipe, training)
+    warn_of_band(training, recipe.front_end)
     tables = {"training": training, "validation": validation, **more}
     job = distributed.on_leader(lambda: _describe(root, tables, recipe, start))
     folder = TrainingFolder(out)
@@ -168,6 +188,8 @@ def train_on_tables(
                     validations=history.validations,
                     curve=loss_curve(losses),
                 )
+                if sheet and len(validation):
+                    write_labels(folder.validation_labels, validation)
                 known.save(folder.path)
                 save_run(run, folder.path)
         distributed.on_leader(folder.tidy)

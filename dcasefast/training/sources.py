@@ -13,6 +13,7 @@ from ..data.clips import ClipTable, join_tables
 from ..data.files import PathLike
 from ..data.known_clips import Groups, KnownClips
 from ..data.label_cells import label_key
+from ..data.label_checks import refuse_unlisted_among, warn_of_split, warn_of_unlisted
 from ..data.labels import read_labels
 from ..data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels
 from ..data.recordings import find_recordings
@@ -38,14 +39,19 @@ def read_sources(
     unlabelled: PathLike | Iterable[PathLike] | None = None,
     valid_fold: int | str | None = None,
     folds: int | None = None,
+    is_resumed: bool = False,
     **options: Any,
 ) -> Sources:
-    """`options` are those of `read_labels`, and hold for the labels that people made."""
+    """`options` are those of `read_labels`, and hold for the labels that people made.
+
+    A run that `is_resumed` has its split already, so that is no longer questioned.
+    """
     if not audio.is_dir():
         raise InputError(f"{audio}: no such folder of recordings")
     paths = [Path(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
     if not paths:
         raise InputError("training needs at least one label sheet")
+    refuse_unlisted_among(paths, options.get("unlisted"))
     human: dict[Path, ClipTable] = {}
     pseudo: dict[Path, tuple[Path, ClipTable]] = {}
     for path in dict.fromkeys(paths):
@@ -59,7 +65,7 @@ def read_sources(
         human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
     classes = _joint_classes(human)
     human = {path: table.with_classes(classes, path) for path, table in human.items()}
-    held_out, withheld, groups = _hold_out(list(human.values()), valid_fold, folds, origin)
+    held_out, withheld, groups = _hold_out(list(human.values()), valid_fold, folds, origin, is_resumed)
 
     pools = _by_kind(human)
     trained = {name: without_files(table, withheld) for name, table in pools.items()}
@@ -67,6 +73,10 @@ def read_sources(
     trained = {name: table for name, table in trained.items() if len(table)}
     validation = next((table for table in checked if len(table)), checked[0])
     _check(list(trained.values()), validation, valid_fold, bool(withheld - held_out), origin)
+    if is_by_people and not is_resumed:
+        if len(paths) == 1 and unlabelled is None and options.get("unlisted") is None:
+            warn_of_unlisted(human[paths[0]], audio)
+        warn_of_split(list(trained.values()), validation, options.get("group_by"))
 
     others = {
         "pseudo": [(folder, table.with_classes(classes, path)) for path, (folder, table) in pseudo.items()]
@@ -114,7 +124,11 @@ def _join(tables: Sequence[ClipTable]) -> ClipTable:
 
 
 def _hold_out(
-    tables: Sequence[ClipTable], valid_fold: int | str | None, folds: int | None, origin: str
+    tables: Sequence[ClipTable],
+    valid_fold: int | str | None,
+    folds: int | None,
+    origin: str,
+    is_resumed: bool,
 ) -> tuple[set[str], set[str], set[str]]:
     """The files of the validation fold, all those that must not be trained on, and the latter's groups.
 
@@ -125,9 +139,8 @@ def _hold_out(
     in_fold, is_test = hold_out(table, valid_fold, folds)
     held_out, withheld = set(names[in_fold]), set(names[in_fold | is_test])
     is_withheld = np.array([name in withheld for name in table.filenames])
-    refuse_leaks(
-        table.select(table.annotated & ~is_withheld), table.select(table.annotated & in_fold), origin
-    )
+    if not is_resumed:
+        refuse_leaks(*(table.select(table.annotated & side) for side in (~is_withheld, is_withheld)), origin)
     if table.groups is None:
         return held_out, withheld, set()
     groups = set(table.groups[is_withheld].tolist()) - {""}

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..data.clips import ClipTable
 from ..data.extraction import Report, extract
+from ..data.label_checks import LATE_EVENT_SECONDS
 from ..data.store import FeatureStore
 from ..errors import InputError
 from .pools import MODEL_POOLS, without_files
 from .recipe import Recipe
 
-_LATE_EVENT_SECONDS = 0.5
 _SAMPLES_FOLDER = ".samples"
 
 
@@ -89,7 +89,7 @@ def check_events(table: ClipTable, store: FeatureStore, remarks: dict[str, str],
     if (events := table.events) is None:
         return
     durations = store.durations(table.filenames)[events.clip]
-    for late in np.flatnonzero(events.onset > durations + _LATE_EVENT_SECONDS):
+    for late in np.flatnonzero(events.onset > durations + LATE_EVENT_SECONDS):
         if (filename := table.filenames[events.clip[late]]) not in remarks:
             raise InputError(
                 f"{sheet}: an event starts at {events.onset[late]:g} s in {filename!r}, which lasts "
