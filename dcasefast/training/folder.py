@@ -11,7 +11,9 @@ from typing import Any
 
 from .. import distributed
 from ..data.clips import ClipTable
-from ..data.files import locked_folder, parse_versioned, sampled_digest, write_json
+from ..data.files import locked_folder, parse_versioned, write_json
+from ..data.known_clips import KnownClips
+from ..data.workers import digest as file_digest
 from ..errors import InputError
 from ..models.run import SETTINGS_FILE
 from .recipe import Recipe
@@ -81,14 +83,20 @@ def _difference(stored: dict[str, Any], job: dict[str, Any]) -> str | None:
     return None if stored.get("data") == job["data"] else "other audio, labels or validation fold"
 
 
-def fingerprint(root: Path, table: ClipTable) -> str:
-    """Tells data sets apart by their names, labels, sizes and a sample of each file; copies are equal."""
+def fingerprint(root: Path, table: ClipTable, known: KnownClips | None = None) -> str:
+    """Tells data sets apart by their names, labels, sizes and a sample of each file; copies are equal.
+
+    The files that are `known` need not be read again.
+    """
     digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
     for column in (table.targets, *(table.events or ()), table.directions):
         if column is not None:
             for first in range(0, len(column), _ROWS_AT_ONCE):
                 digest.update(column[first : first + _ROWS_AT_ONCE].astype("<f8").tobytes())
-    for filename in table.filenames:
-        with contextlib.suppress(OSError):  # reading its audio will say what is wrong
-            digest.update(sampled_digest(os.path.join(root, filename)).to_bytes(4))
+    folder = os.path.realpath(root)
+    labelled, held_out = (known.labelled, known.held_out) if known and known.root == folder else ({}, {})
+    for name in table.filenames:
+        sample = labelled.get(name) or held_out.get(name) or file_digest(os.path.join(folder, name))
+        if sample >= 0:  # otherwise reading its audio will say what is wrong
+            digest.update(sample.to_bytes(4))
     return digest.hexdigest()

@@ -149,7 +149,7 @@ def train_on_tables(
     model = new_model(recipe, training)
     warn_of_band(training, recipe.front_end)
     tables = {"training": training, "validation": validation, **more}
-    job = distributed.on_leader(lambda: _describe(root, tables, recipe, start))
+    job = distributed.on_leader(lambda: _describe(root, tables, known, recipe, start))
     folder = TrainingFolder(out)
     with folder.claim(job):
         if not distributed.on_leader(lambda: folder.finished):
@@ -199,10 +199,11 @@ def train_on_tables(
 
 
 def _describe(
-    root: Path, tables: Mapping[str, ClipTable], recipe: Recipe, start: Start | None
+    root: Path, tables: Mapping[str, ClipTable], known: KnownClips, recipe: Recipe, start: Start | None
 ) -> dict[str, Any]:
     """What tells this job from any other."""
     data = {
-        name: {"clips": len(table), "fingerprint": fingerprint(root, table)} for name, table in tables.items()
+        name: {"clips": len(table), "fingerprint": fingerprint(root, table, known)}
+        for name, table in tables.items()
     }
     return {"recipe": recipe.to_dict(), "data": data} | ({"start": start.fingerprint()} if start else {})

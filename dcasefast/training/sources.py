@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import distributed
 from ..data.clips import ClipTable, join_tables
 from ..data.files import PathLike
 from ..data.known_clips import Groups, KnownClips
@@ -91,9 +92,8 @@ def read_sources(
         if parts:
             more[name] = _first_of_each([_under(root, *part) for part in parts])
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
-    known = KnownClips.of(
-        audio, sorted(withheld), labelled, _named_groups(audio, options.get("group_by"), groups)
-    )
+    named = _named_groups(audio, options.get("group_by"), groups)
+    known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(withheld), labelled, named))
     return Sources(root, training, _under(root, audio, validation), more, known, origin)
 
 
