@@ -12,8 +12,9 @@ import pytest
 import soundfile
 
 import dcasefast
+from dcasefast.data.catalog import write_manifest
 from dcasefast.data.store import FeatureStore
-from dcasefast.data.writers import ShardWriter, prepare_folder
+from dcasefast.data.writers import ShardWriter
 
 MEL = {"n_fft": 1024, "hop_length": 500, "n_mels": 64, "fmin": 50, "fmax": 14000}
 
@@ -121,7 +122,7 @@ def test_a_day_long_recording(record, tmp_path):
 @linux_only
 @pytest.mark.parametrize("clips", [100_000, 1_000_000])
 def test_opening_a_store(compare, tmp_path, clips):
-    prepare_folder(tmp_path, {"layout": "store", "mono": True, "settings": {"sample_rate": 32000}}, [], False)
+    write_manifest(tmp_path, {"layout": "store", "mono": True, "settings": {"sample_rate": 32000}})
     writer = ShardWriter(tmp_path, "", 0)
     features = [np.zeros((1, 1, 8), np.float32)]
     for index in range(clips):

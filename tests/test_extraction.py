@@ -306,3 +306,19 @@ def test_the_command_lists_failures_and_counts_add_up(audio, tmp_path, capsys):
     assert np.load(tmp_path / "out/site 2/ä.ogg.npy").shape == (25, 3, 32)
     with pytest.raises(SystemExit, match="none of the 1 recordings"):
         main(["extract", str(audio / "[bold]empty.wav"), "--out", str(tmp_path / "other")])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_job_that_read_nothing_leaves_the_settings_open(audio, tmp_path, layout):
+    (tmp_path / "broken.wav").write_text("not audio")
+    assert dcasefast.extract(tmp_path / "broken.wav", tmp_path / "out", layout=layout).failed
+
+    def try_other_settings(done, total):
+        if done < total:
+            with pytest.raises(InputError, match="holds features with"):
+                dcasefast.extract(audio, tmp_path / "out")
+
+    # While a job is running, its settings hold, whether or not it has read anything yet.
+    dcasefast.extract(tmp_path / "broken.wav", tmp_path / "out", n_mels=8, progress=try_other_settings)
+    assert dcasefast.extract(audio, tmp_path / "out", SETTINGS, layout=layout).extracted == 3
+    assert_current(audio, tmp_path / "out", "a.wav")

@@ -20,7 +20,7 @@ from .file_features import file_features
 from .files import PathLike
 from .recordings import Recordings, find_recordings
 from .workers import Batch, ProcessWorker, Task, Worker, digest, stamp
-from .writers import WRITERS, prepare_folder
+from .writers import WRITERS, prepared_folder
 
 __all__ = ["Report", "extract", "file_features"]
 
@@ -104,9 +104,11 @@ def extract(
         check_foa_settings(settings)
         description["intensity"] = True
 
+    claim = contextlib.ExitStack()
+
     def plan() -> tuple[Task, Batch, Report]:
         root, names = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
-        prepare_folder(folder, description, names, overwrite)
+        claim.enter_context(prepared_folder(folder, description, names, overwrite))
         catalog, report = Catalog(folder), Report()
         task = Task(
             os.path.realpath(root), folder, layout, catalog.next_generation, settings, mono, intensity
@@ -122,11 +124,14 @@ def extract(
         tell, reused, total = progress or (lambda done, total: None), report.reused, report.reused + len(due)
         with distributed.orderly_stop():
             job.run(workers, lambda share: tell(reused + share * len(due), total))
+        parts = distributed.gather(job.report)
     except OSError as error:
         raise InputError(
             f"extracting to {folder} stopped: {error.strerror}; finished work is kept"
         ) from error
-    for part in distributed.gather(job.report):
+    finally:
+        claim.close()
+    for part in parts:
         report._add(part)
     tell(total, total)
     return report

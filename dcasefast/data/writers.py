@@ -1,12 +1,14 @@
 """Writes features into a folder, as shards of the store or as one .npy file per recording."""
 
 import abc
+import contextlib
+import fcntl
 import functools
 import io
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -177,15 +179,50 @@ class NpyWriter(Writer):
 WRITERS: dict[str, type[Writer]] = {"store": ShardWriter, "npy": NpyWriter, "samples": ShardWriter}
 
 
-def prepare_folder(folder: Path, description: dict[str, Any], filenames: list[str], overwrite: bool) -> None:
-    """Makes `folder` one that holds features as described. Only `overwrite` lets that destroy anything."""
+@contextlib.contextmanager
+def prepared_folder(
+    folder: Path, description: dict[str, Any], filenames: list[str], overwrite: bool
+) -> Iterator[None]:
+    """Makes `folder` one that holds features as described. Only `overwrite` lets that destroy anything.
+
+    Inside the block, no other job takes the folder for unused, although nothing may be in it yet.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, but the output must be a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # The lock is exclusive only while a job that is alone prepares the folder.
+        is_alone = _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not is_alone:
+            _lock(descriptor, fcntl.LOCK_SH)
+        _prepare(folder, description, filenames, overwrite, is_alone)
+        _lock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, operation: int) -> bool:
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError:  # taken, or a file system without locks
+        return False
+    return True
+
+
+def _prepare(
+    folder: Path, description: dict[str, Any], filenames: list[str], overwrite: bool, is_alone: bool
+) -> None:
+    own_folders = [folder / INDEX_FOLDER, folder / SHARD_FOLDER]
+    arrays = [] if overwrite or description["layout"] != "npy" else filenames
+    taken = (_npy_path(folder, filename) for filename in arrays)
     if (folder / MANIFEST).exists():
         earlier = read_manifest(folder)
-        if overwrite:
-            _discard_features(folder, earlier["layout"])
-        elif earlier == description:
+        if earlier == description and not overwrite:
             return
-        else:
+        # A job that read nothing has no claim on the folder's settings.
+        if not overwrite and (index_files(folder) or not is_alone):
             old, new = ({**manifest, **manifest["settings"]} for manifest in (earlier, description))
             name = next(
                 name for name in [*new, *old] if name != "settings" and old.get(name) != new.get(name)
@@ -194,17 +231,20 @@ def prepare_folder(folder: Path, description: dict[str, Any], filenames: list[st
                 f"{folder} holds features with {name} {old.get(name)!r:.40}, not {new.get(name)!r:.40}; "
                 "choose another folder, or discard them with extract --overwrite"
             )
-    elif folder.exists():
-        if not folder.is_dir():
-            raise InputError(f"{folder} is a file, but the output must be a folder")
-        taken = [folder / INDEX_FOLDER, folder / SHARD_FOLDER]
-        if description["layout"] == "npy" and not overwrite:
-            taken += (_npy_path(folder, filename) for filename in filenames)
-        if (path := next((path for path in taken if path.exists()), None)) and not (
-            folder / MANIFEST
-        ).exists():
-            raise InputError(f"{path} is in the way, and dcasefast did not write it; choose another folder")
+        _refuse_if_there(taken)
+        _discard_features(folder, earlier["layout"])
+    else:
+        try:
+            _refuse_if_there([*own_folders, *taken])
+        except InputError:
+            if not (folder / MANIFEST).exists():  # else another job has just begun here
+                raise
     write_manifest(folder, description)
+
+
+def _refuse_if_there(paths: Iterable[Path]) -> None:
+    for path in filter(Path.exists, paths):
+        raise InputError(f"{path} is in the way, and dcasefast did not write it; choose another folder")
 
 
 def _discard_features(folder: Path, layout: str) -> None:
