@@ -1,6 +1,6 @@
 """Where the page's lines, ticks and bars go, in percent of their plot from its top left corner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ def training_charts(record: Mapping[str, Any], prefix: str) -> list[Chart]:
     charts = [_chart(prefix + "Training loss", {"": loss, "loss": smooth}, loss[-1, 0], 1e-6)]
     rows = record["validations"]
     figures = {
-        name.replace("_", " "): np.array(
+        words(name): np.array(
             [(row["step"], row[name]) for row in rows if name in row], np.float64
         )
         for name in (rows[-1] if rows else ())
@@ -47,6 +47,10 @@ def training_charts(record: Mapping[str, Any], prefix: str) -> list[Chart]:
     if figures:
         charts.append(_chart(prefix + "Validation", figures, loss[-1, 0], 1))
     return charts
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").replace("f1", "F1")
 
 
 def _chart(title: str, curves: dict[str, np.ndarray], steps: float, least_top: float) -> Chart:
@@ -65,7 +69,7 @@ def _chart(title: str, curves: dict[str, np.ndarray], steps: float, least_top: f
 def _round_values(low: float, high: float, whole: bool = False) -> np.ndarray:
     from matplotlib.ticker import MaxNLocator
 
-    return np.asarray(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole).tick_values(low, high))
+    return np.asarray(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=whole).tick_values(low, high))
 
 
 def _points(across: ArrayLike, up: ArrayLike) -> list[tuple[float, float]]:
@@ -81,17 +85,17 @@ def clock(seconds: float, decimals: int = 2) -> str:
     return lead + (text.rstrip("0").rstrip(".") if decimals else text)
 
 
-def _shares(example: Example, times: Sequence[float] | np.ndarray) -> np.ndarray:
+def _shares(example: Example, times: ArrayLike) -> np.ndarray:
     return ((np.asarray(times) - example.start) / (example.stop - example.start)).clip(0, 1)
 
 
 def time_ticks(example: Example) -> Ticks:
     times = _round_values(example.start, example.stop)
     times = times[(times >= example.start) & (times <= example.stop)]
-    return [(100 * share, clock(time, 4)) for share, time in zip(_shares(example, times), times, strict=True)]
+    return [(100 * share, f"{clock(time, 4)} s" if times[-1] < 60 else clock(time, 4)) for share, time in zip(_shares(example, times), times, strict=True)]
 
 
-def bars(example: Example, spans: np.ndarray) -> list[tuple[float, float]]:
+def bars(example: Example, spans: ArrayLike) -> list[tuple[float, float]]:
     """Each span's left edge and width."""
     return [(left, right - left) for left, right in (100 * _shares(example, spans)).round(2).tolist()]
 

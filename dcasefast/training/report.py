@@ -35,7 +35,7 @@ def report(
     *,
     fold: int | str | None = None,
     folds: int | None = None,
-    collar: float = COLLAR,
+    collar: float | None = None,
     errors: int = REPORTED_ERRORS,
     overwrite: bool = False,
     device: str | torch.device | None = None,
@@ -45,9 +45,10 @@ def report(
     """Writes the report of a run on the labelled recordings in the folder `audio`, and returns its path.
 
     Without recordings it has only the curves. It holds the sound of its `errors` worst errors. `out` defaults
-    to report.html in the run. Further keywords are those of `read_labels`.
+    to report.html in the run, and `collar` to the one that it was trained for.
+    Further keywords are those of `read_labels`.
     """
-    check_collar(collar)
+    check_collar(collar or 0)
     if not 0 <= errors <= MOST_REPORTED_ERRORS:
         raise InputError(f"errors must be from 0 to {MOST_REPORTED_ERRORS}, got {errors}")
     if (audio is None) != (labels is None) or (labels is None and fold is not None):
@@ -58,7 +59,8 @@ def report(
         raise InputError(f"{path} is a folder; name a file, such as {path / REPORT_FILE}")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
-    predictor, checked = load_model(folder, device=device), None
+    predictor, records, checked = load_model(folder, device=device), _records(folder), None
+    collar = _collar(records) if collar is None else collar
     if audio is not None and labels is not None:
         if not (root := Path(audio)).is_dir():
             raise InputError(f"{audio}: no such folder of recordings")
@@ -67,7 +69,7 @@ def report(
         source = f"fold {fold} of " * (fold is not None) + Path(labels).absolute().name
         checked = _check(findings, root, source, None, progress)
         checked = checked._replace(trained_on=_count_trained_on(folder, Recordings(root, table.filenames)))
-    write_page(path, folder.resolve().name, predictor, _records(folder), checked)
+    write_page(path, folder.resolve().name, predictor, records, checked)
     return path
 
 
@@ -77,7 +79,6 @@ def report_on_training(
     held_out: ClipTable,
     device: torch.device,
     progress: Progress | None = None,
-    collar: float = COLLAR,
     scored: Iterable[Scored] | None = None,
     official: Mapping[str, float] | None = None,
 ) -> None:
@@ -88,12 +89,12 @@ def report_on_training(
     if (path := folder / REPORT_FILE).exists():
         return
     try:
-        predictor, checked = load_model(folder, device=device), None
+        predictor, records, checked = load_model(folder, device=device), _records(folder), None
         if len(held_out):
             table = held_out.with_classes(predictor.classes, root)
-            findings = Findings(predictor, table, collar, REPORTED_ERRORS)
+            findings = Findings(predictor, table, _collar(records), REPORTED_ERRORS)
             checked = _check(findings, root, "the held-out clips", scored, progress)
-        write_page(path, folder.resolve().name, predictor, _records(folder), checked, official)
+        write_page(path, folder.resolve().name, predictor, records, checked, official)
     except Exception as error:
         cause = error if isinstance(error, InputError | OSError) else repr(error)
         warnings.warn(f"the run {folder} is saved, but it has no report: {cause}", InputWarning, stacklevel=2)
@@ -123,6 +124,10 @@ def _count_trained_on(folder: Path, recordings: Recordings) -> int:
     known = [KnownClips.load(run) for run, _ in members_of(folder) if (run / CLIPS_FILE).exists()]
     trained = [KnownClips(clips.root, {}, clips.labelled) for clips in known]
     return list(screen(recordings, trained).values()).count(LABELLED) if known else 0
+
+
+def _collar(records: dict[str, dict[str, Any]]) -> float:
+    return max((record["recipe"].get("collar") or COLLAR for record in records.values()), default=COLLAR)
 
 
 def _records(folder: Path) -> dict[str, dict[str, Any]]:
