@@ -18,6 +18,7 @@ _HOME_OF = {
     "export": "inference.export",
     "extract": "data.extraction",
     "get_num_threads": "_native",
+    "import_panns": "models.panns_import",
     "load_audio": "data.audio",
     "load_model": "inference",
     "logmel": "_logmel",
@@ -27,6 +28,7 @@ _HOME_OF = {
     "train": "training.job",
     "train_chain": "tasks.chain.job",
     "train_task": "tasks.job",
+    "tune": "inference.tuning",
 }
 _SUBPACKAGES = (
     "compat",

@@ -59,7 +59,7 @@ def test_cnn9_computes_what_the_paper_describes(pool, head, mel_pool):
     torch.testing.assert_close(tuple(model(features)), (clip.float(), frames.float()), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["cnn5-avg", "cnn9-max"])
+@pytest.mark.parametrize("name", ["cnn5-avg", "cnn9-max", "panns-cnn10"])
 def test_fused_and_stock_models_agree(backend, name):
     if backend.name == "cuda_host":
         pytest.skip("a whole model is too slow on the host")

@@ -15,12 +15,14 @@ from .evaluate import evaluate
 from .export import export
 from .extract import extract
 from .predict import predict
+from .pretrained import embed, import_panns
 from .pseudo_label import pseudo_label
 from .ranks import fail, on_ranks
 from .report import report
 from .show import plain_warnings
 from .tasks import compare, import_kong, recipes
 from .train import train
+from .tune import tune
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -30,7 +32,9 @@ for command in (
     check,
     extract,
     train,
+    tune,
     predict,
+    embed,
     pseudo_label,
     evaluate,
     report,
@@ -38,6 +42,7 @@ for command in (
     recipes,
     compare,
     import_kong,
+    import_panns,
     doctor,
     bench,
 ):

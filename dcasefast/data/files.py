@@ -81,6 +81,11 @@ def locked_folder(folder: Path, activity: str) -> Iterator[None]:
         os.close(descriptor)
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} holds other files; choose a new or empty folder")
+
+
 def write_json(path: PathLike, content: Any) -> None:
     with atomic_write(path, "w") as file:
         json.dump(content, file, indent=2)

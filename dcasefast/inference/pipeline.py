@@ -81,8 +81,8 @@ class Pipeline:
     wait at every layer for the member that a decoding thread has displaced.
     """
 
-    def __init__(self, runs: Sequence[Run], root: Path) -> None:
-        self._runs, self._root = runs, root
+    def __init__(self, runs: Sequence[Run], root: Path, listener: type[Ensemble] = Ensemble) -> None:
+        self._runs, self._root, self._listener = runs, root, listener
         self._device = next(runs[0].model.parameters()).device
         self._threads = _native.get_num_threads()
         self._lane_count = _GPU_LANES if self._device.type == "cuda" else self._threads
@@ -151,7 +151,7 @@ class Pipeline:
 
     def hear(self, group: Group, new_sink: Callable[[], S]) -> tuple[list[Heard[S]], dict[str, str]]:
         """The group's recordings, and the cause for each that could not be read to its end."""
-        ensemble, heard, failed = Ensemble(self._runs, self if self._lanes else None), [], {}
+        ensemble, heard, failed = self._listener(self._runs, self if self._lanes else None), [], {}
         for place, filename in enumerate(group.filenames):
             try:
                 with self._open(filename, ensemble.front_ends) as reader:

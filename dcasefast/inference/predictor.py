@@ -18,6 +18,7 @@ from ..models.run import SETTINGS_FILE, Run, load_run, run_settings
 from .averaging import Ensemble, front_ends, mean_into, step_length
 from .decoding import Detection, decode_events
 from .device import choose_device, convolution_search
+from .embeddings import Embeddings, check_embeddings_file, embed_files, embed_waveforms
 from .ensemble_folder import read_ensemble
 from .findings import Finder, Findings
 from .output_folder import EVENT_FORMATS, Summary, predicted_into
@@ -27,6 +28,8 @@ from .scoring import Collector, Scores, score_features
 from .sources import as_waveforms, waveform_blocks
 
 Audio = PathLike | Iterable[PathLike]
+_NO_RATE = "a waveform needs its sample_rate"
+_RATE_OF_A_FILE = "sample_rate is for waveforms in one array or tensor; a file states its own"
 
 
 class Scored(NamedTuple):
@@ -129,7 +132,7 @@ class Predictor:
                 found.save(out, overwrite)
             return found
         if sample_rate is not None:
-            raise InputError("sample_rate is for waveforms in one array or tensor; a file states its own")
+            raise InputError(_RATE_OF_A_FILE)
         recordings = find_recordings(audio)
         if out is None:
             return self._from_files(recordings, decoding, progress)
@@ -155,6 +158,38 @@ class Predictor:
         recordings = find_recordings(audio)
         with predicted_into(Path(out), self, recordings, format, threshold, overwrite, progress) as done:
             return done[1]
+
+    def embed(
+        self,
+        audio: Audio | np.ndarray | torch.Tensor,
+        out: PathLike | None = None,
+        *,
+        sample_rate: int | None = None,
+        windows: bool = False,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Embeddings:
+        """A vector for each recording, or with `windows` for each window. `audio` is as for `predict`.
+
+        With `out`, they are also saved to that .npz file.
+        """
+        if len(self.runs) > 1:
+            raise InputError(
+                f"embeddings come from one run, and these are {len(self.runs)}: name one of them"
+            )
+        if out is not None:
+            check_embeddings_file(out, overwrite)
+        if not isinstance(audio, np.ndarray | torch.Tensor):
+            if sample_rate is not None:
+                raise InputError(_RATE_OF_A_FILE)
+            found = embed_files(self.runs[0], find_recordings(audio), windows, progress)
+        elif sample_rate is None:
+            raise InputError(_NO_RATE)
+        else:
+            found = embed_waveforms(self.runs[0], audio, sample_rate, windows)
+        if out is not None:
+            found.save(out)
+        return found
 
     def score(self, features: Sequence[np.ndarray]) -> list[Scores]:
         """Clip and step scores for each (frames, channels, mels) array from the runs' common front end."""
@@ -214,7 +249,7 @@ class Predictor:
         self, audio: np.ndarray | torch.Tensor, sample_rate: int | None, decoding: Decoding
     ) -> Predictions:
         if sample_rate is None:
-            raise InputError("a waveform needs its sample_rate")
+            raise InputError(_NO_RATE)
         ensemble, heard = Ensemble(self.runs), []
         with convolution_search(False):
             for index, wave in enumerate(as_waveforms(audio, self.runs[0].audio_channels)):

@@ -1,6 +1,7 @@
 """Each class's threshold and median filter, searched on labelled clips whose figures are not reported."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..metrics.intervals import select_events
 from ..models.decoding import Decoding
 from .decoding import TimedScores, count_votes, filter_reach, find_stretches, join_stretches, majority
 
-__all__ = ["TimedScores", "search_decoding"]
+__all__ = ["TimedScores", "default_collar", "search_decoding"]
 
 THRESHOLDS = np.arange(1, 20) / 20
 MEDIAN_SECONDS_WITHOUT_TIMES = 0.4
@@ -23,6 +24,19 @@ _LONGEST_FILTER_SECONDS = 4.0
 _BORROWED_EVENTS = 10
 # A move must gain this many events, plus this many for each unit that the threshold moves.
 _MOVE_COST, _THRESHOLD_COST = 0.25, 2.0
+_COLLARS = (0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
+# A class with fewer events says little about its length, and does not set the pace for the others.
+_FEWEST_EVENTS = 5
+
+
+def default_collar(events: Events) -> float:
+    """The largest usual collar that is at most half the median event of each class."""
+    timed = events.offset > events.onset  # a point marks an event, but not its length
+    lengths, labels = (events.offset - events.onset)[timed], events.label[timed]
+    counts = np.bincount(labels)
+    common = np.flatnonzero(counts >= min(_FEWEST_EVENTS, counts.max(initial=1)))
+    shortest = min((np.median(lengths[labels == label]) for label in common), default=math.inf)
+    return next((collar for collar in _COLLARS if 2 * collar <= shortest + 1e-9), _COLLARS[-1])
 
 
 def search_decoding(

@@ -1,15 +1,14 @@
 """Kong's checkpoints and scalers as runs. Reading a checkpoint never executes code."""
 
-import pickle
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ..data.files import PathLike
+from ..data.files import PathLike, require_empty
 from ..errors import InputError
 from ..inference.device import choose_device
+from ..models.checkpoint_files import check_fit, read_weights
 from ..models.run import save_run
 from ..training.job import Progress
 from ..training.setup import new_run, seeded_model
@@ -30,8 +29,7 @@ def import_kong(
     """Writes a run of the recipe's model with these weights. With the data set's `root`, also scores it."""
     recipe.require_one_model("a checkpoint")
     folder, task, settings = Path(out), recipe.task, recipe.training
-    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder} holds other files; choose a new or empty folder")
+    require_empty(folder)
     chosen_device, data = choose_device(device), None if root is None else task.read(Path(root))
     if data and len(data.splits) > 1:
         raise InputError(
@@ -41,8 +39,11 @@ def import_kong(
         raise InputError(f"the classes of {task.name} come from its data set: give its folder with --root")
 
     assert settings.objective is not None
-    model, weights = seeded_model(settings, settings.objective, len(classes)), _read_weights(Path(checkpoint))
-    _check_fit(weights, model.state_dict(), f"{checkpoint} is not a {settings.model} for {recipe.name}")
+    model, weights = (
+        seeded_model(settings, settings.objective, len(classes)),
+        read_weights(Path(checkpoint), "Kong's"),
+    )
+    check_fit(weights, model.state_dict(), f"{checkpoint} is not a {settings.model} for {recipe.name}")
     model.load_state_dict(weights)
     frames = settings.crop_frames(np.empty(0), False, model.frames_per_step)
     statistics = _read_scaler(Path(scaler), (settings.input_maps, settings.front_end.n_mels))
@@ -50,25 +51,6 @@ def import_kong(
     if data is None:
         return None
     return score_runs(recipe, data, dict.fromkeys(data.splits, folder), folder, chosen_device, progress)
-
-
-def _read_weights(path: Path) -> dict[str, torch.Tensor]:
-    with path.open("rb") as file:
-        try:
-            content = torch.load(file, "cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
-            raise InputError(f"{path} is damaged, or holds more than tensors and plain values") from error
-    weights = content.get("model") if isinstance(content, Mapping) else None
-    if not isinstance(weights, Mapping) or not all(map(torch.is_tensor, weights.values())):
-        raise InputError(f"{path} is not one of Kong's checkpoints: it has no weights under 'model'")
-    return dict(weights)
-
-
-def _check_fit(found: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor], problem: str) -> None:
-    for key in [*wanted, *found]:
-        theirs, ours = (tuple(each[key].shape) if key in each else "absent" for each in (found, wanted))
-        if theirs != ours:
-            raise InputError(f"{problem}: {key} is {theirs}, and should be {ours}")
 
 
 def _read_scaler(path: Path, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:

@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..data.clips import ClipTable, Events
+from ..data.clips import ClipTable
 from ..data.files import PathLike
 from ..data.splits import count_groups
 from ..data.store import FeatureStore
 from ..errors import InputError
 from ..features import LogMelSettings
+from ..inference.thresholds import default_collar
 from ..models import create_model
 from .folder import TrainingFolder
 from .pools import step_count
 from .recipe import LONGEST_DEFAULT_CROP_SECONDS, Recipe
 from .tuning import HELD_OUT_FOLDS
 
-_COLLARS = (0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
 _STEPS_PER_COLLAR = 3
 _HOPS_PER_WINDOW = 4
 _SHORTEST_HOP_SECONDS = 0.0009
@@ -28,8 +28,6 @@ _FEWEST_CROP_FRAMES = 128
 _EXAMPLES_PER_EVENT = 10
 # With fewer in the held-out clips, a search finds less than the lost training data is worth.
 _FEWEST_HELD_OUT_EVENTS = 20
-# A class with fewer events says little about its length, and does not set the pace for the others.
-_FEWEST_EVENTS = 5
 
 
 def follow_events(
@@ -65,9 +63,10 @@ def follow_events(
     tune_on = "held-out" if has_plenty else "training"
     recipe = recipe.with_defaults(
         event_share=0.5,
-        target_gap_seconds=2 * (recipe.frames_per_step or frames) * hop,
+        noise_share=0.05,
+        target_gap_seconds=0.75 * recipe.collar,
         time_mask=0,
-        median_seconds=recipe.collar,
+        median_seconds=recipe.collar / 2,
         tune_on="nothing" if recipe.given & {"threshold", "median_seconds"} else tune_on,
         steps=max(
             step_count(recipe, pools), math.ceil(_EXAMPLES_PER_EVENT * len(lengths) / recipe.batch_size)
@@ -77,16 +76,6 @@ def follow_events(
         return recipe
     crop = max(min(2 * float(np.median(lengths)), LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
     return recipe.with_defaults(crop_seconds=round(crop, 3))
-
-
-def default_collar(events: Events) -> float:
-    """The largest usual collar that is at most half the median event of each class."""
-    timed = events.offset > events.onset  # a point marks an event, but not its length
-    lengths, labels = (events.offset - events.onset)[timed], events.label[timed]
-    counts = np.bincount(labels)
-    common = np.flatnonzero(counts >= min(_FEWEST_EVENTS, counts.max(initial=1)))
-    shortest = min((np.median(lengths[labels == label]) for label in common), default=math.inf)
-    return next((collar for collar in _COLLARS if 2 * collar <= shortest + 1e-9), _COLLARS[-1])
 
 
 def _with_hop_below(seconds: float, recipe: Recipe) -> LogMelSettings:

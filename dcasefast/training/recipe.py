@@ -50,6 +50,7 @@ _NUMBERS = {
     "median_seconds": (0, 3600),
     "collar": (1e-3, 3600),
     "event_share": (0, 1),
+    "noise_share": (0, 0.5),
     "target_gap_seconds": (0, 3600),
     **dict.fromkeys(("strong_share", "weak_share", "pseudo_share", "unlabelled_share"), (1e-3, 2**16)),
     "consistency": (0, 1000),
@@ -119,6 +120,7 @@ class Recipe:
     freeze_batch_norm: bool = False
     frames_per_step: int | None = None
     event_share: float = 0.0
+    noise_share: float = 0.0
     target_gap_seconds: float = 0.0
     median_seconds: float = 0.0
     collar: float = 0.2
@@ -160,6 +162,8 @@ class Recipe:
             raise InputError(f"front_end must be a LogMelSettings, got {self.front_end!r}")
         if not isinstance(self.model, str):
             raise InputError(f"model must be a name, got {self.model!r}")
+        if 0 < self.noise_share < 1e-3:
+            raise InputError(f"noise_share must be 0 or at least 0.001, got {self.noise_share}")
         if self.objective == "doa" and self.mixup:
             raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")
         if self.mixup_on == "waveforms" and self.audio_channels > 1:

@@ -14,6 +14,7 @@ from ..models.run import Run
 from .banks import make_batches, store_scaler
 from .batches import own_count
 from .losses import LOSSES, event_and_tag_loss
+from .noise import WithNoise
 from .pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
 from .recipe import Recipe
 from .remix import Remix, unaugmented
@@ -128,6 +129,8 @@ def prepare(
     frames = recipe.crop_frames(lengths, objective == "tag", model.pooled_frames)
     if recipe.batch_size == 1 and max(frames, recipe.front_end.n_mels) < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
+    if recipe.noise_share and objective == "class":
+        raise InputError("a classifier names a class for any sound: noise_share needs objective 'tag'")
     if start:
         start.copy_to(model, table.classes)
     scaler = (
@@ -147,6 +150,8 @@ def prepare(
             sources[name] = WaveformBatches(waves, run, remix)
         else:
             sources[name] = make_batches(own, clips, store, run, targets, device)
+        if recipe.noise_share and name in ("strong", "weak"):
+            sources[name] = WithNoise(sources[name], own, run)
     batches = Pools(sources) if len(sources) > 1 else sources.popitem()[1]
     teacher = None
     if has_teacher:

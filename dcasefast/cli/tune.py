@@ -1,0 +1,49 @@
+"""`dcasefast tune`."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
+from .options import Device
+from .show import print_table, progress_bars
+
+
+def tune(
+    context: Context,
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="A run, or several to average.")],
+    audio: Annotated[Path, Argument(metavar="AUDIO", help="The folder of recordings.")],
+    labels: Annotated[Path, Option(help=LABELS_HELP)],
+    out: Annotated[Path, Option(help="A new folder, which `predict` takes in place of the runs.")],
+    fold: Annotated[str | None, Option(help="Search on this fold of the labels only.")] = None,
+    collar: Annotated[
+        float | None, Option(help="How exact an event's times must be, in seconds.  [default: by its length]")
+    ] = None,
+    columns: Columns = None,
+    group_by: GroupBy = None,
+    blank_labels: Blank = None,
+    unlisted: Unlisted = None,
+    encoding: Encoding = "utf-8",
+    device: Device = None,
+) -> None:
+    """Search each class's threshold and median filter, on clips other than those that you will report."""
+    from ..inference import tuning
+
+    with progress_bars() as progress:
+        found = tuning.tune(
+            runs,
+            audio,
+            labels,
+            out,
+            fold=fold,
+            collar=collar,
+            device=device,
+            progress=functools.partial(progress, "Scoring"),
+            **label_keywords(context.params),
+        )
+    rows = zip(found.classes, found.decoding.thresholds, found.decoding.median_seconds, strict=True)
+    print_table(["Class", "Threshold", "Filter, s"], ([name, f"{a:.2f}", f"{b:.3f}"] for name, a, b in rows))
+    measure = "clip F1" if found.collar is None else f"event F1 with a collar of {found.collar:g} s"
+    print(f"Searched on {found.clips} clips for {measure}: {out}")

@@ -1,0 +1,135 @@
+"""A vector for each recording, or for each of its windows, from a run's last layer before the classes."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..data.files import PathLike, atomic_write
+from ..data.recordings import Recordings
+from ..errors import InputError
+from ..models.run import Run
+from .averaging import Ensemble
+from .device import convolution_search
+from .pipeline import Group, Heard, Pipeline, Progress, plan_groups
+from .predictions import nothing_readable
+from .scoring import Outcome, Sink
+from .sources import as_waveforms, waveform_blocks
+from .windows import Cutter, Piece
+
+
+@dataclasses.dataclass(eq=False)
+class Embeddings:
+    filenames: list[str]  # of each row
+    vectors: np.ndarray  # float32 (rows, width)
+    times: np.ndarray  # (rows, 2): the seconds at which each row's audio begins and ends
+    failed: dict[str, str]  # the cause, by file name
+    remarks: dict[str, str]  # faults in files that were read all the same
+
+    def save(self, path: PathLike) -> None:
+        with atomic_write(path) as file:
+            np.savez(
+                file,
+                filenames=np.array(self.filenames, str),
+                vectors=self.vectors,
+                times=self.times,
+                failed=np.array(list(self.failed.items()), str).reshape(-1, 2),
+            )
+
+
+def check_embeddings_file(path: PathLike, overwrite: bool) -> None:
+    if Path(path).suffix.lower() != ".npz":
+        raise InputError(f"{path}: embeddings are saved as a .npz file")
+    if Path(path).exists() and not overwrite:
+        raise InputError(f"{path} exists; choose another name, or pass --overwrite")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+
+
+class _Vectors(list[np.ndarray]):
+    """The sink for one recording's windows."""
+
+    def push(self, steps: np.ndarray) -> None:
+        self.append(steps)
+
+    def finish(self, clip: np.ndarray) -> None:
+        pass
+
+
+class _Embedder(Ensemble):
+    def add(self, blocks: Iterable[tuple[int, np.ndarray]], sink: Sink) -> None:
+        (batcher,) = self._batchers
+        for piece in self._pieces(Cutter(batcher.run, batcher.limit), blocks):
+            # For a piece with context, even none, the batcher hands over its steps and not their scores.
+            whole = piece._replace(steps=len(piece.features), context_steps=0)
+            batcher.add(whole, functools.partial(self._take, batcher.run, piece.steps, sink))
+
+    @staticmethod
+    def _pieces(cutter: Cutter, blocks: Iterable[tuple[int, np.ndarray]]) -> Iterator[Piece]:
+        for _, features in blocks:
+            yield from cutter.push(features)
+        yield from cutter.finish()
+
+    @staticmethod
+    @torch.no_grad()
+    def _take(run: Run, audible_steps: int, sink: Sink, steps: Outcome) -> None:
+        assert isinstance(steps, torch.Tensor)
+        if run.pad_with_silence and run.model.masks_padding:
+            steps = steps[:audible_steps]
+        sink.push(run.model.clip_embedding(steps).cpu().numpy())
+
+
+def embed_files(run: Run, recordings: Recordings, windows: bool, progress: Progress | None) -> Embeddings:
+    pipeline = Pipeline([_in_windows(run)], recordings.root, _Embedder)
+
+    def work(group: Group) -> Embeddings:
+        return _gather(run, windows, *pipeline.hear(group, _Vectors))
+
+    parts = list(pipeline.map_for_latency(work, plan_groups(recordings), progress))
+    found = Embeddings(
+        [filename for part in parts for filename in part.filenames],
+        np.concatenate([part.vectors for part in parts]),
+        np.concatenate([part.times for part in parts]),
+        {name: cause for part in parts for name, cause in part.failed.items()},
+        {name: remark for part in parts for name, remark in part.remarks.items()},
+    )
+    if not found.filenames:
+        raise nothing_readable(recordings, found.failed)
+    return found
+
+
+def embed_waveforms(
+    run: Run, audio: np.ndarray | torch.Tensor, sample_rate: int, windows: bool
+) -> Embeddings:
+    embedder, heard = _Embedder([_in_windows(run)]), []
+    with convolution_search(False):
+        for index, wave in enumerate(as_waveforms(audio, run.audio_channels)):
+            heard.append(Heard(str(index), wave.shape[1] / sample_rate, _Vectors(), None))
+            embedder.add(waveform_blocks(wave, sample_rate, embedder.front_ends, str(index)), heard[-1].sink)
+        embedder.drain()
+    return _gather(run, windows, heard, {})
+
+
+def _in_windows(run: Run) -> Run:
+    """Centred framing gives a clip one frame more than its length, and that clip is still one window."""
+    return dataclasses.replace(run, window_frames=run.window_frames + 1, segment_hop_frames=run.window_frames)
+
+
+def _gather(run: Run, windows: bool, heard: list[Heard[_Vectors]], failed: dict[str, str]) -> Embeddings:
+    filenames, vectors, times = [], [], []
+    seconds = run.window_frames / run.front_end.frame_rate
+    for filename, duration, own, _ in heard:
+        starts = [seconds * index for index in range(len(own) - 1)] if windows else []
+        times += [(start, start + seconds) for start in starts]
+        times.append((max(duration - seconds, 0) if starts else 0, duration))
+        vectors += own if windows else [np.mean(own, 0)]
+        filenames += [filename] * (len(starts) + 1)
+    return Embeddings(
+        filenames,
+        np.array(vectors, np.float32).reshape(-1, run.model.fc.in_features),
+        np.array(times, np.float64).reshape(-1, 2),
+        failed,
+        {one.filename: one.remark for one in heard if one.remark},
+    )

@@ -1,0 +1,78 @@
+"""Thresholds and filters for runs that are already trained, from recordings with labels."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..data.files import PathLike, require_empty
+from ..data.labels import read_labels
+from ..data.splits import hold_out
+from ..errors import InputError
+from ..metrics.events import COLLAR
+from ..models.decoding import Decoding
+from .decoding import TimedScores
+from .ensemble_folder import save_ensemble
+from .pipeline import Progress
+from .predictor import load_model, members_of
+from .thresholds import default_collar, search_decoding
+
+
+class Tuned(NamedTuple):
+    """It is also a path, so `load_model(tune(...))` works."""
+
+    folder: Path
+    classes: list[str]
+    decoding: Decoding
+    clips: int
+    collar: float | None  # None if the labels had no times
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def tune(
+    runs: PathLike | Iterable[PathLike],
+    audio: PathLike,
+    labels: PathLike,
+    out: PathLike,
+    *,
+    fold: int | str | None = None,
+    collar: float | None = None,
+    device: str | torch.device | None = None,
+    progress: Progress | None = None,
+    **label_options: Any,
+) -> Tuned:
+    """Searches on the clips of `labels`, or of its `fold`, and writes a folder that stands for the runs.
+
+    A test fold is never searched on, and no figure is given: on these clips it would be too good.
+    `label_options` are those of `read_labels`.
+    """
+    folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    require_empty(Path(out))
+    if collar is not None and not 0 < collar <= 3600:
+        raise InputError(f"collar must be above 0 and at most 3600 s, got {collar}")
+    predictor = load_model(*folders, device=device)
+    table = read_labels(labels, audio, **label_options).with_classes(predictor.classes, labels)
+    in_fold, is_test = hold_out(table, fold)
+    table = table.select(table.annotated & ~is_test & (in_fold | (fold is None)))
+    if not table.targets.any():
+        but = " outside its test fold, which is never searched on" * bool(is_test.any())
+        raise InputError(f"{labels} has no clip with a label to search on{but}")
+
+    scores, failed = [], dict[str, str]()
+    for one in predictor.score_files(Path(audio), table.filenames, failed):
+        if failed:
+            break
+        scores.append(TimedScores(one.scores.clip, one.scores.steps, predictor.step_seconds, one.duration))
+        if progress:
+            progress(len(scores), len(table))
+    if failed:
+        filename, cause = next(iter(failed.items()))
+        raise InputError(f"{Path(audio, filename)}: {cause}")
+    collar = None if table.events is None else collar or default_collar(table.events)
+    decoding = search_decoding(predictor.decoding, table, scores, collar or COLLAR)
+    save_ensemble(out, [member for folder in folders for member, _ in members_of(folder)], decoding)
+    return Tuned(Path(out), predictor.classes, decoding, len(table), collar)
