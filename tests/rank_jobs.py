@@ -1,0 +1,119 @@
+"""What the ranks of tests/test_ranks.py run: `python rank_jobs.py JOB FOLDER`."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from tones import QUICK, QUICK_FLAGS
+
+import dcasefast
+from dcasefast import cli, distributed
+from dcasefast.data import workers, writers
+
+FROZEN = QUICK | {"model": "crnn-small", "steps": 6, "valid_fold": 3, "freeze_batch_norm": True}
+FROZEN_FLAGS = [
+    *QUICK_FLAGS,
+    "--model=crnn-small",
+    "--steps=6",
+    "--valid-fold=3",
+    "--set=freeze_batch_norm=true",
+]
+FILES_BEFORE_THE_END = 5
+
+
+def train(folder, name, sheet="labels.csv", **settings):
+    """The state that this process is left with, which its rank need not have saved."""
+    from dcasefast.training import job
+
+    fit, steps = job.fit, []
+    job.fit = lambda step, *arguments: steps.append(step) or fit(step, *arguments)
+    try:
+        dcasefast.train(folder / "audio", folder / sheet, folder / name, **FROZEN | settings)
+    finally:
+        job.fit = fit
+    return steps[0].state()
+
+
+def at_step(step, action):
+    return lambda stage, done, *_: action() if (stage, done) == ("Training", step) else None
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def command(*words):
+    cli.main(list(map(str, words)))
+
+
+def training(folder):
+    import torch
+
+    with distributed.joined():
+        rank = distributed.rank()
+        states = {
+            "frozen": train(folder, "frozen"),
+            "teacher": train(
+                folder, "teacher", freeze_batch_norm=False, unlabelled=folder / "more", batch_size=7
+            ),
+        }
+        torch.save(states, folder / f"states{rank}.pt")
+        try:
+            train(folder, "disagreeing", seed=rank)
+        except dcasefast.InputError as error:
+            print(error)
+        try:
+            command(
+                "train",
+                folder / "audio",
+                "--labels",
+                folder / "labels.csv",
+                "--out",
+                folder / "stopped",
+                *FROZEN_FLAGS,
+            )
+        except SystemExit as end:
+            assert not end.code
+        train(folder, "killed", checkpoint_seconds=0, progress=at_step(3, die) if rank else None)
+
+
+def extraction(folder):
+    """Notes each file that is read. While `folder` has a file "kill", rank 1 dies and rank 0 is held up."""
+    extract, count = workers.Worker._extract, 0
+
+    def noting(worker, filename, is_stale):
+        nonlocal count
+        if count == FILES_BEFORE_THE_END and (folder / "kill").exists():
+            if distributed.rank():
+                worker._writer.commit_if_due()
+                while not (folder / "held up").exists():
+                    time.sleep(0.01)
+                die()
+            (folder / "held up").touch()
+            while not worker._stopping:
+                time.sleep(0.01)
+        else:
+            with (folder / "read.txt").open("a") as file:
+                file.write(f"{os.environ['WORLD_SIZE']} {distributed.rank()} {filename}\n")
+        count += 1
+        return extract(worker, filename, is_stale)
+
+    workers.Worker._extract = noting
+    # Rank 1 has published what it has done. Rank 0 will have published nothing when it is told to stop.
+    writers._COMMIT_SECONDS = 0 if int(os.environ["RANK"]) else 1000
+    command("extract", folder / "audio", "--out", folder / "store", "--workers", 1)
+
+
+def full_disk(folder):
+    def refuse(*_):
+        raise OSError(28, os.strerror(28))
+
+    if int(os.environ["RANK"]):
+        writers.ShardWriter.write = refuse
+    command("extract", folder / "audio", "--out", folder / "store")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
