@@ -49,6 +49,7 @@ def pytest_generate_tests(metafunc):
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*kinds): only 'cpu' or only 'cuda' (card or host) kernels")
     config.addinivalue_line("markers", "gpu: needs a card")
+    config.addinivalue_line("markers", "reports: training writes its report, as it does for users")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -57,6 +58,14 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def no_reports(request, monkeypatch):
+    """A report takes longer than the tiny trainings here, and has tests of its own."""
+    if not request.node.get_closest_marker("reports"):
+        for module in ("training.job", "tasks.job", "tasks.chain.ensembles"):
+            monkeypatch.setattr(f"dcasefast.{module}.report_on_training", lambda *_, **__: None)
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ from typer import Option
 
 from ..training.recipe import DEMO_STEPS
 from .options import Device
+from .report import point_to_report
 from .show import figures_text, progress_bars
 
 
@@ -23,4 +24,5 @@ def demo(
     held_out, events = len(result.predictions.filenames), len(result.predictions.events)
     print(f"On {held_out} held-out soundscapes: {events} events, {figures_text(result.training.metrics)}")
     print(f"Detections: {result.picture}")
-    print(f"Run and curves: {result.training.run}")
+    print(f"Run: {result.training.run}")
+    point_to_report(result.training.run)

@@ -21,7 +21,9 @@ def report(
     out: Annotated[Path | None, Option(help="The file to write.  [default: RUN/report.html]")] = None,
     fold: Annotated[str | None, Option(help="Use only this fold of the labels.")] = None,
     folds: Annotated[int | None, Option(help="As in train, for labels without folds.")] = None,
-    collar: Annotated[float | None, Option(help="Seconds by which an onset may be off.  [default: the run's]")] = None,
+    collar: Annotated[
+        float | None, Option(help="Seconds by which an onset may be off.  [default: the run's]")
+    ] = None,
     errors: Annotated[int, Option(help="How many errors to show. With 0 the page holds no audio.")] = 12,
     columns: Columns = None,
     group_by: GroupBy = None,
@@ -50,3 +52,10 @@ def report(
             **label_keywords(context.params),
         )
     print(f"Wrote {path}" + ", which holds audio from the recordings" * bool(audio and errors))
+
+
+def point_to_report(run: Path) -> None:
+    from ..training.report import REPORT_FILE
+
+    if (path := run / REPORT_FILE).exists():
+        print(f"Report: {path}")

@@ -9,6 +9,7 @@ from ..data.files import atomic_write
 from ..errors import InputError
 from .evaluate import print_report
 from .options import Device, Overrides, parse_overrides, parse_pairs
+from .report import point_to_report
 from .show import progress_bars, warn_of_files
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ def run_chain(audio: Path, out: Path, recipe: "TaskRecipe", **options: Any) -> N
     print(f"Finished {', '.join(recipe.chain.stages)} of {recipe.name}: {out}")
     for name, path in result.submissions.items():
         print(f"Submission for the {name} set: {path}")
+    point_to_report(result.run)
 
 
 def print_task_result(result: "TaskResult") -> None:
@@ -112,3 +114,4 @@ def print_task_result(result: "TaskResult") -> None:
     print_report(result.report)
     for name, path in result.submissions.items():
         print(f"Submission for the {name} set: {path}")
+    point_to_report(result.run)

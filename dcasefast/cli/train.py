@@ -11,6 +11,7 @@ from ..features import PRESETS
 from ..training.recipe import CHECKPOINT_SECONDS, FRONT_END_SETTINGS, Recipe
 from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
 from .options import Device, Overrides, parse_overrides
+from .report import point_to_report
 from .show import figures_text, progress_bars, warn_of_files
 from .tasks import print_task_result, run_chain
 
@@ -76,6 +77,7 @@ def train(
     cuda_graph: Annotated[bool, Option(help="On a GPU, replay the step as a graph.")] = Recipe.cuda_graph,
     deterministic: Annotated[bool, Option(help="Repeat bit for bit on a GPU too.")] = Recipe.deterministic,
     fused: Annotated[bool, Option(help="Use our kernels rather than stock layers.")] = Recipe.fused,
+    report: Annotated[bool, Option(help="Write report.html, which holds excerpts of held-out audio.")] = True,
     checkpoint_seconds: Annotated[float, Option(help="The time between checkpoints.")] = CHECKPOINT_SECONDS,
 ) -> None:
     """Train a classifier, tagger or event detector on labelled recordings, or on a DCASE data set.
@@ -102,6 +104,7 @@ def train(
                 label_options=label_options,
                 device=device,
                 features=features,
+                report=report,
                 checkpoint_seconds=checkpoint_seconds,
             )
         if labels or unlabelled or label_options:
@@ -121,6 +124,7 @@ def train(
                 out,
                 device=device,
                 features=features,
+                report=report,
                 checkpoint_seconds=checkpoint_seconds,
                 progress=progress,
             )
@@ -142,6 +146,7 @@ def train(
             recipe=own_recipe,
             device=device,
             features=features,
+            report=report,
             **label_options,
             checkpoint_seconds=checkpoint_seconds,
             progress=progress,
@@ -159,3 +164,4 @@ def train(
         print(f"Fold {valid_fold}, {clips['validation']} clips: {figures_text(result.metrics)}")
     if "event_f1" in result.metrics:
         print(f"Event F1 is the mean over classes, with a collar of {result.record['recipe']['collar']:g} s.")
+    point_to_report(out)

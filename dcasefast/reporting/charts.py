@@ -38,9 +38,7 @@ def training_charts(record: Mapping[str, Any], prefix: str) -> list[Chart]:
     charts = [_chart(prefix + "Training loss", {"": loss, "loss": smooth}, loss[-1, 0], 1e-6)]
     rows = record["validations"]
     figures = {
-        words(name): np.array(
-            [(row["step"], row[name]) for row in rows if name in row], np.float64
-        )
+        words(name): np.array([(row["step"], row[name]) for row in rows if name in row], np.float64)
         for name in (rows[-1] if rows else ())
         if name != "step"
     }
@@ -78,7 +76,7 @@ def _points(across: ArrayLike, up: ArrayLike) -> list[tuple[float, float]]:
 
 def clock(seconds: float, decimals: int = 2) -> str:
     """As an audio editor shows a time: 7.5, 12:07.5 or 3:12:07.5."""
-    minutes, rest = divmod(round(seconds, decimals), 60)
+    minutes, rest = divmod(round(float(seconds), decimals), 60)
     hours, minutes = divmod(int(minutes), 60)
     lead = f"{hours}:{minutes:02d}:" if hours else f"{minutes}:" if minutes else ""
     text = f"{'0' * (bool(lead) and rest < 10)}{rest:.{decimals}f}"
@@ -92,7 +90,10 @@ def _shares(example: Example, times: ArrayLike) -> np.ndarray:
 def time_ticks(example: Example) -> Ticks:
     times = _round_values(example.start, example.stop)
     times = times[(times >= example.start) & (times <= example.stop)]
-    return [(100 * share, f"{clock(time, 4)} s" if times[-1] < 60 else clock(time, 4)) for share, time in zip(_shares(example, times), times, strict=True)]
+    return [
+        (100 * share, f"{clock(time, 4)} s" if times[-1] < 60 else clock(time, 4))
+        for share, time in zip(_shares(example, times), times, strict=True)
+    ]
 
 
 def bars(example: Example, spans: ArrayLike) -> list[tuple[float, float]]:

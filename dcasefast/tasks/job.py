@@ -19,6 +19,7 @@ from ..inference.predictor import Scored
 from ..metrics import Report
 from ..training.job import Progress, train_on_tables
 from ..training.recipe import CHECKPOINT_SECONDS
+from ..training.report import REPORT_FILE, report_on_training
 from .recipe import TaskRecipe, as_task_recipe
 from .task import FOLDS, DataSet, Task
 
@@ -51,6 +52,7 @@ def train_task(
     *,
     device: str | torch.device | None = None,
     features: PathLike | None = None,
+    report: bool = True,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: Progress | None = None,
     **overrides: Any,
@@ -64,7 +66,9 @@ def train_task(
         from .chain.job import train_chain  # it builds on this module
 
         options: dict[str, Any] = {"features": features, "checkpoint_seconds": checkpoint_seconds}
-        return train_chain(root, out, recipe=recipe, device=device, progress=progress, **options)
+        return train_chain(
+            root, out, recipe=recipe, device=device, report=report, progress=progress, **options
+        )
     chosen_device, folder, data = choose_device(device), Path(out), recipe.task.read(Path(root))
     _read_results(folder, recipe)
     runs, own_store = dict.fromkeys(data.splits, folder), None
@@ -92,7 +96,7 @@ def train_task(
     if own_store and distributed.is_leader():
         shutil.rmtree(own_store, ignore_errors=True)
     return distributed.on_leader(
-        lambda: score_runs(recipe, data, runs, folder, chosen_device, progress, remarks)
+        lambda: score_runs(recipe, data, runs, folder, chosen_device, progress, remarks, report)
     )
 
 
@@ -104,6 +108,7 @@ def score_runs(
     device: torch.device,
     progress: Progress | None = None,
     remarks: dict[str, str] | None = None,
+    with_page: bool = True,
 ) -> TaskResult:
     """Scores each fold's held-out clips with its run, all together, and each test set with their mean."""
     task, record = recipe.task, _read_results(folder, recipe) or {"submissions": {}}
@@ -129,6 +134,9 @@ def score_runs(
         done[name] = path.relative_to(folder).as_posix()
         record["submissions"] = done
         write_json(folder / RESULTS_FILE, record)
+        if name == _HELD_OUT and with_page:
+            watched = join_tables([split.validation for split in data.splits.values()])
+            report_on_training(folder, data.root, watched, device, scored=clips, official=report.metrics)
     submissions = {name: folder / path for name, path in done.items()}
     return TaskResult(folder, Report.from_dict(record["report"]), submissions, record)
 
@@ -165,7 +173,7 @@ def _read_results(folder: Path, recipe: TaskRecipe) -> dict[str, Any] | None:
 
 def _check_folder_of_folds(folder: Path) -> None:
     names = {path.name for path in folder.iterdir() if path.name[0] != "."} if folder.exists() else set()
-    ours = {*(f"fold{fold}" for fold in FOLDS), RESULTS_FILE, SUBMISSION_FOLDER}
+    ours = {*(f"fold{fold}" for fold in FOLDS), RESULTS_FILE, REPORT_FILE, SUBMISSION_FOLDER}
     if names and not (names <= ours and "fold1" in names):
         raise InputError(f"{folder} holds other files; choose a new or empty folder")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from .folder import TrainingFolder, fingerprint
 from .loop import fit
 from .pools import by_pool, for_pools, screened, step_count
 from .recipe import CHECKPOINT_SECONDS, Recipe
+from .report import report_on_training
 from .setup import new_model, prepare
 from .sources import read_sources
 from .starting import Start
@@ -63,6 +65,7 @@ def train(
     unlisted: BlankLabels | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str = "utf-8",
+    report: bool = True,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: Progress | None = None,
     **settings: Any,
@@ -73,6 +76,7 @@ def train(
     `unlabelled`, a folder or a list, are learnt from through a mean teacher.
     The formats, and the keywords from `blank_labels` to `encoding`, are `read_labels`'s. Labels without folds
     are dealt into `folds` that keep the groups of `group_by` whole.
+    With `report` the run gets a report.html, which holds excerpts of the validation recordings.
     Further keywords replace the recipe's settings. The same call again resumes a run that was stopped.
     """
     recipe = (recipe or Recipe()).replace(**settings)
@@ -91,7 +95,7 @@ def train(
         encoding=encoding,
     )
     options = chosen_device, features, checkpoint_seconds, progress
-    return train_on_tables(
+    result = train_on_tables(
         root,
         training,
         validation,
@@ -103,6 +107,16 @@ def train(
         known=known,
         follows_events=True,
     )
+    if report:
+        prefix = os.path.relpath(audio, root) + "/"
+        held_out = dataclasses.replace(
+            validation, filenames=[name.removeprefix(prefix) for name in validation.filenames]
+        )
+        shown = progress and (lambda done, total: progress("Report", done, total, {}))
+        distributed.on_leader(
+            lambda: report_on_training(result.run, Path(audio), held_out, chosen_device, shown)
+        )
+    return result
 
 
 def train_on_tables(

@@ -82,11 +82,11 @@ def report_on_training(
     scored: Iterable[Scored] | None = None,
     official: Mapping[str, float] | None = None,
 ) -> None:
-    """Gives a finished run its report, unless it has one. Any failure is only a warning: the run is saved.
+    """Gives a finished run its report. Any failure is only a warning, since the run is saved.
 
-    `scored` has the scores of the held-out clips, where those are known already.
+    `scored` are new scores of at least the held-out clips. Without them, a report that is there stays.
     """
-    if (path := folder / REPORT_FILE).exists():
+    if (path := folder / REPORT_FILE).exists() and scored is None:
         return
     try:
         predictor, records, checked = load_model(folder, device=device), _records(folder), None
@@ -111,8 +111,10 @@ def _check(
     findings: Findings, root: Path, source: str, scored: Iterable[Scored] | None, progress: Progress | None
 ) -> Checked:
     filenames, failed = findings.table.filenames, dict[str, str]()
+    wanted = set(filenames)
     for clip in findings.predictor.score_files(root, filenames, failed) if scored is None else scored:
-        findings.add(clip)
+        if clip.filename in wanted:
+            findings.add(clip)
         if progress:
             progress(findings.recordings + len(failed), len(filenames))
     if not findings.recordings:

@@ -27,6 +27,7 @@ from ...models.run import SETTINGS_FILE, WEIGHTS_FILE, load_run, load_tensors, s
 from ...training.folder import fingerprint
 from ...training.job import Progress
 from ...training.recipe import Recipe
+from ...training.report import report_on_training
 from ...training.stores import check_events, refuse_failures
 from ..domestic import Domestic2018
 from ..job import FORMAT, RESULTS_FILE, SUBMISSION_FOLDER, VERSION, TaskResult
@@ -67,6 +68,7 @@ def build_ensembles(
     remarks: dict[str, str],
     device: torch.device,
     progress: Progress | None,
+    with_page: bool,
 ) -> TaskResult:
     """Every rank calls it. Each member's scores are kept as soon as it has given them."""
     progress, tables = progress or (lambda *_: None), [clips.searched, *clips.reported.values()]
@@ -86,7 +88,7 @@ def build_ensembles(
         _save_scores(paths[row], members[row], filenames, device)
         progress("Scoring", done + 1, len(own), {})
     distributed.barrier()
-    return distributed.on_leader(lambda: _finish(folder, members, paths, clips, identity, remarks))
+    return distributed.on_leader(lambda: _finish(folder, members, paths, clips, identity, remarks, with_page))
 
 
 def _identity(members: Sequence[Member], clips: Clips) -> dict[str, Any]:
@@ -147,6 +149,7 @@ def _finish(
     clips: Clips,
     identity: dict[str, Any],
     remarks: dict[str, str],
+    with_page: bool,
 ) -> TaskResult:
     (folder / RESULTS_FILE).unlink(missing_ok=True)  # it is written last, and marks the stage as finished
     for stale in (_ENSEMBLES_FOLDER, SUBMISSION_FOLDER):
@@ -192,6 +195,9 @@ def _finish(
         file.write(markdown(clips, reports, ensembles, record["report"]["notes"]))
     write_json(folder / RESULTS_FILE, record)
     shutil.rmtree(folder / _SCORES_FOLDER)
+    if with_page and scored:  # the last system's, which is the ensemble of all
+        truth = next(iter(clips.reported.values()))
+        report_on_training(folder, clips.root, truth, torch.device("cpu"), scored=scored[0])
     return _result(folder, record)
 
 

@@ -49,6 +49,7 @@ def train_chain(
     label_options: dict[str, Any] | None = None,
     device: str | torch.device | None = None,
     features: PathLike | None = None,
+    report: bool = True,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: Progress | None = None,
     **overrides: Any,
@@ -75,7 +76,14 @@ def train_chain(
     folder = Path(out)
     store = folder / _FEATURES_FOLDER if features is None else Path(features)
     job = _Job(
-        chain, distributed.on_leader(read), folder, store, choose_device(device), checkpoint_seconds, progress
+        chain,
+        distributed.on_leader(read),
+        folder,
+        store,
+        choose_device(device),
+        checkpoint_seconds,
+        progress,
+        report,
     )
     with contextlib.ExitStack() as held:
         distributed.on_leader(lambda: _claim(folder, held))
@@ -98,6 +106,7 @@ class _Job:
     device: torch.device
     checkpoint_seconds: float
     progress: Progress | None
+    with_page: bool
 
     def __post_init__(self) -> None:
         """Finds what is wrong with the settings before the first of many hours."""
@@ -133,7 +142,13 @@ class _Job:
         if result is None:
             _require("crnns", *(member.run / SETTINGS_FILE for member in self.members))
             result = build_ensembles(
-                self.folder, self.members, self.clips, self.remarks, self.device, self.progress
+                self.folder,
+                self.members,
+                self.clips,
+                self.remarks,
+                self.device,
+                self.progress,
+                self.with_page,
             )
         distributed.on_leader(lambda: shutil.rmtree(self.folder / _FEATURES_FOLDER, ignore_errors=True))
         return result
