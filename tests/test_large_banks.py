@@ -8,10 +8,10 @@ import torch
 
 from dcasefast import InputError, Recipe
 from dcasefast.data import shard_map
-from dcasefast.data.catalog import Entry, write_index
+from dcasefast.data.catalog import Entry, write_index, write_manifest
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.store import FeatureStore, shard_path
-from dcasefast.data.writers import ShardWriter, prepare_folder
+from dcasefast.data.writers import ShardWriter
 from dcasefast.features import LogMelSettings
 from dcasefast.ops.mixup_batch import Bank, mixup_batch_plain, plan_tensor
 from dcasefast.training import batches, scaler
@@ -30,7 +30,7 @@ def recipe_of(**settings):
 
 
 def empty_store(folder):
-    prepare_folder(folder, {"layout": "store", "mono": False, "settings": FRONT_END.to_dict()}, [], False)
+    write_manifest(folder, {"layout": "store", "mono": False, "settings": FRONT_END.to_dict()})
     return folder
 
 

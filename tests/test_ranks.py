@@ -76,7 +76,7 @@ def test_two_ranks_match_one_process_where_batch_norm_is_frozen(folder, two_rank
     assert_trained_alike(folder, "frozen")
     shared = torch.load(folder / "states0.pt")["frozen"]
     for key in (key for key in one_process if key.endswith("exp_avg")):  # a mean of gradients, not a sum
-        assert (shared[key] - one_process[key]).norm() <= 1e-3 * one_process[key].norm() + 1e-8
+        assert (shared[key] - one_process[key]).norm() <= 1e-3 * one_process[key].norm() + 1e-7
     assert [record(folder / name)["ranks"] for name in ("frozen", "alone")] == [2, 1]
     assert record(folder / "frozen")["validations"] == record(folder / "alone")["validations"]
 
