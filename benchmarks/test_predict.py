@@ -57,7 +57,7 @@ def model_alone(model, clips, frames, device):
     ("name", "count", "seconds"),
     [
         ("cnn9-avg", 72, 10),
-        ("cnn9-avg", 640, 1),
+        ("cnn9-avg", 1260, 1),
         ("cnn9-avg", 1, 720),
         ("cnn9-avg", 12, 60),
         ("crnn-resnet50", 24, 10),

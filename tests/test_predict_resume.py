@@ -76,7 +76,7 @@ def fill_disk(patch, files):
 
 
 def interrupt(predictor, audio, out, files=4, **options):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="No space.*work is kept"):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=r"No space.*work is kept"):
         fill_disk(patch, files)
         predictor.predict_to(audio, out, **options)
 
@@ -135,11 +135,11 @@ def test_results_of_another_model_or_setting_are_never_mixed_in(predictor, audio
     rescaled.mean[0, 0] += 1
     before = {path: path.read_bytes() for path in out.rglob("*.*") if path.is_file()}
     for runs in ([retrained], [rescaled], [loudness_run(window_frames=50)], [loudness_run(), retrained]):
-        with pytest.raises(InputError, match="another model.*--overwrite"):
+        with pytest.raises(InputError, match=r"another model.*--overwrite"):
             Predictor(runs).predict_to(audio, out)
     with pytest.raises(InputError, match="other thresholds"):
         predictor.predict_to(audio, out, threshold=0.4)
-    with pytest.raises(InputError, match="the results for .*audio"):
+    with pytest.raises(InputError, match=r"the results for .*audio"):
         predictor.predict_to(shutil.copytree(audio, tmp_path / "namesakes"), out)
     assert before == {path: path.read_bytes() for path in out.rglob("*.*") if path.is_file()}
     assert Predictor([retrained]).predict_to(audio, out, overwrite=True).reused == 0
@@ -156,7 +156,7 @@ def test_finished_results_are_replaced_only_when_asked(predictor, audio, tmp_pat
     (out / "audacity" / "00 reviewed.txt").write_text("mine")
     (audio / "00.wav").rename(audio / "20.wav")
     before = results(out)
-    with pytest.raises(InputError, match="recordings have changed.*--overwrite"):
+    with pytest.raises(InputError, match=r"recordings have changed.*--overwrite"):
         predictor.predict_to(audio, out)
     assert results(out) == before
     assert predictor.predict_to(audio, out, overwrite=True).reused > 0
@@ -201,7 +201,7 @@ def test_a_journal_without_events_keeps_the_clip_scores(predictor, audio, tmp_pa
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """A real run, files of several lengths in 6 groups or more, and the results of an unbroken command."""
+    """A real run, files of several lengths in several groups, and the results of an unbroken command."""
     folder = tmp_path_factory.mktemp("job")
     save_run(random_run(name="cnn5-avg", head="frame", window_frames=32), folder / "run")
     (folder / "audio").mkdir()
@@ -212,7 +212,7 @@ def job(tmp_path_factory):
     (folder / "watched.py").write_text(WATCHED_COMMAND)
     command = ["predict", folder / "run", folder / "audio", "--device", "cpu", "--format", "raven", "--out"]
     assert run(*command, folder / "whole") == 0
-    assert len(list(folder.rglob("*.part"))) >= 6
+    assert len(list(folder.rglob("*.part"))) >= 4
     return folder / "watched.py", command, results(folder / "whole")
 
 

@@ -24,6 +24,7 @@ from dcasefast.inference.ensemble_folder import save_ensemble
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import save_run
 
+TABLES = "scores.csv", "events.tsv", "failed.csv"
 OTHER_HOP = dataclasses.replace(FRONT_END, hop_length=23)
 OTHER_RATE = LogMelSettings(3000, n_fft=48, hop_length=31, n_mels=2, fmin=0, fmax=1000)
 
@@ -99,9 +100,6 @@ def test_every_file_is_scored_or_listed_even_if_it_breaks_half_way(tmp_path):
     assert sorted(sizes) == ["a.txt", "d.txt", "f.txt"] and sizes["d.txt"] == 0
     assert seen == sorted(seen) and seen[-1] == (6, 6)
     assert predictor.predict(audio).failed == done.failed
-
-
-TABLES = "scores.csv", "events.tsv", "failed.csv"
 
 
 def test_batch_size_file_order_and_threads_leave_the_scores_alone(tmp_path, monkeypatch):
@@ -216,3 +214,18 @@ def test_a_format_that_cannot_be_written_is_refused_before_any_work(tmp_path):
         predict(path, format="raven")
     with pytest.raises(InputError, match="too long"):
         predict(path, tmp_path / "out", format="raven")
+
+
+def test_short_recordings_decoded_together_have_the_events_of_each_alone(tmp_path):
+    rng, names = np.random.default_rng(0), [f"{index:02d}.wav" for index in range(14)]
+    for index, name in enumerate(names):
+        onsets = np.flatnonzero(rng.random(9) < index % 4 / 3) / 10
+        calls = [(at, at + rng.uniform(0.02, 0.1), rng.choice(["low", "high"])) for at in onsets]
+        write_calls(tmp_path / name, (1, 1.003, 1, 1.5, 50)[index % 5], calls)
+    predictor = Predictor([loudness_run()], Decoding(np.array([0.4, 0.6]), np.array([0.07, 0]), 0.03, 0.5))
+    expected = [
+        (one.filename, onset, offset, predictor.classes[label])
+        for one in predictor.score_files(tmp_path, names, {})
+        for onset, offset, label in predictor.detect(one)
+    ]
+    assert len(expected) > 15 and predictor.predict(tmp_path).events == expected

@@ -1,12 +1,13 @@
 """The clip scores and events of a group of recordings, in arrays, and as the bytes that a journal keeps."""
 
+import collections
 import dataclasses
 import json
 import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors
@@ -21,28 +22,40 @@ from .predictions import Event, Predictions
 
 _EVENTS_AT_ONCE = 10_000
 _SPOOLED_BYTES = 1 << 20
+_HELD_SCORES = 1 << 13
 
 
 class Finder:
     """The sink that keeps a recording's clip scores and, given a decoding, its events."""
 
     def __init__(self, decoding: Decoding | None, frames_per_step: int, frame_rate: float) -> None:
-        self._decoder = EventDecoder(decoding, frames_per_step / frame_rate) if decoding else None
+        self.decoding, self.step_seconds = decoding, frames_per_step / frame_rate
         self._frames_per_step, self._frame_rate = frames_per_step, frame_rate
+        self._decoder: EventDecoder | None = None
         self._directions: _DirectionSums | None = None
+        self.held: np.ndarray | None = None  # a short recording's scores, to be decoded with others
 
     def push(self, steps: np.ndarray) -> None:
-        if self._decoder and len(steps):
-            self._decoder.push(steps[:, 0])
-            if steps.shape[1] > 1:
-                self._directions = self._directions or _DirectionSums(steps.shape[2])
-                self._directions.push(direction_vectors(steps))
+        if not self.decoding or not len(steps):
+            return
+        size = (len(steps) + self.decoding.median_seconds.max() / self.step_seconds) * steps.shape[2]
+        if not self._decoder and self.held is None and steps.shape[1] == 1 and size <= _HELD_SCORES:
+            self.held = steps[:, 0]
+            return
+        self._decoder = self._decoder or EventDecoder(self.decoding, self.step_seconds)
+        if self.held is not None:
+            self._decoder.push(self.held)
+            self.held = None
+        self._decoder.push(steps[:, 0])
+        if steps.shape[1] > 1:
+            self._directions = self._directions or _DirectionSums(steps.shape[2])
+            self._directions.push(direction_vectors(steps))
 
     def finish(self, clip: np.ndarray) -> None:
         self.clip = clip
 
     def events(self, duration: float) -> np.ndarray:
-        """Rows of onset, offset and label, and of azimuth and elevation from a model that locates sounds."""
+        """Unless scores are `held`: rows of onset, offset and label, and any azimuth and elevation."""
         if not self._decoder:
             return np.empty((0, 3))
         events = np.stack(self._decoder.finish_as_arrays(duration), 1)
@@ -92,7 +105,7 @@ class Findings:
 
     @classmethod
     def of(cls, heard: Sequence[Heard[Finder]], failed: dict[str, str]) -> Self:
-        events = [one.sink.events(one.duration) for one in heard]
+        events = _events_of(heard)
         return cls(
             [one.filename for one in heard],
             failed,
@@ -131,3 +144,33 @@ class Findings:
             ]
             directions = list(map(tuple, rows[:, 3:].tolist())) if rows.shape[1] > 3 else None
             yield Predictions(classes, [], scores[:0], events, {}, {}, directions)
+
+
+def _events_of(heard: Sequence[Heard[Finder]]) -> list[np.ndarray]:
+    """Short recordings of one length are decoded as the classes of one, since each call has a fixed cost."""
+    events = {}
+    alike: dict[tuple[float, int], dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for index, one in enumerate(heard):
+        if one.sink.held is None:
+            events[index] = one.sink.events(one.duration)
+        else:
+            alike[one.duration, len(one.sink.held)][index] = one.sink.held
+    for (duration, _), held in alike.items():
+        finder = heard[next(iter(held))].sink
+        assert finder.decoding
+        decoder = EventDecoder(_repeated(finder.decoding, len(held)), finder.step_seconds)
+        decoder.push(np.concatenate(list(held.values()), 1))
+        onsets, offsets, tracks = decoder.finish_as_arrays(duration)
+        owners, labels = np.divmod(tracks, len(finder.clip))
+        rows = np.stack([onsets, offsets, labels], 1)[np.argsort(owners, kind="stable")]
+        events.update(
+            zip(held, np.split(rows, np.bincount(owners, minlength=len(held)).cumsum()[:-1]), strict=True)
+        )
+    return [events[index] for index in range(len(heard))]
+
+
+def _repeated(decoding: Decoding, times: int) -> Decoding:
+    if times == 1:
+        return decoding
+    each: dict[str, Any] = {name: np.tile(own, times) for name, own in vars(decoding).items() if np.ndim(own)}
+    return dataclasses.replace(decoding, **each)

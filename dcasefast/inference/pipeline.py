@@ -28,7 +28,7 @@ S = TypeVar("S", bound=Sink)
 T = TypeVar("T")
 
 # A group's usual size. It is what a killed job loses for each core, and its files share batches.
-_GROUP_FILES, _GROUP_BYTES = 32, 1 << 25
+_GROUP_FILES, _GROUP_BYTES = 64, 1 << 25
 _LARGEST_GROUP = 4  # times the usual size
 # One thread launches a batch while the other waits for its own.
 _GPU_LANES = 2

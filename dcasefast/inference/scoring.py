@@ -13,7 +13,7 @@ from torch import Tensor
 from ..models import DirectionCNN
 from ..models.run import Run
 from .device import autocast, convolution_search
-from .windows import Cutter, Piece, Segmenter, Stitcher, Tape, Window, segment_starts, window_steps
+from .windows import Cutter, Piece, Segmenter, Stitcher, Tape, Window, capped, segment_starts, window_steps
 
 __all__ = ["Scores", "score_features", "segment_starts"]
 
@@ -156,6 +156,10 @@ class ScoreStream:
         self._pieces_out -= 1
         is_last = self._is_cut and not self._pieces_out
         windows = self._windows_of(outcome, is_last) if isinstance(outcome, Tensor) else outcome
+        if is_last and len(windows) == 1 and self._stitcher.is_empty:
+            self._sink.push(capped(windows[0].steps.copy(), windows[0].clip))
+            self._sink.finish(windows[0].clip.copy())
+            return
         steps = [self._stitcher.add(window) for window in windows]
         if is_last:
             rest, clip = self._stitcher.finish()

@@ -142,6 +142,10 @@ class Stitcher:
         self._averages = run.single_label or not self._blends
         self._count = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._count
+
     def add(self, window: Window) -> np.ndarray:
         """The steps before this window, which no later one can change."""
         steps, weights = window.steps.copy(), _weights(len(window.steps))
@@ -171,10 +175,13 @@ class Stitcher:
         return self._capped(np.arange(len(self._steps))), clip.astype(np.float32)
 
     def _capped(self, places: np.ndarray) -> np.ndarray:
-        # A model that learnt from clip labels can be trusted about a step only where it hears the class.
-        steps = self._steps[places]
-        np.minimum(steps[:, 0], self._heard[places], out=steps[:, 0])
-        return steps
+        return capped(self._steps[places], self._heard[places])
+
+
+def capped(steps: np.ndarray, heard: np.ndarray) -> np.ndarray:
+    """In place. A model trained on clip labels is trusted about a step only where it hears the class."""
+    np.minimum(steps[:, 0], heard, out=steps[:, 0])
+    return steps
 
 
 def _weights(length: int) -> np.ndarray:
