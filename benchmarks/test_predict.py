@@ -2,10 +2,8 @@
 
 import concurrent.futures
 import itertools
-import os
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -57,7 +55,7 @@ def model_alone(model, clips, frames, device):
     ("name", "count", "seconds"),
     [
         ("cnn9-avg", 72, 10),
-        ("cnn9-avg", 1260, 1),
+        ("cnn9-avg", 1512, 1),
         ("cnn9-avg", 1, 720),
         ("cnn9-avg", 12, 60),
         ("crnn-resnet50", 24, 10),
@@ -81,14 +79,21 @@ def test_rate(compare, tmp_path, name, count, seconds):
     )
 
 
-def peak_of_command(*arguments):
-    """Seconds, and the peak of resident memory in MB."""
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "dcasefast", *map(str, arguments)]) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = status
-    assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+# A child's ru_maxrss starts at its parent's.
+MEASURED_COMMAND = """
+import atexit, pathlib, re, time
+from dcasefast.cli import main
+status = pathlib.Path("/proc/self/status")
+atexit.register(lambda: print(time.process_time(), re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]))
+main()
+"""
+
+
+def measure_command(*arguments):
+    """Seconds of processor time, and the peak of resident memory in MB."""
+    output = subprocess.check_output([sys.executable, "-c", MEASURED_COMMAND, *map(str, arguments)])
+    seconds, peak = map(float, output.split()[-2:])
+    return seconds, peak * 1024 / 1e6
 
 
 @pytest.mark.parametrize(("count", "seconds"), [(1, 5400), (1, 54000), (10_000, 1), (100_000, 1)])
@@ -105,7 +110,7 @@ def test_memory(record, tmp_path, count, seconds):
         with soundfile.SoundFile(path, "w", 8000, 1, "PCM_U8") as file:
             for _ in range(max(seconds // 60, 1)):
                 file.write(noise)
-    spent, peak = peak_of_command("predict", tmp_path / "run", audio, "--out", tmp_path / "out")
+    spent, peak = measure_command("predict", tmp_path / "run", audio, "--out", tmp_path / "out")
     with (tmp_path / "out" / "events.tsv").open() as file:
         events = sum(1 for _ in file) - 1
-    record(f"the command on {count} files of {seconds} s", spent, peak_mb=peak, events=events)
+    record(f"the command on {count} files of {seconds} s, processor time", spent, peak_mb=peak, events=events)

@@ -24,6 +24,7 @@ from dcasefast.models.run import save_run
 WATCHED_COMMAND = """
 import os, signal, sys
 from dcasefast import _native, cli, distributed
+from dcasefast.inference import pipeline
 from dcasefast.inference.journal import Journal
 
 log, fatal, work, finished = sys.argv[1], int(sys.argv[2]), Journal._work, []
@@ -36,7 +37,7 @@ def watched(self, group):
     with open(log, "a") as file:
         file.write("".join(f"{name} {distributed.rank()}\\n" for name in group.filenames))
 
-Journal._work = watched
+Journal._work, pipeline._GROUP_FILES = watched, 8
 _native.get_num_threads = lambda: 1  # one group at a time, so that the log is exact
 cli.main(sys.argv[3:])
 """
@@ -199,16 +200,17 @@ def test_a_journal_without_events_keeps_the_clip_scores(predictor, audio, tmp_pa
     assert not any(part.events for part in parts)
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
+@pytest.fixture
+def job(tmp_path, monkeypatch):
     """A real run, files of several lengths in several groups, and the results of an unbroken command."""
-    folder = tmp_path_factory.mktemp("job")
+    monkeypatch.setattr(pipeline, "_GROUP_FILES", 8)
+    folder = tmp_path / "job"
     save_run(random_run(name="cnn5-avg", head="frame", window_frames=32), folder / "run")
     (folder / "audio").mkdir()
-    for index in range(200):
+    for index in range(60):
         wave = tone(list(PITCHES)[index % 3], (0.1, 0.3, 0.3, 0.9)[index % 4], index)
         soundfile.write(folder / "audio" / f"{index:03d}.wav", wave, RATE)
-    (folder / "audio" / "100.wav").write_text("not audio")
+    (folder / "audio" / "030.wav").write_text("not audio")
     (folder / "watched.py").write_text(WATCHED_COMMAND)
     command = ["predict", folder / "run", folder / "audio", "--device", "cpu", "--format", "raven", "--out"]
     assert run(*command, folder / "whole") == 0
@@ -225,7 +227,7 @@ def test_a_killed_rank_loses_no_work_and_one_process_finishes(job, tmp_path, cap
     leader, killed = run_ranks(2, script, tmp_path / "log", 1, *command, tmp_path / "out")
     assert killed.returncode == -signal.SIGKILL and "another rank has stopped" in leader.stderr
     done = logged(tmp_path / "log")
-    assert {rank for _, rank in done} == {"0", "1"} and len(done) < 200 and not results(tmp_path / "out")
+    assert {rank for _, rank in done} == {"0", "1"} and len(done) < 60 and not results(tmp_path / "out")
     assert run(*command, tmp_path / "out") == 0
     assert f"(1 failed, {len(done)} done earlier)" in capsys.readouterr().out
     assert results(tmp_path / "out") == expected
@@ -237,8 +239,8 @@ def test_torchrun_finishes_what_a_killed_process_began(job, tmp_path):
     assert killed.returncode == -signal.SIGKILL
     first = len(logged(tmp_path / "log"))
     ended = torchrun(2, script, tmp_path / "log", -1, *command, tmp_path / "out")
-    assert ended.returncode == 0 and ended.stdout.count("Scored 199 of 200 recordings") == 1
+    assert ended.returncode == 0 and ended.stdout.count("Scored 59 of 60 recordings") == 1
     done = logged(tmp_path / "log")
-    assert sorted(name for name, _ in done) == [f"{index:03d}.wav" for index in range(200)]
+    assert sorted(name for name, _ in done) == [f"{index:03d}.wav" for index in range(60)]
     assert first and {rank for _, rank in done[first:]} == {"0", "1"}
     assert results(tmp_path / "out") == expected

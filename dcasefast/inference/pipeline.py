@@ -27,9 +27,9 @@ Progress = Callable[[float, int], None]
 S = TypeVar("S", bound=Sink)
 T = TypeVar("T")
 
-# A group's usual size. It is what a killed job loses for each core, and its files share batches.
-_GROUP_FILES, _GROUP_BYTES = 64, 1 << 25
-_LARGEST_GROUP = 4  # times the usual size
+# A group's usual size. A killed job loses one group for each core, and each group ends with a part batch.
+_GROUP_FILES, _GROUP_BYTES = 256, 1 << 25
+_LARGEST_GROUP = 2  # times the usual size
 # One thread launches a batch while the other waits for its own.
 _GPU_LANES = 2
 # Less than this gives the threads no batch each.
