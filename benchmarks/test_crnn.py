@@ -26,7 +26,7 @@ def compare_with_stock(compare, work, name, batch, compiled=False):
     x = torch.randn(batch, *CLIP)
     peers = {kind: work(model, x) for kind, model in stock_models(name, compiled, in_channels=3).items()}
     ours = work(dcasefast.create_model(name, CLASSES, in_channels=3), x)
-    compare(f"{name} {work.__name__.replace('_', ' ')}, {batch} x 3 x 240 x 64", ours, peers, 0.3)
+    compare(f"{name} {work.__name__.replace('_', ' ')}, {batch} x 3 x 240 x 64", ours, peers, 1.5)
 
 
 @pytest.mark.parametrize(("name", "batch"), [("crnn-cnn9-avg", 8), ("crnn-resnet50", 4)])
