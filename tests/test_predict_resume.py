@@ -167,7 +167,7 @@ def test_finished_results_are_replaced_only_when_asked(predictor, audio, tmp_pat
     (out / "raven").mkdir()
     with pytest.raises(InputError, match="raven exists"):
         predictor.predict_to(audio, out, format="raven")
-    shutil.rmtree(out / ".journal")
+    predictor.predict(audio / "01.wav").save(out, overwrite=True)
     with pytest.raises(InputError, match=r"scores\.csv exists"):
         predictor.predict_to(audio, out)
 

@@ -15,13 +15,20 @@ from ..errors import InputError
 from .event_files import LABEL_FORMATS, label_paths, write_label_files
 from .journal import Journal, keeping_finished_work
 from .pipeline import Progress
-from .predictions import SCORES_FILE, TABLES, Predictions, check_output_folder, write_tables
+from .predictions import (
+    JOURNAL_FOLDER,
+    RECORD_FILE,
+    SCORES_FILE,
+    TABLES,
+    Predictions,
+    check_output_folder,
+    write_tables,
+)
 
 if TYPE_CHECKING:
     from .predictor import Predictor
 
 FORMAT, VERSION = "dcasefast-predictions", 1
-JOURNAL_FOLDER = ".journal"
 EVENT_FORMATS = ("tsv", *LABEL_FORMATS)
 _LONGEST_NAME = 255  # bytes
 
@@ -72,7 +79,7 @@ class _Folder:
     ) -> None:
         self._out, self._predictor, self._recordings = out, predictor, recordings
         self._format, self._overwrite = event_format, overwrite
-        self._record_file = out / JOURNAL_FOLDER / "outputs.json"
+        self._record_file = out / RECORD_FILE
 
     def _read_record(self) -> dict[str, str | None]:
         if not self._record_file.exists():

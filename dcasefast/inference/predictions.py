@@ -13,6 +13,8 @@ from ..data.tables import path_cell, table_writer, text_cell
 from ..errors import InputError
 
 TABLES = SCORES_FILE, EVENTS_FILE, FAILED_FILE = "scores.csv", "events.tsv", "failed.csv"
+JOURNAL_FOLDER = ".journal"
+RECORD_FILE = f"{JOURNAL_FOLDER}/outputs.json"  # says which job wrote the results
 
 
 class Event(NamedTuple):
@@ -54,7 +56,8 @@ class Predictions:
     def save(self, out: PathLike, overwrite: bool = False) -> None:
         """Writes the three tables."""
         check_output_folder(out, overwrite)
-        Path(out, SCORES_FILE).unlink(missing_ok=True)
+        for name in (RECORD_FILE, SCORES_FILE):
+            Path(out, name).unlink(missing_ok=True)
         write_tables(Path(out), self.classes, self.directions is not None, [self])
 
 
