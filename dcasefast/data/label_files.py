@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import InputError
 from .audacity import audacity_labels, find_track
 from .label_cells import labels_in
+from .label_names import LabelNames
 from .label_rows import SHEET_TITLES, LabelFile, LabelOptions, Row
 from .label_sheets import dcase_titles, sheet_labels
 from .problems import LineError, Problem
 from .raven import RAVEN_TITLES, is_raven, raven_labels
-from .recordings import AUDIO_SUFFIXES, NameMatcher, find_files, is_generic_folder, name_stem
+from .recordings import AUDIO_SUFFIXES, NameMatcher, find_files
 from .sheets import (
     Sheet,
     find_first_row,
@@ -26,11 +27,6 @@ from .splits import TEST_FOLDS, TRAINING_FOLDS
 
 _SUFFIXES = tuple(f".{kind}{gz}" for kind in ("txt", "csv", "tsv", "ann", "lab") for gz in ("", ".gz"))
 _DOCUMENTS = re.compile(r"(.*/)?(read_?me|licen[cs]e|copying|attribution|citation)s?\.\w+", re.IGNORECASE)
-# What Raven, BirdNET and people add to the recording's name.
-_TOOL_ENDING = re.compile(
-    r"((\.table\.\d+|\.birdnet)?\.selections?(\.table)?|\.birdnet\.results)$", re.IGNORECASE
-)
-_OWN_ENDING = re.compile(r"[-_. ]+(labels?|annotations?|selections?|events|raven|audacity)$", re.IGNORECASE)
 _SPLIT_FOLDERS = (*TRAINING_FOLDS, *TEST_FOLDS, "val", "valid", "validation", "dev")
 
 
@@ -83,54 +79,6 @@ def read_label_file(
     return sheet_labels(found, options, problems) if isinstance(found, Sheet) else found
 
 
-def own_names(relative: str) -> list[str]:
-    """The recordings that a label file may be named after, the likeliest first and the plainest last."""
-    stem = re.sub(r"(\.[^./]*)(\.gz)?$", "", relative, flags=re.IGNORECASE)
-    plain = _TOOL_ENDING.sub("", stem)
-    return list(dict.fromkeys([stem, plain, _OWN_ENDING.sub("", plain)]))
-
-
-def _without_generic_folders(name: str) -> str:
-    *folders, last = name.split("/")
-    return "/".join([*(folder for folder in folders if not is_generic_folder(folder)), last])
-
-
-def meant_names(relative: str, name: str) -> Iterator[str]:
-    """What a row's `name` may mean in the label file at `relative`, the likeliest first."""
-    folder = relative[: relative.rfind("/") + 1]
-    if name:
-        if folder and not re.match(r"[/\\]|[A-Za-z]:", name):
-            yield folder + name
-        yield name
-    names = _own_names_for(relative, name)
-    yield from names
-    yield from map(_without_generic_folders, names)
-    # A name that starts at the root may have more folders than its recording.
-    yield from (f"/{own}" for own in names)
-
-
-def is_named_after(relative: str, recording: str) -> bool:
-    return name_stem(recording) in map(name_stem, own_names(relative))
-
-
-def _own_names_for(relative: str, name: str) -> list[str]:
-    if not name:
-        return own_names(relative)
-    beside = relative[: relative.rfind("/") + 1] + re.split(r"[/\\]", name)[-1]
-    return [beside] if is_named_after(relative, name) else []
-
-
-def written_name(relative: str, name: str) -> str:
-    """The best name for a row's recording where there is no audio to look at."""
-    if own := _own_names_for(relative, name):
-        return own[-1] if not name or "/" not in name or "/" in relative else name
-    return name if "/" in name else relative[: relative.rfind("/") + 1] + name
-
-
-def find_recording(matcher: NameMatcher, relative: str, name: str) -> list[str]:
-    return next(filter(None, map(matcher.candidates, meant_names(relative, name))), [])
-
-
 def read_label_folder(
     folder: Path, matcher: NameMatcher | None, options: LabelOptions, problems: list[Problem]
 ) -> dict[str, LabelFile]:
@@ -148,11 +96,11 @@ def read_label_folder(
         path = folder / name
         try:
             found = read_label_file(path, options, problems, is_alone=False)
-            if matcher and found.rows == [Row(path, None, "")] and not find_recording(matcher, name, ""):
+            if matcher and found.rows == [Row(path, None, "")] and not LabelNames(name).find(matcher, ""):
                 raise NotLabels(f"{path} has no labels")
             files[name] = found
         except InputError as error:
-            if isinstance(error, NotLabels) and not (matcher and find_recording(matcher, name, "")):
+            if isinstance(error, NotLabels) and not (matcher and LabelNames(name).find(matcher, "")):
                 cause = "was skipped: it holds no labels that can be read, and is named after no recording"
                 problems.append(Problem("skipped file", path, None, cause, is_error=False))
             else:

@@ -14,7 +14,8 @@ from ..errors import InputError
 from .clips import ClipTable, Events, fold_name
 from .files import PathLike
 from .label_cells import label_key
-from .label_files import find_recording, read_label_file, read_label_folder, written_name
+from .label_files import read_label_file, read_label_folder
+from .label_names import LabelNames
 from .label_rows import BlankLabels, LabelFile, LabelOptions, Row
 from .problems import Problem, raise_or_warn
 from .recordings import NameMatcher, Recordings, find_recordings, in_other_folders
@@ -80,8 +81,8 @@ def assemble(
 ) -> Labels:
     """One table from label files, by their paths within `path`."""
     has_times = _has_times(files)
-    filenames, rows, clip_of_row = _clips(path, files, matcher, problems)
-    clip_rows = [rows[row] for row in np.unique(clip_of_row, return_index=True)[1].tolist()]
+    filenames, clip_rows, rows, clip_of_row = _clips(path, files, matcher, problems)
+    listed = len(filenames)
     if options.unlisted == "negative":
         if matcher is None:
             raise InputError("unlisted recordings can only be negatives where the audio folder is given")
@@ -101,7 +102,9 @@ def assemble(
 
     annotated = np.ones(len(filenames), bool)
     if not has_times:
-        annotated[_blank_clips(np.setdiff1d(clip_of_row, clip), clip_rows, options, problems)] = False
+        annotated[_blank_clips(np.flatnonzero(~targets[:listed].any(1)), clip_rows, options, problems)] = (
+            False
+        )
     folds = groups = None
     if any(file.has_folds for file in files.values()):
         folds = _per_clip("fold", fold_name, rows, clip_of_row, len(filenames), problems)
@@ -126,53 +129,65 @@ def _has_times(files: Mapping[str, LabelFile]) -> bool:
     return True in examples if examples else any(file.has_times for file in files.values())
 
 
-def _clips(
-    path: Path, files: Mapping[str, LabelFile], matcher: NameMatcher | None, problems: list[Problem]
-) -> tuple[list[str], list[Row], np.ndarray]:
-    """The distinct recordings, the rows that have one, and which that is."""
-    clips: dict[str, int] = {}
-    first_rows: dict[str, Row] = {}
-    longest_names: dict[str, str] = {}
+class _Clips:
+    """Numbers the distinct recordings that the rows of label files mean."""
 
-    def clip_of(relative: str, row: Row, is_folder: bool) -> int:
-        name = path_from_cell(row.name).replace("\\", "/")
-        shown = name if is_folder else written_name(relative, name)
+    def __init__(self, path: Path, matcher: NameMatcher | None, problems: list[Problem]) -> None:
+        self._path, self._matcher, self._problems = path, matcher, problems
+        self.numbers: dict[str, int] = {}
+        self.first_rows: list[Row] = []
+        self._longest_names: list[str] = []
+
+    def of_rows(self, relative: str, rows: list[Row]) -> list[int]:
+        """Each row's clip, or -1. A folder of class folders has no path within itself."""
+        names = LabelNames(relative, all(row.name == rows[0].name for row in rows)) if relative else None
+        known: dict[str, int] = {}
+        for row in rows:
+            if row.name not in known:
+                known[row.name] = self._clip_of(row, names)
+        return [known[row.name] for row in rows]
+
+    def _clip_of(self, row: Row, names: LabelNames | None) -> int:
+        name, matcher = path_from_cell(row.name), self._matcher
+        shown = names.best(name.replace("\\", "/")) if names else name
         found = [shown]
         if matcher:
-            found = (
-                _in_folder(matcher, path, name) if is_folder else find_recording(matcher, relative, row.name)
-            )
-        other = longest_names.setdefault(found[0], shown) if len(found) == 1 else shown
-        if not found and matcher:
-            kind, cause = "missing audio", f"{row.name or shown!r} is not in {matcher.recordings.root}"
-            cause += "" if row.name else "; labels without file names must be named after their recording"
-        elif len(found) > 1:
-            kind, cause = "unclear name", f"{shown!r} may be {found[0]!r} or {found[1]!r}; give its full path"
-        elif other != shown and in_other_folders(shown, other):
-            kind, cause = "unclear name", f"{shown!r} and {other!r} differ, but both fit only {found[0]!r}"
-        else:
-            longest_names[found[0]] = max(other, shown, key=len)
-            if (first := first_rows.setdefault(found[0], row)).path is not row.path and not is_folder:
-                cause = f"{found[0]!r} is also labelled in {first.path}; the labels of both are used"
-                problems.append(Problem("labelled twice", row.path, row.line, cause, is_error=False))
-            return clips.setdefault(found[0], len(clips))
-        problems.append(Problem(kind, row.path, row.line if row.name else None, cause))
+            found = names.find(matcher, name) if names else _in_folder(matcher, self._path, name)
+        if matcher and not found:
+            hint = "" if name else "; labels without file names must be named after their recording"
+            cause = f"{name or shown!r} is not in {matcher.recordings.root}{hint}"
+            return self._refuse("missing audio", row, cause)
+        if len(found) > 1:
+            cause = f"{shown!r} may be {found[0]!r} or {found[1]!r}; give its full path"
+            return self._refuse("unclear name", row, cause)
+        if (clip := self.numbers.setdefault(found[0], len(self.numbers))) == len(self.first_rows):
+            self.first_rows.append(row)
+            self._longest_names.append(shown)
+            return clip
+        if in_other_folders(shown, other := self._longest_names[clip]):
+            cause = f"{shown!r} and {other!r} differ, but both fit only {found[0]!r}"
+            return self._refuse("unclear name", row, cause)
+        self._longest_names[clip] = max(other, shown, key=len)
+        if (first := self.first_rows[clip].path) != row.path:
+            cause = f"{found[0]!r} is also labelled in {first}; the labels of both are used"
+            self._problems.append(Problem("labelled twice", row.path, row.line, cause, is_error=False))
+        return clip
+
+    def _refuse(self, kind: str, row: Row, cause: str) -> int:
+        self._problems.append(Problem(kind, row.path, row.line if row.name else None, cause))
         return -1
 
-    clip_of_row = []
-    for relative, file in files.items():
-        known: dict[str, int] = {}
-        for row in file.rows:
-            if (clip := known.get(row.name)) is None:
-                clip = known[row.name] = clip_of(relative, row, not relative)
-            clip_of_row.append(clip)
-    has_clip = np.array(clip_of_row, np.int64) >= 0
+
+def _clips(
+    path: Path, files: Mapping[str, LabelFile], matcher: NameMatcher | None, problems: list[Problem]
+) -> tuple[list[str], list[Row], list[Row], np.ndarray]:
+    """The distinct recordings and their first rows; the rows that have a recording, and which that is."""
+    clips = _Clips(path, matcher, problems)
+    numbers = itertools.chain.from_iterable(clips.of_rows(name, file.rows) for name, file in files.items())
+    clip_of_row = np.fromiter(numbers, np.int64)
     rows = itertools.chain.from_iterable(file.rows for file in files.values())
-    return (
-        list(clips),
-        list(itertools.compress(rows, has_clip.tolist())),
-        np.array(clip_of_row, np.int64)[has_clip],
-    )
+    kept = list(itertools.compress(rows, (clip_of_row >= 0).tolist()))
+    return list(clips.numbers), clips.first_rows, kept, clip_of_row[clip_of_row >= 0]
 
 
 def _in_folder(matcher: NameMatcher, folder: Path, name: str) -> list[str]:

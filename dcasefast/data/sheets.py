@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import functools
 import gzip
-import io
+import itertools
 import os
 import re
 import zlib
@@ -23,6 +23,7 @@ FILE_COLUMNS = (
 _SEPARATORS = "\t,;|"
 _MAX_TITLE_LINES = 100
 _SURE_TITLES = 3
+_MOST_SHARED_CELLS = 1 << 12
 
 # Given the first row of a file without a header, its columns' titles; None if the row is not of that kind.
 TitlesFor = Callable[[list[str]], Sequence[str] | None]
@@ -32,7 +33,7 @@ TitlesFor = Callable[[list[str]], Sequence[str] | None]
 class Sheet:
     path: Path
     titles: list[str]  # as written
-    rows: list[tuple[int, list[str]]]  # line number, and a stripped cell for each title
+    rows: list[tuple[int, Sequence[str]]]  # line number, and a stripped cell for each title
     separator: str = ","
 
     @property
@@ -93,9 +94,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line number and cells. An empty row comes last, unless a quote was left open."""
-    lines = io.StringIO(text + "\n\n")
-    for _ in range(skip):
-        lines.readline()
+    # A StringIO would copy the text, at four bytes a character.
+    every_line = itertools.chain((found[0] for found in re.finditer(r".*\n|.+", text)), "\n\n")
+    lines = itertools.islice(every_line, skip, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = skip + 1
     try:
@@ -160,14 +161,15 @@ def parse_sheet(
     problems: list[Problem] | None = None,
 ) -> Sheet:
     """A row that cannot be read is an error, or is left out and added to `problems`."""
-    records = list(_records(path, text, separator, above))
-    if records[-1][1]:
-        raise LineError(path, records[-1][0], "a quote is opened and never closed")
-    titles = list(given_titles) or records.pop(0)[1]
+    records = _records(path, text, separator, above)
+    last = (above + 1, list(given_titles)) if given_titles else next(records)
+    titles = list(last[1])
     while not titles[-1]:
         titles.pop()
     sheet = Sheet(path, titles, [], separator)
-    for line, cells in records:
+    shared: dict[str, str] = {}  # equal cells become one string
+    for last in records:
+        line, cells = last
         if len(cells) != len(titles):
             if any(cells[len(titles) :]):
                 cause = (
@@ -180,7 +182,11 @@ def parse_sheet(
             cells = cells[: len(titles)] + [""] * (len(titles) - len(cells))
         # Sheets that were joined end to end repeat their header; those copied from a chat end in a fence.
         if any(cells) and cells != titles and cells[0] != "```":
-            sheet.rows.append((line, cells))
+            if len(shared) > _MOST_SHARED_CELLS:
+                shared.clear()
+            sheet.rows.append((line, tuple(map(shared.setdefault, cells, cells))))
+    if last[1]:
+        raise LineError(path, last[0], "a quote is opened and never closed")
     return sheet
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.clips import ClipTable
-from ..data.label_files import is_named_after, parse_label_file
+from ..data.label_files import parse_label_file
+from ..data.label_names import LabelNames
 from ..data.label_rows import COLUMNS, LabelFile, LabelOptions
 from ..data.label_sheets import sheet_labels
 from ..data.labels import assemble, collect_labels
@@ -68,7 +69,7 @@ def _is_event_table(file: LabelFile) -> bool:
     return (
         file.format == "sheet"
         and file.has_times
-        and not all(is_named_after(file.path.name, name) for name in names)
+        and not all(LabelNames(file.path.name).is_named_after(name) for name in names)
     )
 
 
