@@ -1,11 +1,10 @@
-"""Soundscapes of ten seconds, mixed from the recordings of ESC-10 over coloured noise.
+"""Soundscapes mixed from the recordings of ESC-10 over coloured noise.
 
 An event is cut from its recording so that it begins and ends on a frame that is audible above the noise,
 and never falls silent for long in between. Its times are therefore what a listener would mark.
 """
 
 import csv
-import functools
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,10 @@ import soundfile
 import dcasefast
 from dcasefast.data.synthetic import coloured_noise
 
-RATE, SECONDS = 16000, 10
+RATE = 16000
 FRAME = RATE // 50
-EVENTS_IN_A_CLIP = (1, 4)
-EXCERPT_SECONDS = (1, 4)
+EMPTY_SHARE = 0.1
+EXCERPT_SECONDS = (0.8, 2.5)
 SHORTEST_SECONDS, LONGEST_GAP_SECONDS = 0.25, 0.6
 NOISE_DB = (-55, -45)
 ABOVE_NOISE_DB = (10, 25)  # an event's mean power
@@ -26,7 +25,6 @@ _AUDIBLE = 10 ** (-ABOVE_NOISE_DB[0] / 10)
 _FADE = np.minimum(1, np.arange(FRAME) / (0.005 * RATE))
 
 
-@functools.cache
 def recordings(esc10, folds):
     """The waveforms of these folds by class, as rows of one frame."""
     by_class = {}
@@ -60,11 +58,12 @@ def cut_event(rng, frames):
     return wave
 
 
-def soundscape(rng, by_class):
+def soundscape(rng, by_class, seconds, most_events):
     """A waveform and its (onset, offset, class) events, which are of different classes and may overlap."""
     noise_db = rng.uniform(*NOISE_DB)
-    wave, events = coloured_noise(rng, SECONDS * RATE, RATE) * 10 ** (noise_db / 20), []
-    for label in rng.permutation(list(by_class))[: rng.integers(*EVENTS_IN_A_CLIP, endpoint=True)].tolist():
+    wave, events = coloured_noise(rng, seconds * RATE, RATE) * 10 ** (noise_db / 20), []
+    count = 0 if rng.random() < EMPTY_SHARE else rng.integers(most_events) + 1
+    for label in rng.permutation(list(by_class))[:count].tolist():
         sound = None
         while sound is None:
             sound = cut_event(rng, by_class[label][rng.integers(len(by_class[label]))])
@@ -74,13 +73,13 @@ def soundscape(rng, by_class):
     return wave.clip(-1, 1), sorted(events)
 
 
-def write_clips(esc10, folds, folder, seed, numbers):
-    """Writes one WAV file for each number, and returns their events by file name."""
+def write_clips(by_class, folder, seed, count, seconds, most_events):
+    """Writes `count` WAV files, and returns their events by file name."""
     folder.mkdir(parents=True, exist_ok=True)
     events = {}
-    for number in numbers:
+    for number in range(count):
         rng = np.random.default_rng([*seed, number])
         name = f"{folder.name}_{number:04d}.wav"
-        wave, events[name] = soundscape(rng, recordings(esc10, folds))
+        wave, events[name] = soundscape(rng, by_class, seconds, most_events)
         soundfile.write(folder / name, wave, RATE, "PCM_16")
     return events

@@ -1,0 +1,178 @@
+"""What unlabelled clips add to a few tagged ones, on soundscapes mixed from ESC-10.
+
+    python benchmarks/unlabelled_study.py ESC10 WORK
+
+ESC10 holds `meta.csv` and `audio/`. Everything is kept in WORK, and the same command resumes.
+docs/unlabelled.md has the design and the results.
+"""
+
+import argparse
+import dataclasses
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+from comparison import hardware, versions
+from esc10_soundscapes import RATE, recordings, write_clips
+
+import dcasefast
+from dcasefast.data.clips import Events
+from dcasefast.data.files import write_json
+from dcasefast.data.labels import read_labels
+from dcasefast.data.tables import write_table
+from dcasefast.features import LogMelSettings
+from dcasefast.inference.decoding import TimedScores, detect_all
+from dcasefast.inference.thresholds import search_decoding
+from dcasefast.metrics import average_precision, event_scores, segment_scores
+
+# Short clips make training cheap. Those to detect in are as long as DCASE's.
+SHORT, LONG = 3, 10
+# Each set's clips, their seconds, and the most events in one.
+SETS = {
+    "tagged": (500, SHORT, 2),
+    "unlabelled": (4000, SHORT, 2),
+    "search": (200, LONG, 4),
+    "test": (600, LONG, 4),
+}
+# The ESC-10 folds that each set is mixed from. Settings were chosen with "pilot" alone.
+SPLITS = {
+    "reported": {"tagged": (1, 2), "unlabelled": (1, 2, 3), "search": (3,), "test": (4,)},
+    "pilot": {"tagged": (3, 4), "unlabelled": (2, 3, 4), "search": (2,), "test": (1,)},
+}
+RECIPE = dcasefast.Recipe(
+    model="crnn-small",
+    front_end=LogMelSettings(RATE, hop_length=664, n_mels=32, fmin=0),
+    steps=1500,
+    batch_size=16,
+    crop_seconds=SHORT,
+    mixup=0,
+    learning_rate=2e-3,
+    time_mask=0,
+)
+
+
+MIXED = {"mixup": 3, "mixup_on": "waveforms"}
+# Every condition takes the same steps on as many tagged examples. Other clips double the batch.
+DOUBLED = MIXED | {"batch_size": 2 * RECIPE.batch_size}
+CONDITIONS = {
+    "tags": {},
+    "waveform mixup": MIXED,
+    "mean teacher": DOUBLED | {"unlabelled_share": 1, "consistency": 10, "teacher_decay": 0.99},
+    "pseudo-labels": DOUBLED,
+    "feature mixup": {"mixup": 3},
+    "waveform mixup, double batch": DOUBLED,
+}
+TAGGER = "waveform mixup"
+ENSEMBLE = ("waveform mixup", "pseudo-labels", "mean teacher")
+
+
+class Study:
+    def __init__(self, esc10, work, split):
+        self.work, self.audio = work, work / "audio"
+        for index, (name, folds) in enumerate(SPLITS[split].items()):
+            if not self.sheet(name).exists():
+                self._write_set(name, recordings(esc10, folds), [*folds, index])
+        self.search, self.test = (read_labels(self.sheet(name), self.audio) for name in ("search", "test"))
+
+    def sheet(self, name):
+        return self.work / f"{name}.tsv"
+
+    def run(self, condition, seed):
+        return self.work / "runs" / f"{condition} {seed}"
+
+    def _write_set(self, name, sources, seed):
+        clips = write_clips(sources, self.audio / name, seed, *SETS[name])
+        events = [
+            (f"{name}/{clip}", *event) for clip, own in clips.items() for event in own or [("", "", "")]
+        ]
+        rows = [("filename", "onset", "offset", "label"), *events]
+        write_table(self.sheet(name), [(row[0], row[3]) for row in rows] if name == "tagged" else rows, "\t")
+
+    def train(self, condition, seed):
+        sheets, unlabelled = [self.sheet("tagged")], self.audio / "unlabelled"
+        if condition == "pseudo-labels":
+            sheets.append(
+                dcasefast.pseudo_label(self.run(TAGGER, seed), unlabelled, self.sheet(f"pseudo{seed}"))
+            )
+        return dcasefast.train(
+            self.audio,
+            sheets,
+            self.run(condition, seed),
+            unlabelled=unlabelled if condition == "mean teacher" else None,
+            blank_labels="negative",
+            features=self.work / "features",
+            report=False,
+            recipe=RECIPE.replace(**CONDITIONS[condition], seed=seed),
+        )
+
+    def evaluate(self, *runs):
+        """Thresholds and filters are searched on one set, and the figures come from another."""
+        predictor = dcasefast.load_model(*runs)
+        search, test = (
+            [
+                TimedScores(one.scores.clip, one.scores.steps, predictor.step_seconds, one.duration)
+                for one in predictor.score_files(self.audio, table.filenames, {})
+            ]
+            for table in (self.search, self.test)
+        )
+        for_events = search_decoding(predictor.decoding, self.search, search)
+        for_tags = search_decoding(predictor.decoding, dataclasses.replace(self.search, events=None), search)
+        tags = np.stack([one.clip for one in test])
+        return self.figures(detect_all(test, for_events)) | {
+            "clip_map": float(average_precision(self.test.targets > 0, tags).mean()),
+            "end_to_end_segment_f1": self.end_to_end(tags >= for_tags.thresholds)["segment_f1"],
+        }
+
+    def figures(self, detections):
+        compared = self.test.events, detections, len(self.test.classes)
+        return {
+            "event_f1": event_scores(*compared).macro_f1,
+            "segment_f1": segment_scores(*compared).macro_f1,
+        }
+
+    def end_to_end(self, tags):
+        clips, labels = np.nonzero(tags)
+        return self.figures(Events(clips, np.zeros(len(clips)), np.full(len(clips), float(LONG)), labels))
+
+    def measure(self, condition, seed):
+        """The figures of one model or ensemble. They are kept, so that each is worked out once."""
+        path = self.work / "figures" / f"{condition} {seed}.json"
+        if not path.exists():
+            started = time.process_time()
+            if condition == "ensemble":
+                runs = [self.run(member, seed) for member in ENSEMBLE]
+            else:
+                runs = [self.train(condition, seed)]
+            seconds = time.process_time() - started
+            write_json(path, self.evaluate(*runs) | {"cpu_seconds": seconds})
+        return json.loads(path.read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("esc10", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument(
+        "--conditions", nargs="+", choices=(every := [*CONDITIONS, "ensemble"]), default=every
+    )
+    parser.add_argument("--split", choices=SPLITS, default="reported")
+    arguments = parser.parse_args()
+
+    study = Study(arguments.esc10, arguments.work / arguments.split, arguments.split)
+    results = {"true tags, end to end": study.end_to_end(study.test.targets > 0)}
+    for condition in arguments.conditions:
+        seeds = [study.measure(condition, seed) for seed in arguments.seeds]
+        results[condition] = {name: [round(figures[name], 4) for figures in seeds] for name in seeds[0]}
+        print(
+            condition,
+            {name: round(float(np.mean(own)), 3) for name, own in results[condition].items()},
+            flush=True,
+        )
+    header = {"hardware": hardware(), "versions": versions(), "seeds": arguments.seeds}
+    write_json(study.work / "results.json", header | {"results": results})
+
+
+if __name__ == "__main__":
+    main()
