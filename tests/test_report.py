@@ -161,7 +161,7 @@ def test_an_ultrasonic_excerpt_is_cut_from_its_place_and_slowed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "text"), [(0, "0"), (7.5, "7.5"), (59.999, "1:00"), (36605.25, "10:10:05.25")]
+    ("seconds", "text"), [(0, "0 s"), (7.5, "7.5 s"), (59.9999, "1:00"), (36605.25, "10:10:05.25")]
 )
 def test_times_read_as_in_an_editor(seconds, text):
     assert charts.clock(seconds) == text

@@ -74,13 +74,14 @@ def _points(across: ArrayLike, up: ArrayLike) -> list[tuple[float, float]]:
     return [(x, y) for x, y in (100 * np.stack([across, 1 - np.asarray(up)], 1)).round(2).tolist()]
 
 
-def clock(seconds: float, decimals: int = 2) -> str:
-    """As an audio editor shows a time: 7.5, 12:07.5 or 3:12:07.5."""
-    minutes, rest = divmod(round(float(seconds), decimals), 60)
+def clock(seconds: float) -> str:
+    """As an audio editor shows a time, to the millisecond: 7.5 s, 12:07.5 or 3:12:07.5."""
+    minutes, rest = divmod(round(float(seconds), 3), 60)
     hours, minutes = divmod(int(minutes), 60)
-    lead = f"{hours}:{minutes:02d}:" if hours else f"{minutes}:" if minutes else ""
-    text = f"{'0' * (bool(lead) and rest < 10)}{rest:.{decimals}f}"
-    return lead + (text.rstrip("0").rstrip(".") if decimals else text)
+    if not (hours or minutes):
+        return f"{rest:g} s"
+    lead = f"{hours}:{minutes:02d}" if hours else minutes
+    return f"{lead}:" + f"{rest:06.3f}".rstrip("0").rstrip(".")
 
 
 def _shares(example: Example, times: ArrayLike) -> np.ndarray:
@@ -90,10 +91,7 @@ def _shares(example: Example, times: ArrayLike) -> np.ndarray:
 def time_ticks(example: Example) -> Ticks:
     times = _round_values(example.start, example.stop)
     times = times[(times >= example.start) & (times <= example.stop)]
-    return [
-        (100 * share, f"{clock(time, 4)} s" if times[-1] < 60 else clock(time, 4))
-        for share, time in zip(_shares(example, times), times, strict=True)
-    ]
+    return list(zip(100 * _shares(example, times), map(clock, times), strict=True))
 
 
 def bars(example: Example, spans: ArrayLike) -> list[tuple[float, float]]:

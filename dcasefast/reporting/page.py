@@ -100,7 +100,9 @@ def _results(checked: Checked) -> dict[str, Any]:
         "shares": shares,
         "rows": shown + [NOTHING] * bool(confusion[NOTHING].any()),
         "columns": shown + [column for column in (MISTIMED, NOTHING) if confusion[:, column].any()],
-        "whole_matrix": picture_url(np.sqrt(shares), "Blues") if len(shown) < len(occurring) else None,
+        "whole_matrix": picture_url((shares + 0.4) / 1.4 * (shares > 0), "Blues")
+        if len(shown) < len(occurring)
+        else None,
         "commonest": [
             (rows[row], columns[column], wrong[row, column])
             for row, column in zip(*np.unravel_index(commonest, wrong.shape), strict=True)
