@@ -22,6 +22,7 @@ from dcasefast.inference.ensemble_folder import read_ensemble
 from dcasefast.metrics import evaluate
 from dcasefast.tasks import load_recipe
 from dcasefast.tasks.chain.clips import read_dcase
+from dcasefast.tasks.chain.job import _Job
 
 NAME = "dcase2018-task4"
 TINY = {
@@ -34,8 +35,9 @@ TINY = {
     "learning_rate": 4e-3,
     "tagger_model": "crnn-small",
     "tagger_folds": 2,
+    "pseudo_max_labels": 1,
 }
-FLAGS = ["--recipe", NAME, *(f"--set={name}={value}" for name, value in TINY.items())]
+FLAGS = ["--recipe", NAME, "--no-report", *(f"--set={name}={value}" for name, value in TINY.items())]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(root, tmp_path_factory):
-    return dcasefast.train_task(root, NAME, tmp_path_factory.mktemp("chain"), **TINY)
+    return dcasefast.train_task(root, NAME, tmp_path_factory.mktemp("chain"), report=False, **TINY)
 
 
 def test_the_recipe_is_wangs():
@@ -55,6 +57,16 @@ def test_the_recipe_is_wangs():
     for recipe in (chain.tagger, *chain.members.values()):
         assert (recipe.front_end.sample_rate, recipe.input_maps) == (16000, 3)
         assert (recipe.mixup, recipe.balanced, recipe.batch_size) == (3, True, 32)
+
+
+def test_the_crnns_have_the_papers_four_resolutions(root, tmp_path):
+    pytest.importorskip("timm")
+    chain = load_recipe(NAME).chain
+    job = _Job(chain, read_dcase(root, chain), tmp_path, tmp_path, None, 0, None, False)
+    assert [member.steps for member in job.members] == [120, 128] * 2 + [240, 256] * 2
+    for member in job.members:
+        frames_per_step = 1 if "fine" in member.name else 2
+        assert member.recipe.crop_frames(None, True, frames_per_step) == member.steps * frames_per_step
 
 
 def test_the_chain_learns_and_reports_what_its_folder_predicts(root, finished, tmp_path):
@@ -110,14 +122,15 @@ def test_no_model_sees_the_clips_of_the_search_or_the_report(root, finished):
     pseudo = read_labels(finished.run / "pseudo-labels.tsv", root / "audio/train/unlabel_in_domain")
     data = json.loads((finished.run / "crnns/crnn-small-hop664/training.json").read_text())["data"]
     assert [data[part]["clips"] for part in ("training", "pseudo")] == [27, len(pseudo)]
-    assert len(pseudo) > 8 and pseudo.targets.sum(1).max() <= 3
+    assert len(pseudo) > 8 and pseudo.targets.sum(1).max() == 1
 
 
-def test_a_killed_chain_ends_as_an_unbroken_one(root, finished, tmp_path):
-    out = tmp_path / "run"
+def test_a_killed_chain_ends_as_an_unbroken_one(root, finished):
+    out = finished.run.with_name("killed")
     with pytest.raises(InputError, match="the stage 'tagger' comes first"):
         dcasefast.train_chain(root, out, **TINY, stages="pseudo-labels")
-    shutil.copytree(finished.run / "tagger", out / "tagger")
+    later = shutil.ignore_patterns("*hop625", "results.json", "ensemble*", "table.md", "submission")
+    shutil.copytree(finished.run, out, ignore=later, dirs_exist_ok=True)
     command = [
         sys.executable,
         "-m",
@@ -135,17 +148,17 @@ def test_a_killed_chain_ends_as_an_unbroken_one(root, finished, tmp_path):
         ):
             time.sleep(0.005)
         process.kill()
-    assert process.returncode == -signal.SIGKILL and len(list((out / ".features").iterdir())) == 2
+    assert process.returncode == -signal.SIGKILL
     stages = set()
     resumed = dcasefast.train_chain(
         root, out, **TINY, progress=lambda stage, *_: stages.add(stage.split(":")[0])
     )
-    assert stages == {"crnn-small-hop625", "Scoring"}
+    assert stages == {"crnn-small-hop625", "Scoring"} and not (out / ".features").exists()
     assert resumed.record["systems"] == finished.record["systems"]
     assert dcasefast.load_model(resumed).identity == dcasefast.load_model(finished).identity
 
 
-def test_finished_results_are_replaced_only_on_request(root, finished, tmp_path, capsys):
+def test_finished_results_are_replaced_only_on_request(root, finished, capsys):
     out = shutil.copytree(finished.run, finished.run.with_name("copy"))
     written = os.stat(out / "results.json").st_mtime_ns
     assert run_command("train", root, "--out", out, *FLAGS) == 0
@@ -178,8 +191,11 @@ def test_the_chain_runs_on_a_users_sheet(root, tmp_path, with_times):
         labels=tmp_path / "mine.csv",
         unlabelled=root / "audio",
         valid_fold=1,
+        group_by="site",
+        features=tmp_path / "features",
         **settings,
     )
+    assert len(list((tmp_path / "features").iterdir())) == 1  # the tagger and the CRNN share their store
     assert ("event_f1_macro" if with_times else "clip_f1_macro") in result.metrics and not result.submissions
     table = (result.run / "table.md").read_text()
     assert r"\<b\>" in table and "ublished" not in table

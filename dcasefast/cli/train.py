@@ -101,11 +101,11 @@ def train(
                 labels=labels or None,
                 unlabelled=unlabelled,
                 valid_fold=valid_fold,
-                label_options=label_options,
                 device=device,
                 features=features,
                 report=report,
                 checkpoint_seconds=checkpoint_seconds,
+                **label_options,
             )
         if labels or unlabelled or label_options:
             raise InputError(

@@ -16,6 +16,7 @@ import torch
 from ... import distributed
 from ...data.clips import ClipTable
 from ...data.files import PathLike, locked_folder
+from ...data.label_rows import LabelOptions
 from ...data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels
 from ...errors import InputError
 from ...inference.device import choose_device
@@ -36,6 +37,7 @@ NAME = "dcase2018-task4"
 PSEUDO_LABELS_FILE = "pseudo-labels.tsv"
 _MARKER, _FEATURES_FOLDER = ".chain", ".features"
 _CLIP_SECONDS = 10
+_LABEL_KEYWORDS = ("folds", *(field.name for field in dataclasses.fields(LabelOptions)))
 
 
 def train_chain(
@@ -46,7 +48,6 @@ def train_chain(
     labels: PathLike | Iterable[PathLike] | None = None,
     unlabelled: PathLike | Iterable[PathLike] | None = None,
     valid_fold: int | str | None = None,
-    label_options: dict[str, Any] | None = None,
     device: str | torch.device | None = None,
     features: PathLike | None = None,
     report: bool = True,
@@ -56,13 +57,13 @@ def train_chain(
 ) -> TaskResult:
     """Runs Wang's chain on the DCASE data set in `audio`, or with `labels` on one's own recordings.
 
-    `labels`, `unlabelled` and `valid_fold` are as for `train`, and `label_options` holds its keywords for
-    reading labels. Further keywords replace the recipe's settings. The same call again does what is left.
+    `labels`, `unlabelled`, `valid_fold` and the keywords for reading and splitting labels are as for `train`.
+    Further keywords replace the recipe's settings. The same call again does what is left.
     """
+    options = {name: value for name in _LABEL_KEYWORDS if (value := overrides.pop(name, None)) is not None}
     recipe = as_task_recipe(recipe, overrides)
     if (chain := recipe.chain) is None:
         raise InputError(f"{recipe.name} trains one model, not a chain: use train_task")
-    options = {name: value for name, value in (label_options or {}).items() if value}
     if labels is None and (unlabelled is not None or valid_fold is not None or options):
         raise InputError(
             f"without --labels, {NAME} takes its labels, unlabelled and test clips from the data set"
@@ -170,10 +171,8 @@ class _Job:
     def _store(self, recipe: Recipe) -> Path:
         """One for each front end."""
         settings = json.dumps([recipe.front_end.to_dict(), recipe.audio_channels > 1, recipe.intensity])
-        return (
-            self.features
-            / f"hop{recipe.front_end.hop_length}-{hashlib.sha256(settings.encode()).hexdigest():.8}"
-        )
+        digest = hashlib.sha256(settings.encode()).hexdigest()
+        return self.features / f"hop{recipe.front_end.hop_length}-{digest:.8}"
 
     def _train(
         self,
