@@ -20,8 +20,8 @@ MEDIAN_SECONDS_WITHOUT_TIMES = 0.4
 # Filter lengths, as shares of a class's median event. A filter removes events of under half its length.
 _FILTER_SHARES = np.array([0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1])
 _LONGEST_FILTER_SECONDS = 4.0
-# What the other classes prefer counts as much as this many of a class's own events.
-_BORROWED_EVENTS = 10
+# What the other classes prefer counts as much as this many events, and fades as a class has as many itself.
+_BORROWED_EVENTS = 8
 # A move must gain this many events, plus this many for each unit that the threshold moves.
 _MOVE_COST, _THRESHOLD_COST = 0.25, 2.0
 _COLLARS = (0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
@@ -132,7 +132,8 @@ def _choose(counts: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, np.
 
     gained = references * (f1 - f1[:, :1, :1])  # in events
     others = references.sum(0) - references
-    gained += (gained.sum(0) - gained) * _BORROWED_EVENTS / np.maximum(others, _BORROWED_EVENTS)
+    borrowed = _BORROWED_EVENTS**2 / (_BORROWED_EVENTS + references)
+    gained += (gained.sum(0) - gained) * borrowed / np.maximum(others, _BORROWED_EVENTS)
     gained -= _THRESHOLD_COST * np.abs(thresholds - thresholds[:, :1])[:, None]
     gained[:, 1:] -= _MOVE_COST
     gained[:, :, 1:] -= _MOVE_COST

@@ -12,7 +12,7 @@ from .recipe import Recipe
 from .validation import timed_scores
 
 HELD_OUT_FOLDS = 10
-_MOST_FRAMES = 1 << 21
+_MOST_FRAMES, _MOST_SCORES = 1 << 21, 1 << 26
 
 
 def split_for_tuning(recipe: Recipe, table: ClipTable) -> tuple[ClipTable, ClipTable]:
@@ -21,7 +21,11 @@ def split_for_tuning(recipe: Recipe, table: ClipTable) -> tuple[ClipTable, ClipT
         return table, table if recipe.tune_on == "training" else table.select([])
     if (groups := count_groups(table)) < HELD_OUT_FOLDS:
         raise InputError(f"tune_on 'held-out' needs {HELD_OUT_FOLDS} recordings or groups, got {groups}")
-    held_out = assign_folds(table, HELD_OUT_FOLDS) == "1"
+    folds, totals = assign_folds(table, HELD_OUT_FOLDS), table.targets.sum(0).clip(min=1)
+    # A class that few recordings have must not leave the training with them.
+    held_out = min(
+        (folds == fold for fold in np.unique(folds)), key=lambda own: (own @ table.targets / totals).max()
+    )
     return table.select(~held_out), table.select(held_out)
 
 
@@ -32,7 +36,7 @@ def tune_run(run: Run, recipe: Recipe, steps: int, table: ClipTable, store: Feat
     """
     order = np.random.default_rng(recipe.seed).permutation(len(table))
     lengths = store.lengths(table.filenames)[order]
-    most = min(_MOST_FRAMES, steps * recipe.batch_size * run.min_frames)
+    most = min(_MOST_FRAMES, _MOST_SCORES // len(run.classes), steps * recipe.batch_size * run.min_frames)
     table = table.select(np.sort(order[lengths.cumsum() - lengths < most]))
     if not table.targets.any():
         return 0
