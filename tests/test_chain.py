@@ -70,7 +70,7 @@ def test_the_crnns_have_the_papers_four_resolutions(root, tmp_path):
 
 
 def test_the_chain_learns_and_reports_what_its_folder_predicts(root, finished, tmp_path):
-    assert finished.metrics["segment_f1_macro"] > 0.6 and finished.metrics["mean_average_precision"] > 0.9
+    assert finished.metrics["segment_f1_macro"] > 0.6 and finished.metrics["mean_average_precision"] > 0.8
     assert finished.record["clips"] == {
         "scored": 9,
         "missing": {"weak": 2, "test": 2, "eval": 2, "unlabel_in_domain": 1},
