@@ -162,6 +162,16 @@ def test_neighbours_come_in_one_block_and_not_in_one_batch(balanced):
     assert not balanced or all(set(batch) == {0, 1, 2, 3} for batch in blocks.reshape(-1, 8) % 4)
 
 
+def test_a_rare_class_is_drawn_evenly_from_outside_the_pieces():
+    labels = np.random.default_rng(0).choice(3, 20_000, p=[0.7, 0.28, 0.02])
+    bank = plain_bank(torch.zeros(len(labels), 1, 1), 1, np.eye(3, dtype="f")[labels])
+    clips = Sampler(bank, recipe_of(neighbours=16), 1).block(1000)["clips"][:, 0]
+    assert np.ptp(np.bincount(labels[clips])) <= 1
+    is_rare, draws = labels[clips] == 2, np.bincount(clips, minlength=len(labels))
+    assert len(np.unique(clips[~is_rare] // 16)) <= 4096 // 16 + 2 and draws[labels != 2].max() == 2
+    assert draws[labels == 2].min() >= 2 and draws[labels == 2].max() <= 5
+
+
 def sparse_sounds(length):
     """Eight clips that are quiet but for one frame in each hundred."""
     features = torch.full((8 * length, 1, 1), -100.0)

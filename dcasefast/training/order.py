@@ -9,7 +9,7 @@ from ..ops.mixup_batch import Bank
 from .crops import is_large
 from .recipe import Recipe
 
-_ORDER_STREAM, _TURN_STREAM = range(2)
+_ORDER_STREAM, _TURN_STREAM, _PIECE_STREAM = 0, 1, 4
 _PIECE_BYTES = 4 << 20
 _FEWEST_PIECES_IN_A_BLOCK = 128
 
@@ -39,48 +39,57 @@ class _Queue:
 
 
 class _PieceQueue(_Queue):
-    """Keeps the members of a piece together. Queues with one seed visit the pieces in the same order."""
+    """Goes through all the clips, and keeps those of one piece together."""
 
-    def __init__(self, members: np.ndarray, seed: list[int], piece_of_clip: np.ndarray) -> None:
-        super().__init__(members, seed)
-        self._pieces = piece_of_clip[members].astype(np.uint64)
+    def __init__(self, piece_of_clip: np.ndarray, seed: list[int]) -> None:
+        super().__init__(np.arange(len(piece_of_clip)), seed)
+        self._pieces = piece_of_clip
 
     def _shuffled(self, lap: int) -> np.ndarray:
-        # SplitMix64's hash. A permutation of all the pieces would make each lap of a rare class slow.
-        keys = self._pieces + np.random.SeedSequence([*self._seed, lap]).generate_state(1, np.uint64)
-        keys *= np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
-        return self._members[np.argsort(keys, kind="stable")]
+        turns = np.random.default_rng([*self._seed, lap]).permutation(self._pieces.max() + 1)
+        return np.argsort(turns[self._pieces], kind="stable")
 
 
 class Order:
     """The clips of each block of `count` examples."""
 
     def __init__(self, bank: Bank, recipe: Recipe, count: int, names: Sequence[str] | None) -> None:
-        self._count = count
-        self._neighbours = (
-            (recipe.neighbours or _default_neighbours(bank, count)) if is_large(bank, recipe) else 1
-        )
-        labelled = bank.clip_targets.numpy() > 0
-        groups = [*labelled.T, ~labelled.any(1)] if recipe.balanced else [np.ones(len(labelled), bool)]
-        members = {index: np.flatnonzero(group) for index, group in enumerate(groups) if group.any()}
-        seed = [recipe.seed, _ORDER_STREAM]
-        if self._neighbours == 1:
-            self._queues = [_Queue(own, [*seed, index]) for index, own in members.items()]
-        else:
-            pieces = _stored_order(names or range(len(labelled))) // self._neighbours
-            self._queues = [_PieceQueue(own, seed, pieces) for own in members.values()]
-        self._turns = np.random.default_rng([recipe.seed, _TURN_STREAM]).permutation(len(self._queues))
+        self._count, self._targets, self._is_balanced = count, bank.clip_targets.numpy(), recipe.balanced
+        groups = self._groups(slice(None))
+        self._queues = {
+            index: _Queue(np.flatnonzero(members), [recipe.seed, _ORDER_STREAM, index])
+            for index, members in enumerate(groups)
+            if members.any()
+        }
+        self._turns = np.random.default_rng([recipe.seed, _TURN_STREAM]).permutation(list(self._queues))
+        self._pieces = None
+        if (
+            is_large(bank, recipe)
+            and (neighbours := recipe.neighbours or _default_neighbours(bank, count)) > 1
+        ):
+            pieces = _stored_order(names or range(len(self._targets))) // neighbours
+            self._pieces = _PieceQueue(pieces, [recipe.seed, _PIECE_STREAM])
+
+    def _groups(self, clips: np.ndarray | slice) -> list[np.ndarray]:
+        """For each queue, which of these clips are in it."""
+        labelled = self._targets[clips] > 0
+        return [*labelled.T, ~labelled.any(1)] if self._is_balanced else [np.ones(len(labelled), bool)]
 
     def block(self, index: int, rng: np.random.Generator) -> np.ndarray:
-        """The queues take turns, so any run of as many examples as there are queues has one from each."""
+        """The queues take turns, so any run of as many examples as there are queues has one from each.
+
+        A class takes its clips from the block's pieces, unless some would then come more than twice.
+        """
         first, count, period = index * self._count, self._count, len(self._queues)
-        clips = np.empty(count, np.int64)
+        near = self._pieces.at(np.arange(first, first + count)) if self._pieces else np.empty(0, np.int64)
+        clips, groups = np.empty(count, np.int64), self._groups(near)
         for start in range(min(period, count)):
-            queue = self._queues[self._turns[(first + start) % period]]
-            own = queue.at(np.arange(first + start, first + count, period) // period)
-            clips[start::period] = own if self._neighbours == 1 else rng.permutation(own)
+            turn = self._turns[(first + start) % period]
+            positions, at_hand = np.arange(first + start, first + count, period) // period, near[groups[turn]]
+            if 2 * len(at_hand) >= len(positions):
+                clips[start::period] = np.resize(rng.permutation(at_hand), len(positions))
+            else:
+                clips[start::period] = self._queues[turn].at(positions)
         return clips
 
 
