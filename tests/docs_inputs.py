@@ -5,16 +5,18 @@ from pathlib import Path
 
 import dcase_layouts as layouts
 import numpy as np
+import panns_checkpoints
 import pytest
 import soundfile
 import torch
+from tiny_runs import THINNING
 
 import dcasefast
 from dcasefast.data.synthetic import soundscape
 from dcasefast.data.tables import write_table
 
 RATE = 16000
-CLIPS = {f"site {index % 6 + 1}/{index:02d}.wav": index for index in range(24)}
+CLIPS = {f"site {index // 3 + 1}/{index:02d}.wav": index for index in range(24)}
 MAKERS = {}
 
 
@@ -150,6 +152,16 @@ makes("SONYC-UST")(layouts.urban)
 @makes("5000_iterations.pth")
 def kongs_checkpoint(path):
     torch.save({"model": dcasefast.create_model("cnn9-avg", 10).state_dict()}, path)
+
+
+@makes("Cnn14_mAP=0.431.pth")
+def panns_checkpoint(path):
+    panns_checkpoints.save_checkpoint(path, panns_checkpoints.random_weights("Cnn14", thinning=THINNING))
+
+
+@makes("class_labels_indices.csv")
+def audioset_classes(path):
+    write_table(path, [("index", "display_name"), *((index, f"Sound {index}") for index in range(527))])
 
 
 @makes("scaler.h5")

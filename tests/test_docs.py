@@ -50,7 +50,7 @@ def commands(text):
 
 def make_inputs(words, outputs):
     for word in words:
-        if (name := word.rpartition("=")[2].partition("/")[0]) not in outputs:
+        if (name := re.sub(r"^--[\w-]+=", "", word).partition("/")[0]) not in outputs:
             docs_inputs.make(name)
 
 

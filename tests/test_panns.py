@@ -4,24 +4,21 @@ import numpy as np
 import pytest
 import torch
 from panns_checkpoints import published_outputs, random_weights, save_checkpoint
+from tiny_runs import THINNING, thin_models
 from tones import write_tones
 
 import dcasefast
 from dcasefast import InputError
 from dcasefast.cli import main
 from dcasefast.inference import scoring
-from dcasefast.models import registry
 from dcasefast.models.panns_import import read_class_names
 
-THINNING = 16
 CLASS_FILE = 'index,mid,display_name\n0,/m/0,"Speech"\n2,/m/2,"High"\n1,/m/1,"Child speech, kid speaking"\n'
 
 
 @pytest.fixture
 def thin(monkeypatch):
-    for name, options in registry._PANNS.items():
-        widths = [width // THINNING for width in options["widths"]]
-        monkeypatch.setitem(registry._PANNS, name, options | {"widths": widths})
+    thin_models(monkeypatch)
 
 
 def checkpoint(folder, kind, rate=32000, classes=3, name=None):
