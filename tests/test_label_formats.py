@@ -10,6 +10,9 @@ from dcasefast.cli import main
 from dcasefast.data.label_sheets import write_labels
 from dcasefast.data.labels import read_labels
 from dcasefast.errors import InputWarning
+from dcasefast.features import LogMelSettings
+from dcasefast.inference.event_files import LABEL_FORMATS, label_paths, write_label_files
+from dcasefast.inference.predictions import Event, Predictions
 from dcasefast.metrics import evaluate
 
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)\tAnnotation\n"
@@ -62,7 +65,7 @@ def test_raven_by_column_name_and_once_for_all_views(write):
             "Delta Time (s)\tBegin Time (s)\tLow Freq (Hz)\tAnnotation\n"
             "owl\t24000\t2,5\tWaveform 1\t1\t1\t1,5\t1\t0\n"
             "owl\t900,5\t2,5\tSpectrogram 1\t1\t1\t1,5\t1\t400\n"
-            "\t900,5\t2,5\tSpectrogram 1\t2\t1\t1,5\t1\t400\n"
+            "\t900,5\t2,50\tSpectrogram 1\t2\t1\t1,5\t1\t400\n"
             "owl\t8000\t2,5\tSpectrogram 1\t1\t2\t1,5\t1\t7000\n"
         }
     )
@@ -112,6 +115,7 @@ def test_ravens_label_column_is_not_guessed(write):
         ("audio/pond/a.wav", "labels/a.Table.2.selections.txt"),
         ("audio/pond/a.wav", "labels/pond/a.wav.BirdNET.selection.table.txt"),
         ("audio/a.wav", "labels/ann/A_labels.TXT"),
+        ("audio/license.wav", "labels/license.txt"),
         ("audio/a_labels.wav", "labels/a_labels.txt"),
         ("audio/pond/wav/a.flac", "labels/pond/Annotation files/a.csv"),
     ],
@@ -146,7 +150,10 @@ def test_a_broken_label_file_is_never_a_recording_without_events(write):
     write({"audio/a.wav": "", "audio/b.wav": "", "labels/a.txt": "1\t2\towl\n", "labels/notes.txt": "Rain."})
     with pytest.warns(InputWarning, match="notes.txt: was skipped"):
         assert read_labels("labels", "audio").filenames == ["a.wav"]
-    for text, message in {"owl at dusk": "needs a header", "1\tx\towl\n3\t4\towl": "b.txt"}.items():
+    for text, message in {
+        "owl at dusk": "needs a header",
+        "1\tx\towl\n3\t4\towl": "b.txt, line 1: 'x' is not a time",
+    }.items():
         write({"labels/b.txt": text})
         with pytest.raises(InputError, match=message):
             read_labels("labels", "audio")
@@ -245,6 +252,11 @@ FORMATS = {
         "audacity/hill/1.txt": "5\t6\twren",
         "audacity/2.txt": "",
     },
+    "named": {
+        "named/pond/1_labels.txt": "1\t2\towl",
+        "named/hill/1 labels.txt": "5\t6\twren",
+        "named/2.txt": "",
+    },
     "raven": {
         "raven/pond/1.Table.1.selections.txt": SEQUENCE + "1\t1\t2\t1.wav\t1\towl\n",
         "raven/hill/1.Table.1.selections.txt": SEQUENCE + "1\t5\t6\t1.wav\t5\twren\n",
@@ -285,3 +297,58 @@ def test_a_class_may_be_called_like_any_column(write, name):
     write({"truth.csv": f"filename,label\n-a.wav,{name}\n-A.wav,dog\n"})
     write({"out/scores.csv": f"filename,dog,{name}\n./-A.wav,0.9,0.1\n./-a.wav,0.2,0.8\n"})
     assert evaluate("truth.csv", "out").metrics["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "offset"),
+    [
+        ("0.5", "1,25", 1.25),
+        ("1,234.5", "1,300", 1300),
+        ("1.234,5", "1.300", 1300),
+        ("1,200", "1,300", 1.3),
+        ("5", "1 300", 1300),
+        ("5", "1,300", None),
+    ],
+)
+def test_a_comma_is_read_by_the_files_other_numbers(write, first, second, offset):
+    write({"a.txt": f"{first}\t{second}\towl\n"})
+    if offset is None:
+        with pytest.raises(InputError, match="line 1: '1,300' is ambiguous"):
+            read_labels("a.txt")
+    else:
+        assert read_labels("a.txt").events.offset.tolist() == [offset]
+
+
+def test_one_selection_has_one_label_and_one_site_one_spelling(write):
+    rows = "1\tWaveform 1\t1\t1\t2\t0\t9\towl\n1\tSpectrogram 1\t1\t1\t2\t0\t9\twren\n"
+    write({"a.txt": RAVEN + rows, "a.csv": "file,label,site\na,x,Caf\xe9  1\nb,y,cafe\u0301_1"})
+    with pytest.raises(InputError, match="line 3: selection 1 is 'wren' here, but 'owl' on line 2"):
+        read_labels("a.txt")
+    assert len(set(read_labels("a.csv").groups)) == 1
+
+
+@pytest.mark.parametrize("kind", LABEL_FORMATS)
+def test_the_files_that_predict_writes_read_back(write, folder, kind):
+    names = [
+        "-a.wav",
+        "=b.wav",
+        "c.flac",
+        "c.wav",
+        "pond/c.wav",
+        "quiet.wav",
+        "rain.wav",
+        "x.wav",
+        "x_labels.wav",
+    ]
+    labels = ["=1+1", '"loud', "a, b", '"a" or "b"', "NA", None, "filename", '5" hail', "event"]
+    events = [Event(name, 0.25, 86400.125, label) for name, label in zip(names, labels, strict=True) if label]
+    found = Predictions([], names, np.zeros((len(names), 0)), events, {}, {})
+    write_label_files(folder / kind, kind, label_paths(names, kind), lambda: [found], LogMelSettings(32000))
+    found.save("out")
+    write(f"audio/{name}" for name in names)
+    table = read_labels(kind, "audio")
+    assert sorted(table.filenames) == names and sorted(events_of(table)) == events
+    write_labels("truth.tsv", table)
+    for sides in (("truth.tsv", kind), (kind, "out/events.tsv")):
+        report = evaluate(*sides)
+        assert (report.settings["recordings"], report.metrics["event_f1_micro"]) == (len(names), 1)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -64,8 +65,10 @@ def check(
 
 
 def _printable(text: object) -> str:
-    """File and class names may hold control characters, or bytes that are not text."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+    """File and class names may hold control characters, or some that the terminal's encoding lacks."""
+    plain = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    return plain.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _counted(count: int, noun: str) -> str:

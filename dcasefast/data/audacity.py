@@ -8,10 +8,10 @@ from .label_cells import Numbers, labels_in
 from .label_rows import UNNAMED, LabelFile, LabelOptions, Row
 from .label_sheets import labelled_rows
 from .problems import Problem
-from .sheets import Sheet
+from .sheets import Sheet, with_stray_quotes_escaped
 
 _TITLES = ["onset", "offset", "label"]
-_TIME = r"[-+]?[.,]?\d[\d.,:'\u2019\u066b\u066c\xa0\u202f]*(?:e[-+]?\d+)?(?: ?s)?"
+_TIME = r"[-+]?[.,]?\d[\d.,:'\u2019\u066b\u066c\xa0\u202f\uff0e]*(?:e[-+]?\d+)?(?: ?s)?"
 _QUOTED_TIME = rf' *"? *{_TIME} *"? *'
 # Audacity writes tabs. The others come from a spreadsheet or a keyboard.
 _FIRST_LABELS = {
@@ -33,22 +33,18 @@ def find_track(text: str) -> tuple[int, str] | None:
             if pattern.match(line):
                 return above, separator
         if re.match(rf"{_QUOTED_TIME}[\t;|]|.*\t{_QUOTED_TIME}\t", line):
-            return (above, "\t") if above else None
+            # A label with a bad time, unless the file starts with a sheet's row.
+            return (above, "\t") if above or re.match(rf"{_QUOTED_TIME}\t.*\t", line) else None
     return None
 
 
 def _cells(line: str, separator: str) -> list[str]:
     if separator == " ":
         return line.split(None, 2)
-    cells = [cell.strip() for cell in line.split(separator)]
-    # Audacity leaves a quote in the text as it is; a spreadsheet puts a pair around a cell.
-    if ('"' in line and line.count('"') % 2 == 0 and line.rstrip(f" {separator}").endswith('"')) or line[
-        0
-    ] == '"':
-        cells = [
-            cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        ]
-    return cells
+    if '"' not in line:
+        return list(map(str.strip, line.split(separator)))
+    cells = next(csv.reader([with_stray_quotes_escaped(line)], delimiter=separator, skipinitialspace=True))
+    return list(map(str.strip, cells))
 
 
 def audacity_labels(path: Path, text: str, above: int, separator: str, problems: list[Problem]) -> LabelFile:
@@ -57,6 +53,8 @@ def audacity_labels(path: Path, text: str, above: int, separator: str, problems:
     for line, content in enumerate(text.split("\n")[above:], above + 1):
         if not content.strip(f' \t"{separator}`'):
             continue
+        if len(content) > csv.field_size_limit():
+            raise sheet.error(line, "the line is too long for a label")
         start, end, label, *others = (*_cells(content, separator), "", "")
         if start != "\\":
             if any(others):

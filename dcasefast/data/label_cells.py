@@ -35,6 +35,11 @@ def label_key(name: str) -> str:
     return key if len(name) > 1 else name
 
 
+def group_name(text: str) -> str:
+    """Two spellings of one site would let it into two folds."""
+    return " ".join(label_key(text).casefold().split())
+
+
 class Numbers:
     """Reads the times or frequencies of one file. Its `texts` tell decimal commas from thousands."""
 
@@ -43,6 +48,7 @@ class Numbers:
         # In 1,234.5 and 1.234,5 the later mark is the decimal one.
         both = next((text for text in with_comma if "." in text), "")
         self._swaps_marks = both.rfind(",") > both.rfind(".")
+        self._groups_thousands = bool(both)
         self._commas_are_decimal = (
             bool(with_comma)
             and not any("." in text for text in texts)
@@ -59,6 +65,8 @@ class Numbers:
             number = number.translate(_SWAPPED_MARKS)
         if "." not in number and (self._commas_are_decimal or not _THOUSANDS_OR_DECIMALS.match(number)):
             number = number.replace(",", ".")
+        elif "." not in number and self._groups_thousands:
+            number += "."
         if re.fullmatch(r"[1-9]\d{0,2}(([,'\u2019\s]\d{3})+\.\d*|(['\u2019\s]\d{3})+)", number):
             number = re.sub(r"[,'\u2019\s]", "", number)
         return number

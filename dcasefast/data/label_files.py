@@ -22,6 +22,7 @@ from .sheets import (
     missing_header,
     parse_sheet,
     read_text,
+    with_stray_quotes_escaped,
 )
 from .splits import TEST_FOLDS, TRAINING_FOLDS
 
@@ -54,7 +55,10 @@ def parse_label_file(
         known = (*SHEET_TITLES, *RAVEN_TITLES, *files, *given, *other_titles)
         header = first_line_header(text, known) or find_header(path, text, (*files, *onsets), known)
     if header:
-        sheet = parse_sheet(path, text, *header, problems=problems)
+        above, separator = header
+        if '"' in text and separator == "\t" and is_raven(_titles_only(path, text, above)):
+            text = with_stray_quotes_escaped(text)
+        sheet = parse_sheet(path, text, above, separator, problems=problems)
         if is_raven(sheet):
             return raven_labels(sheet, options, problems)
         if sheet.has(files) and (sheet.rows or is_alone):
@@ -70,6 +74,10 @@ def parse_label_file(
         return audacity_labels(path, text, *(track or (0, "\t")), problems)
     wanted = options.title("file") or "filename"
     raise NotLabels(f"{missing_header(path, text, wanted)}. Name the column with --column file=TITLE")
+
+
+def _titles_only(path: Path, text: str, above: int) -> Sheet:
+    return Sheet(path, text.split("\n", above + 1)[above].split("\t"), [])
 
 
 def read_label_file(
@@ -91,16 +99,18 @@ def read_label_folder(
     other_tables = {"scores.csv", "failed.csv"} if {"scores.csv", "failed.csv"} <= {*names} else set()
     files, has_unreadable = {}, False
     for name in names:
-        if not name.lower().endswith(_SUFFIXES) or name in other_tables or _DOCUMENTS.fullmatch(name):
+        if not name.lower().endswith(_SUFFIXES) or name in other_tables:
+            continue
+        if _DOCUMENTS.fullmatch(name) and not _has_recording(matcher, name):
             continue
         path = folder / name
         try:
             found = read_label_file(path, options, problems, is_alone=False)
-            if matcher and found.rows == [Row(path, None, "")] and not LabelNames(name).find(matcher, ""):
+            if matcher and found.rows == [Row(path, None, "")] and not _has_recording(matcher, name):
                 raise NotLabels(f"{path} has no labels")
             files[name] = found
         except InputError as error:
-            if isinstance(error, NotLabels) and not (matcher and LabelNames(name).find(matcher, "")):
+            if isinstance(error, NotLabels) and not _has_recording(matcher, name):
                 cause = "was skipped: it holds no labels that can be read, and is named after no recording"
                 problems.append(Problem("skipped file", path, None, cause, is_error=False))
             else:
@@ -111,6 +121,10 @@ def read_label_folder(
     if not any("/" in name for name in recordings):
         raise InputError(f"{folder} holds neither label files nor a folder of recordings for each class")
     return {"": _class_folders(folder, recordings, options, problems)}
+
+
+def _has_recording(matcher: NameMatcher | None, relative: str) -> bool:
+    return bool(matcher and LabelNames(relative).find(matcher, ""))
 
 
 def unreadable(path: Path, error: InputError) -> Problem:

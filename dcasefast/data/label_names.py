@@ -14,6 +14,11 @@ _TOOL_ENDING = re.compile(
 _OWN_ENDING = re.compile(r"[-_. ]+(labels?|annotations?|selections?|events|raven|audacity)$", re.IGNORECASE)
 
 
+def without_ending(stem: str) -> str:
+    """For "a_labels", "a". The recording's own name may end that way too, so this is only a second guess."""
+    return _OWN_ENDING.sub("", stem)
+
+
 class LabelNames:
     """For the label file at `relative` within its folder. An empty name is the one that it is named after."""
 
@@ -23,10 +28,10 @@ class LabelNames:
 
     @functools.cached_property
     def _stems(self) -> list[str]:
-        """The likeliest first, and the plainest last."""
+        """The likeliest first."""
         stem = _SUFFIX.sub("", self._relative)
         plain = _TOOL_ENDING.sub("", stem)
-        return list(dict.fromkeys([plain, stem, _OWN_ENDING.sub("", plain)]))
+        return list(dict.fromkeys([plain, stem, without_ending(plain)]))
 
     def is_named_after(self, name: str) -> bool:
         return self._has_one_name and name_stem(name) in map(name_stem, self._stems)
@@ -56,7 +61,7 @@ class LabelNames:
     def best(self, name: str) -> str:
         """What to call the recording where there is no audio to look at."""
         if not name:
-            return min(self._stems, key=len)
+            return self._stems[0]
         if "/" not in name:
             return self._folder + name
         return self._own(name)[0] if self._folder and self.is_named_after(name) else name

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import InputError
 from .clips import ClipTable, Events, fold_name
 from .files import PathLike
-from .label_cells import label_key
+from .label_cells import group_name, label_key
 from .label_files import read_label_file, read_label_folder
 from .label_names import LabelNames
 from .label_rows import BlankLabels, LabelFile, LabelOptions, Row
@@ -109,7 +109,7 @@ def assemble(
     if any(file.has_folds for file in files.values()):
         folds = _per_clip("fold", fold_name, rows, clip_of_row, len(filenames), problems)
     if any(file.has_groups for file in files.values()):
-        groups = _per_clip("group", str.casefold, rows, clip_of_row, len(filenames), problems)
+        groups = _per_clip("group", group_name, rows, clip_of_row, len(filenames), problems)
     else:
         groups = _named_groups(path, filenames, clip_rows, options, problems)
     table = ClipTable(filenames, classes, targets, annotated, None, folds, groups)

@@ -34,14 +34,13 @@ def raven_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -
     raven_file = None if options.title("file") else sheet.column(("beginpath", "beginfile"))
     file = own_file if raven_file is None else raven_file
     label = _label_column(sheet, options, file)
-    sheet = _once_each(sheet, [sheet.column(("selection",)), file, begin, end], label)
     labels = [labels_in(cell, False) or (UNNAMED,) for cell in sheet.cells(label)]
     # A row with no times lists a recording without events.
     for row, (_, cells) in enumerate(sheet.rows):
         if not (cells[begin] or cells[end] or (label is not None and cells[label])):
             labels[row] = ()
     found = labelled_rows(sheet, sheet.cells(file), labels, (begin, end), options, problems)
-    rows = found.rows
+    sheet, rows = _once_each(sheet, found.rows, problems)
     if len(names := {row.name for row in rows}) > 1 and "" in names:
         raise sheet.error(next(row.line or 0 for row in rows if not row.name), "the file name is empty")
     if (offsets := sheet.column(("fileoffsets",))) is not None and not options.title("onset"):
@@ -74,18 +73,26 @@ def _label_column(sheet: Sheet, options: LabelOptions, file: int | None) -> int 
     return None
 
 
-def _once_each(sheet: Sheet, identity: list[int | None], label: int | None) -> Sheet:
+def _once_each(sheet: Sheet, rows: list[Row], problems: list[Problem]) -> tuple[Sheet, list[Row]]:
     """Raven lists a selection for each view and channel. A spectrogram's row has the frequencies."""
-    keys = list(zip(*map(sheet.cells, identity), strict=True))
-    if len(set(keys)) == len(keys):
-        return sheet
-    labels, views = sheet.cells(label), sheet.cells(sheet.column(("view",)))
-    named = {key for key, text in zip(keys, labels, strict=True) if text}
-    kept = {}
-    for row, key, text, view in zip(sheet.rows, keys, labels, views, strict=True):
-        if (text or key not in named) and ((key, text) not in kept or view.lower().startswith("spectro")):
-            kept[key, text] = row
-    return dataclasses.replace(sheet, rows=list(kept.values()))
+    numbers, views = (sheet.cells(sheet.column((title,))) for title in ("selection", "view"))
+    kept: dict[object, tuple[int, Row]] = {}
+    for index, (row, number, view) in enumerate(zip(rows, numbers, views, strict=True)):
+        key = number or row.labels, row.name, row.onset, row.offset
+        first, known = kept.setdefault(key, (index, row))
+        if known is row:
+            continue
+        if len(named := {known.labels, row.labels} - {(UNNAMED,), ()}) > 1:
+            cause = (
+                f"selection {number} is {row.labels[0]!r} here, but {known.labels[0]!r} {known.place(row)}"
+            )
+            problems.append(Problem("two labels", row.path, row.line, cause))
+        else:
+            boxed = row if view.lower().startswith("spectro") else known
+            kept[key] = first, boxed._replace(labels=named.pop() if named else known.labels)
+    if len(kept) < len(rows):
+        sheet = dataclasses.replace(sheet, rows=[sheet.rows[index] for index, _ in kept.values()])
+    return sheet, [row for _, row in kept.values()]
 
 
 def _may_run_on(rows: list[Row]) -> Row | None:

@@ -22,6 +22,7 @@ FILE_COLUMNS = (
 )
 _SEPARATORS = "\t,;|"
 _MAX_TITLE_LINES = 100
+_STRAY_QUOTE = re.compile(r'\t *(?!"(?:[^"\t\n]|"")*" *(?:\t|$))("[^\t\n]*)', re.MULTILINE)
 _SURE_TITLES = 3
 _MOST_SHARED_CELLS = 1 << 12
 
@@ -90,6 +91,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         hint = ", or name its encoding, as in --encoding cp1252 or utf-16" if encoding else ""
         raise LineError(path, data.count(b"\n", 0, error.start) + 1, cause + hint) from error
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def with_stray_quotes_escaped(text: str) -> str:
+    """Raven and Audacity write a quote between tabs as it is; a spreadsheet puts a pair around a cell."""
+    return _STRAY_QUOTE.sub(lambda found: '\t"' + found[1].replace('"', '""') + '"', text)
 
 
 def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:

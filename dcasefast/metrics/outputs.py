@@ -11,6 +11,7 @@ import numpy as np
 from ..data.clips import ClipTable, Events
 from ..data.files import PathLike
 from ..data.label_cells import label_key
+from ..data.label_names import without_ending
 from ..data.label_rows import LABEL_COLUMNS, ONSET_COLUMNS
 from ..data.recordings import NameMatcher, Recordings
 from ..data.sheets import FILE_COLUMNS, Sheet, title_key
@@ -113,6 +114,24 @@ def _columns_like(scores: np.ndarray, sheet: Sheet, columns: list[int]) -> list[
 
 def clip_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) -> np.ndarray:
     """The reference's row for each distinct name, or -1. Case, suffix and leading folders may differ."""
+    rows = _matching_rows(names, reference, path)
+    if (left := np.flatnonzero(rows < 0)).size:
+        # Either side may be label files with names such as a_labels.txt.
+        free = np.setdiff1d(np.arange(len(reference)), rows)
+        found = _matching_rows(
+            [without_ending(names[row]) for row in left],
+            [without_ending(reference[row]) for row in free],
+            path,
+        )
+        rows[left[found >= 0]] = free[found[found >= 0]]
+    if names and rows.max() < 0:
+        raise InputError(
+            f"{path} has none of the reference's recordings: it has {names[0]!r}, not {reference[0]!r}"
+        )
+    return rows
+
+
+def _matching_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) -> np.ndarray:
     row_of = {name: row for row, name in enumerate(reference)}
     name_of = {name: name for name in names if name in row_of}
     matcher = NameMatcher(Recordings(Path("/"), [name for name in reference if name not in name_of]))
@@ -128,10 +147,6 @@ def clip_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) ->
                 "give its full path"
             )
         rows.append(row_of[found[0]] if found else -1)
-    if names and not name_of:
-        raise InputError(
-            f"{path} has none of the reference's recordings: it has {names[0]!r}, not {reference[0]!r}"
-        )
     return np.array(rows, np.int64)
 
 
