@@ -60,6 +60,11 @@ CONDITIONS = {
     "waveform mixup": MIXED,
     "mean teacher": DOUBLED | {"unlabelled_share": 1, "consistency": 10, "teacher_decay": 0.99},
     "pseudo-labels": DOUBLED,
+    "mean teacher, defaults": {
+        "batch_size": 2 * RECIPE.batch_size,
+        "mixup": dcasefast.Recipe.mixup,
+        "unlabelled_share": 1,
+    },
     "feature mixup": {"mixup": 3},
     "waveform mixup, double batch": DOUBLED,
 }
@@ -99,7 +104,7 @@ class Study:
             self.audio,
             sheets,
             self.run(condition, seed),
-            unlabelled=unlabelled if condition == "mean teacher" else None,
+            unlabelled=unlabelled if condition.startswith("mean teacher") else None,
             blank_labels="negative",
             features=self.work / "features",
             report=False,
@@ -120,6 +125,7 @@ class Study:
         for_tags = search_decoding(predictor.decoding, dataclasses.replace(self.search, events=None), search)
         tags = np.stack([one.clip for one in test])
         return self.figures(detect_all(test, for_events)) | {
+            "unsearched_event_f1": self.figures(detect_all(test, predictor.decoding))["event_f1"],
             "clip_map": float(average_precision(self.test.targets > 0, tags).mean()),
             "end_to_end_segment_f1": self.end_to_end(tags >= for_tags.thresholds)["segment_f1"],
         }
