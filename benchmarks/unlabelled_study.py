@@ -106,6 +106,7 @@ class Study:
             self.run(condition, seed),
             unlabelled=unlabelled if condition.startswith("mean teacher") else None,
             blank_labels="negative",
+            unlisted="unlabelled",
             features=self.work / "features",
             report=False,
             recipe=RECIPE.replace(**CONDITIONS[condition], seed=seed),

@@ -3,6 +3,7 @@
 import csv
 import shutil
 
+import dcase_layouts as layouts
 import numpy as np
 import pytest
 import soundfile
@@ -21,7 +22,7 @@ from dcasefast.training.pools import screened
 from dcasefast.training.sources import read_sources
 
 NAMES = list(PITCHES)
-SMALL = QUICK | {"model": "crnn-small"}
+SMALL = QUICK | {"model": "crnn-small", "report": False}
 
 
 def write(path, wave, rate=RATE):
@@ -84,7 +85,7 @@ def test_labelled_validation_and_test_clips_get_no_labels_wherever_they_are(trai
     assert {row["filename"] for row in rows_of(done)} == {f"new/{index:02d}.wav" for index in range(6)}
     assert (done.tagged, done.held_out, done.labelled, list(done.failed)) == (6, 13, 6, ["new/broken.wav"])
     assert done.total == len(list(pile.rglob("*.wav"))) and done.classes == dict.fromkeys(NAMES, 2)
-    with pytest.raises(InputError, match="every recording in .* is labelled already, held out"):
+    with pytest.raises(InputError, match=r"every recording in .* is labelled already, held out"):
         dcasefast.pseudo_label(trained / "run", trained / "audio", tmp_path / "none.tsv")
 
 
@@ -216,7 +217,7 @@ def test_a_finished_sheet_is_returned_and_a_persons_is_never_replaced(trained, t
 
 def test_a_run_that_recorded_no_clips_needs_to_be_told_them(trained, tmp_path):
     old = shutil.copytree(trained / "run", tmp_path / "old", ignore=shutil.ignore_patterns("clips.json"))
-    with pytest.raises(InputError, match="does not record which clips it held out.*--exclude"):
+    with pytest.raises(InputError, match=r"does not record which clips it held out.*--exclude"):
         dcasefast.pseudo_label(old, trained, tmp_path / "pseudo.tsv")
     (tmp_path / "names.txt").write_text("\n".join(f"audio/{index:02d}.wav" for index in range(18)))
     for number, exclude in enumerate([trained / "audio", tmp_path / "names.txt"]):
@@ -243,3 +244,15 @@ def test_two_ranks_finish_a_stopped_job_with_the_labels_of_an_unbroken_one(train
     assert [rank.returncode for rank in ranks] == [0, 0], ranks
     assert (tmp_path / "shared.tsv").read_text() == whole.path.read_text() and whole.tagged == 200
     assert not list(tmp_path.glob("*.work"))
+
+
+def test_a_tasks_run_holds_out_the_clips_that_it_reports_and_submits(tmp_path):
+    layouts.domestic(tmp_path / "set")
+    settings = layouts.SMALL | {"model": "crnn-small", "steps": 1, "crop_seconds": layouts.CLIP_SECONDS}
+    result = dcasefast.train_task(tmp_path / "set", "dcase2019-task4", tmp_path / "run", **settings)
+    recordings = find_recordings(tmp_path / "set")
+    reasons = screen(recordings, [KnownClips.load(result.run)])
+    reported = [name for name in recordings.filenames if "train" not in name.split("/")]
+    reported = [name for name in reported if (tmp_path / "set" / name).stat().st_size]
+    assert len(reported) > result.record["clips"]["scored"]
+    assert {reasons.get(name) for name in reported} == {HELD_OUT}

@@ -172,7 +172,7 @@ def test_a_stopped_run_resumes_with_its_teacher_and_its_dropout(data, tmp_path):
     torch.manual_seed(2)
     with pytest.raises(Stopped):
         train("broken", checkpoint_seconds=0, progress=stop_after(2))
-    with pytest.raises(InputError, match="consistency 2.0, not 1.0"):
+    with pytest.raises(InputError, match=r"consistency 2.0, not 1.0"):
         train("broken", consistency=1)
     resumed, expected = (load_file(run.run / "model.safetensors") for run in (train("broken"), whole))
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)

@@ -44,13 +44,13 @@ def open_pseudo_labels(path: Path, encoding: str | None = None) -> Sheet | None:
 
 def read_pseudo_labels(sheet: Sheet, audio: Path, encoding: str | None = None) -> tuple[Path, ClipTable]:
     """The folder of the sheet's clips, and their table. It is `audio` if they are not where they were."""
-    folders = set(sheet.cells(sheet.column(("audiofolder",))))
+    folders = set(sheet.cells(sheet.column(("audiofolder",)))) - {""}
     if len(folders) > 1:
         raise InputError(
             f"{sheet.path} joins the pseudo-labels of several folders; give each a sheet of its own"
         )
-    if folders and (noted := path_from_cell(folders.pop())):
-        folder = Path(os.path.realpath(sheet.path.parent / noted))
+    if folders:
+        folder = Path(os.path.realpath(sheet.path.parent / path_from_cell(folders.pop())))
         if any((folder / path_from_cell(name)).exists() for name in sheet.cells(sheet.column(FILE_COLUMNS))):
             audio = folder
     table = read_labels(sheet.path, audio, "unlabelled", encoding=encoding or "utf-8")
