@@ -73,7 +73,19 @@ def test_help_imports_nothing_heavy():
     shown = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
     assert "--valid-fold" in shown.stdout
-    assert "typer" in imported and not imported & {"torch", "pandas", "scipy", "matplotlib", "sklearn"}
+    heavy = {
+        "torch",
+        "pandas",
+        "scipy",
+        "matplotlib",
+        "sklearn",
+        "timm",
+        "onnx",
+        "onnxruntime",
+        "jinja2",
+        "PIL",
+    }
+    assert "typer" in imported and not imported & heavy
 
 
 def test_the_demo_learns_to_detect_events(tmp_path, monkeypatch):

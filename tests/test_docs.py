@@ -11,6 +11,7 @@ import typer
 from tiny_runs import thin_models
 
 from dcasefast.cli import app, main
+from dcasefast.diagnostics import time_kernels
 from dcasefast.training.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,10 @@ def short_training(monkeypatch):
     monkeypatch.setattr(Recipe, "__post_init__", check_and_shorten)
     thin_models(monkeypatch)
     monkeypatch.setattr("dcasefast.training.loop.VALIDATIONS", 1)
+    monkeypatch.setattr("dcasefast.training.job.draw_curves", lambda *_: None)
+    monkeypatch.setattr("dcasefast.training.demo._CLIPS", 16)
+    monkeypatch.setattr("dcasefast.diagnostics._TIMED_FRAMES", 32)
+    monkeypatch.setattr("dcasefast.diagnostics.time_kernels", lambda device, *_: time_kernels(device, 1, 0))
 
 
 def blocks(page):
