@@ -19,11 +19,10 @@ from dcasefast.inference.scoring import _BATCH_FRAMES
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, save_run
 
-FRONT_END = LogMelSettings(32000)
 CLASSES = [f"class {index}" for index in range(10)]
 
 
-def new_run(name, front_end=FRONT_END):
+def new_run(name, front_end):
     torch.manual_seed(0)
     model = dcasefast.create_model(name, len(CLASSES), head="frame").eval()
     mean, std = (np.full((1, front_end.n_mels), value, np.float32) for value in (-10, 5))
@@ -52,29 +51,27 @@ def model_alone(model, clips, frames, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "count", "seconds"),
+    ("name", "count", "seconds", "rate"),
     [
-        ("cnn9-avg", 72, 10),
-        ("cnn9-avg", 1512, 1),
-        ("cnn9-avg", 1, 720),
-        ("cnn9-avg", 12, 60),
-        ("crnn-resnet50", 24, 10),
-        ("crnn-small", 200, 10),
+        ("cnn9-avg", 72, 10, 32000),
+        ("cnn9-avg", 1, 720, 32000),
+        ("cnn9-avg", 1512, 1, 32000),
+        ("cnn9-avg", 1008, 1, 44100),
+        ("crnn-resnet50", 12, 10, 32000),
+        ("crnn-small", 200, 10, 32000),
     ],
 )
-def test_rate(compare, tmp_path, name, count, seconds):
-    """The speed-up over each way of running the model alone is the share of its rate."""
-    device, run = choose_device(None), new_run(name)
+def test_rate(compare, tmp_path, name, count, seconds, rate):
+    """The speed-up over the model alone is the share of its rate. The model hears at `rate`."""
+    device, run = choose_device(None), new_run(name, LogMelSettings(rate, hop_length=rate // 64))
     count *= 20 if device.type == "cuda" else 1
     audio, numbers = write_noise(tmp_path / "audio", count, seconds), itertools.count()
     run.model.to(device)
-    clips = count * max(seconds // 10, 1)
+    frames = run.front_end.frame_count(rate * seconds) if seconds <= 10 else 640
     compare(
-        f"{name}, {count} files of {seconds} s at 44.1 kHz",
+        f"{name}, {count} files of {seconds} s at 44.1 kHz" + ", not resampled" * (rate == 44100),
         lambda: Predictor([run]).predict_to(audio, tmp_path / f"out{next(numbers)}"),
-        model_alone(
-            run.model, clips, FRONT_END.frame_count(32000 * seconds) if seconds <= 10 else 640, device
-        ),
+        model_alone(run.model, count * max(seconds // 10, 1), frames, device),
         seconds=0,
     )
 
