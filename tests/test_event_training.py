@@ -61,6 +61,13 @@ def test_the_settings_follow_the_events_length(tmp_path, length, collar, hop, fr
     assert 0 < recipe.median_seconds < recipe.target_gap_seconds < collar and recipe.tune_on == "training"
 
 
+def test_points_get_a_frame_each_and_a_sheet_without_events_decides_nothing(tmp_path):
+    recipe = followed(0, tmp_path)
+    assert (recipe.collar, recipe.frames_per_step, recipe.median_seconds) == (0.2, 1, 0)
+    background = table_of([(0, 0.0, 1.0, 0)], 2).select([1])
+    assert follow_events(Recipe(), {"strong": background}, tmp_path, None) == Recipe()
+
+
 def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):
     usual = Recipe().front_end
     for recipe in (Recipe("cnn9-avg", usual), Recipe.from_settings({"hop_length": 500}), Recipe(collar=0.2)):

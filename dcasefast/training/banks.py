@@ -68,7 +68,12 @@ def make_batches(
         names = [names[clip] for clip in clips.tolist()]
     is_masked = run.pad_with_silence and run.model.masks_padding
     unpadded = bank.locations()[:, 1] if is_masked else None
-    seeks_events = recipe.event_share and recipe.crops == "random" and bank.frame_targets is not None
+    seeks_events = (
+        recipe.event_share
+        and recipe.crops == "random"
+        and bank.frame_targets is not None
+        and table.targets.any()
+    )
     sampler = (
         EventSampler(bank, recipe, frames, table) if seeks_events else Sampler(bank, recipe, frames, names)
     )

@@ -34,16 +34,13 @@ def follow_events(
     recipe: Recipe, pools: Mapping[str, ClipTable], out: Path, features: PathLike | None
 ) -> Recipe:
     """The recipe for a detector of these clips. docs/events.md has the rules."""
-    table = pools.get("strong")
-    if (
-        table is None
-        or recipe.objective not in (None, "event")
-        or _began_without(recipe, TrainingFolder(out))
-    ):
+    events = pools["strong"].events if "strong" in pools else None
+    if events is None or not len(events.label) or recipe.objective not in (None, "event"):
         return recipe
-    assert table.events is not None
-    lengths = table.events.offset - table.events.onset
-    recipe = recipe.with_defaults(collar=default_collar(table.events))
+    if _began_without(recipe, TrainingFolder(out)):
+        return recipe
+    typical = float(np.median(events.offset - events.onset))
+    recipe = recipe.with_defaults(collar=default_collar(events))
     longest_step = recipe.collar / _STEPS_PER_COLLAR
 
     if not recipe.given & {"front_end", "preset", "hop_length"} and not _holds(features, recipe.front_end):
@@ -52,30 +49,32 @@ def follow_events(
     hop = 1 / recipe.front_end.frame_rate
     with torch.device("meta"):
         frames = create_model(recipe.model, 1).frames_per_step
-    while frames > 1 and frames * hop > longest_step:
+    while frames > 1 and frames * hop > min(longest_step, typical):
         frames //= 2
-    recipe = recipe.with_defaults(frames_per_step=frames)
 
-    events_held_out = (
-        np.median(np.bincount(table.events.label)[table.targets.any(0).nonzero()]) / HELD_OUT_FOLDS
-    )
-    has_plenty = events_held_out >= _FEWEST_HELD_OUT_EVENTS and count_groups(table) >= 2 * HELD_OUT_FOLDS
-    tune_on = "held-out" if has_plenty else "training"
+    steps = math.ceil(_EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size)
     recipe = recipe.with_defaults(
+        frames_per_step=frames,
         event_share=0.5,
         noise_share=0.05,
         target_gap_seconds=0.75 * recipe.collar,
         time_mask=0,
-        median_seconds=recipe.collar / 2,
-        tune_on="nothing" if recipe.given & {"threshold", "median_seconds"} else tune_on,
-        steps=max(
-            step_count(recipe, pools), math.ceil(_EXAMPLES_PER_EVENT * len(lengths) / recipe.batch_size)
-        ),
+        median_seconds=min(recipe.collar, typical) / 2,
+        tune_on=_tune_on(recipe, pools["strong"], events.label),
+        steps=max(step_count(recipe, pools), steps),
     )
     if "weak" in pools or "pseudo" in pools:  # a tag holds for its whole clip
         return recipe
-    crop = max(min(2 * float(np.median(lengths)), LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
+    crop = max(min(2 * typical, LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
     return recipe.with_defaults(crop_seconds=round(crop, 3))
+
+
+def _tune_on(recipe: Recipe, table: ClipTable, labels: np.ndarray) -> str:
+    if recipe.given & {"threshold", "median_seconds"}:
+        return "nothing"
+    held_out = np.median(np.unique(labels, return_counts=True)[1]) / HELD_OUT_FOLDS
+    has_plenty = held_out >= _FEWEST_HELD_OUT_EVENTS and count_groups(table) >= 2 * HELD_OUT_FOLDS
+    return "held-out" if has_plenty else "training"
 
 
 def _with_hop_below(seconds: float, recipe: Recipe) -> LogMelSettings:

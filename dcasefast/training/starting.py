@@ -25,7 +25,11 @@ class Start:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Start | None":
-        return None if recipe.init is None else cls(Path(recipe.init), load_run(recipe.init))
+        if recipe.init is None:
+            return None
+        if Path(recipe.init).is_file():
+            raise InputError(f"{recipe.init} is not a run folder; import-panns makes one from a checkpoint")
+        return cls(Path(recipe.init), load_run(recipe.init))
 
     def fingerprint(self) -> str:
         with (self.folder / WEIGHTS_FILE).open("rb") as file:
