@@ -73,9 +73,9 @@ class Clips:
 
 def read_dcase(given: Path, chain: Chain) -> Clips:
     """The data set as it was downloaded."""
-    layouts = [(*sets["weak"], *sets[TEST]) for sets in _EDITIONS]
+    layouts = [[*sets["weak"], *sets[TEST]] for sets in _EDITIONS]
     root, layout = find_root(given, "dcase2018-task4", layouts)
-    sets, data = _EDITIONS[layouts.index(tuple(layout))], DataSet(root, {}, {})
+    sets, data = _EDITIONS[layouts.index(list(layout))], DataSet(root, {}, {})
     if chain.search_on != HELD_OUT and not _is_there(root, sets.get(chain.search_on)):
         raise InputError(
             f"search_on is {chain.search_on!r}, but {root} does not have that set's audio and sheet"
