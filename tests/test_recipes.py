@@ -82,7 +82,7 @@ def test_only_the_flags_that_are_given_override_a_recipe(tmp_path, monkeypatch):
     ("arguments", "cause"),
     [
         ([], "--labels for your own recordings, or --recipe"),
-        (["--recipe", "task1"], "the recipes are dcase2019-task1a"),
+        (["--recipe", "task1"], "the recipes are dcase2018-task4, dcase2019-task1a"),
         (["--recipe", __file__], "is not TOML"),
         (["--recipe", "dcase2019-task2", "--labels", "a.csv"], "leave out --labels"),
         (["--recipe", "dcase2019-task2", "--set", "trainon=both"], "did you mean 'train_on'"),
