@@ -89,7 +89,9 @@ def train(
         name for name in names if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     ]
     settings = {name: context.params[name] for name in flags} | parse_overrides(overrides)
-    label_options = label_keywords(context.params) | ({} if folds is None else {"folds": folds})
+    label_options = label_keywords(context.params)
+    if folds is not None:
+        label_options["folds"] = folds
     if recipe is not None:
         from ..tasks import load_recipe
 

@@ -172,7 +172,8 @@ def _audio_problems(root: Path, surveys: Mapping[str, Survey]) -> Iterator[Probl
 
 def _annotated(sources: list[Labels]) -> tuple[dict[str, str], set[str]]:
     """The annotated recordings with their folds, and those of them that have a label."""
-    annotated, labelled = {}, set()
+    annotated: dict[str, str] = {}
+    labelled: set[str] = set()
     for table, *_ in sources:
         for clip in np.flatnonzero(table.annotated).tolist():
             annotated[table.filenames[clip]] = "" if table.folds is None else str(table.folds[clip])
@@ -184,7 +185,8 @@ def _count_classes(sources: list[Labels]) -> tuple[dict[str, ClassCount], dict[s
     counts: dict[str, ClassCount] = {}
     first_rows: dict[str, Row] = {}
     for table, _, class_rows, *_ in sources:
-        events, seconds = np.zeros((2, len(table.classes)))
+        events: np.ndarray = np.zeros(len(table.classes))
+        seconds = events
         if table.events is not None:
             events = np.bincount(table.events.label, minlength=len(events))
             seconds = np.bincount(table.events.label, table.events.offset - table.events.onset, len(events))

@@ -223,7 +223,8 @@ def _blank_clips(
         "classes) or --blank-labels unlabelled"
     )
     if options.blank_labels is None:
-        problems += (Problem("empty label", *clip_rows[clip][:2], cause) for clip in blank.tolist())
+        rows = (clip_rows[clip] for clip in blank.tolist())
+        problems += (Problem("empty label", row.path, row.line, cause) for row in rows)
     return blank[:0] if options.blank_labels == "negative" else blank
 
 
@@ -259,7 +260,7 @@ def _named_groups(
         )
     for clip in () if groups is None else np.flatnonzero(groups == "").tolist():
         cause = f"--group-by {options.group_by} finds no group in {filenames[clip]!r}"
-        problems.append(Problem("no group", *clip_rows[clip][:2], cause))
+        problems.append(Problem("no group", clip_rows[clip].path, clip_rows[clip].line, cause))
     return groups
 
 

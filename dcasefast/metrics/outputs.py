@@ -119,8 +119,8 @@ def clip_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) ->
         # Either side may be label files with names such as a_labels.txt.
         free = np.setdiff1d(np.arange(len(reference)), rows)
         found = _matching_rows(
-            [without_ending(names[row]) for row in left],
-            [without_ending(reference[row]) for row in free],
+            [without_ending(names[row]) for row in left.tolist()],
+            [without_ending(reference[row]) for row in free.tolist()],
             path,
         )
         rows[left[found >= 0]] = free[found[found >= 0]]

@@ -140,7 +140,8 @@ def _hold_out(
     held_out, withheld = set(names[in_fold]), set(names[in_fold | is_test])
     is_withheld = np.array([name in withheld for name in table.filenames])
     if not is_resumed:
-        refuse_leaks(*(table.select(table.annotated & side) for side in (~is_withheld, is_withheld)), origin)
+        trained, others = (table.select(table.annotated & side) for side in (~is_withheld, is_withheld))
+        refuse_leaks(trained, others, origin)
     if table.groups is None:
         return held_out, withheld, set()
     groups = set(table.groups[is_withheld].tolist()) - {""}
