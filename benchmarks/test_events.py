@@ -54,7 +54,7 @@ def test_birdsong(record, real_data, tmp_path):
     record(
         "birdsong: train, predict, evaluate", seconds, clips=len(names), **figures, noise=loudest_noise(run)
     )
-    assert min(figures.values()) >= 0.85
+    assert min(figures.values()) >= 0.85 and loudest_noise(run) < 0.5
 
 
 def train_briefly(record, case, rules, folder, sheet, fold):

@@ -110,6 +110,12 @@ def test_targets_outputs_and_times_share_one_grid(frames_per_step):
         assert outputs.frame_logits.shape[1] == frames // frames_per_step * frames_per_step
 
 
+def test_a_recording_that_ends_within_a_pooled_step_has_no_false_edge():
+    model = dcasefast.create_model("cnn9-avg", 2, head="frame", frames_per_step=1).eval()
+    ragged, whole = (model(torch.full((1, 1, frames, 8), 3.0)).frame_logits for frames in (65, 72))
+    torch.testing.assert_close(ragged, whole[:, :65])
+
+
 def test_a_crop_finds_the_rare_event_the_rare_other_sound_and_the_background():
     rate, frames = FRONT_END.frame_rate, 128
     lengths = torch.tensor([round(3600 * rate), 50, round(600 * rate)])

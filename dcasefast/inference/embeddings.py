@@ -118,7 +118,7 @@ def _in_windows(run: Run) -> Run:
 
 
 def _gather(run: Run, windows: bool, heard: list[Heard[_Vectors]], failed: dict[str, str]) -> Embeddings:
-    filenames, vectors, times = [], [], []
+    filenames, vectors, times = list[str](), list[np.ndarray](), list[tuple[float, float]]()
     seconds = run.window_frames / run.front_end.frame_rate
     for filename, duration, own, _ in heard:
         starts = [seconds * index for index in range(len(own) - 1)] if windows else []

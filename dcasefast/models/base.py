@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -60,7 +59,9 @@ class Model(nn.Module):
         if self.unfolding is None:
             return self._embed(features)
         frames, pooled = features.shape[2], self.pooled_frames
-        filled = F.pad(features, (0, 0, 0, (frames + pooled - 1) // pooled * pooled - frames))
+        # The last pooled step is filled with a mirror image: a jump to zeros would sound like an event's end.
+        places = torch.arange((frames + pooled - 1) // pooled * pooled, device=features.device)
+        filled = features.index_select(2, places.minimum(2 * frames - 1 - places).clamp(min=0))
         return self.unfolding(self._embed(filled)).narrow(1, 0, frames // self.frames_per_step)
 
     def _embed(self, features: Tensor) -> Tensor:
