@@ -21,6 +21,22 @@ FROZEN_FLAGS = [
     "--set=freeze_batch_norm=true",
 ]
 FILES_BEFORE_THE_END = 5
+RECIPES = {
+    "dcase2019-task3": {
+        "sample_rate": 8000,
+        "n_fft": 256,
+        "hop_length": 250,
+        "model": "cnn5-avg",
+        "crop_seconds": 0.5,
+    },
+    "dcase2018-task4": {
+        "model": "crnn-small",
+        "hop_length": 664,
+        "crop_seconds": 1,
+        "tagger_model": "crnn-small",
+        "tagger_folds": 2,
+    },
+}
 
 
 def train(folder, name, sheet="labels.csv", **settings):
@@ -30,10 +46,15 @@ def train(folder, name, sheet="labels.csv", **settings):
     fit, steps = job.fit, []
     job.fit = lambda step, *arguments: steps.append(step) or fit(step, *arguments)
     try:
-        dcasefast.train(folder / "audio", folder / sheet, folder / name, **FROZEN | settings)
+        dcasefast.train(folder / "audio", folder / sheet, folder / name, **FROZEN | settings, report=False)
     finally:
         job.fit = fit
     return steps[0].state()
+
+
+def train_task(folder, recipe, name):
+    settings = RECIPES[recipe] | {"steps": 2, "batch_size": 8, "n_mels": 8}
+    return dcasefast.train_task(folder / "data" / recipe, recipe, folder / name, report=False, **settings)
 
 
 def at_step(step, action):
@@ -76,6 +97,8 @@ def training(folder):
             )
         except SystemExit as end:
             assert not end.code
+        for name in RECIPES:
+            train_task(folder, name, name)
         train(folder, "killed", checkpoint_seconds=0, progress=at_step(3, die) if rank else None)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import dcasefast
 
-_SEARCH_PATH = os.pathsep.join([str(Path(dcasefast.__file__).parents[1]), str(Path(__file__).parent)])
+_FOLDERS = Path(dcasefast.__file__).parents[1], Path(__file__).parent, os.environ.get("PYTHONPATH")
+_SEARCH_PATH = os.pathsep.join(map(str, filter(None, _FOLDERS)))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 
+import dcase_layouts
 import numpy as np
 import pytest
 import rank_jobs
@@ -44,6 +45,8 @@ def one_process(folder):
 def two_ranks(folder):
     with pytest.raises(KeyboardInterrupt):
         train(folder, "stopped", checkpoint_seconds=0, progress=at_step(2, stop))
+    dcase_layouts.seld(folder / "data" / "dcase2019-task3", recordings=2)
+    dcase_layouts.domestic_2018(folder / "data" / "dcase2018-task4")
     ends = ranks.run_ranks(2, rank_jobs.__file__, "training", folder)
     assert ends[1].returncode == -signal.SIGKILL, ends[0].stderr + ends[1].stderr
     return ends
@@ -94,6 +97,16 @@ def test_one_process_resumes_after_a_rank_is_killed(folder, two_ranks, one_proce
     train(folder, "killed", progress=lambda stage, done, *_: stage == "Training" and starts.append(done))
     assert starts[0] == 3
     assert_trained_alike(folder, "killed")
+
+
+@pytest.mark.parametrize(("recipe", "runs"), [("dcase2019-task3", 4), ("dcase2018-task4", 3)])
+def test_ranks_finish_every_stage_of_a_recipe(folder, two_ranks, recipe, runs):
+    records = list((folder / recipe).rglob("training.json"))
+    assert [record(path.parent)["ranks"] for path in records] == [2] * runs
+    assert not [*(folder / recipe).rglob(".features*"), *(folder / recipe).rglob("checkpoint.*")]
+    written = {path: path.stat().st_mtime_ns for path in (*records, folder / recipe / "results.json")}
+    assert rank_jobs.train_task(folder, recipe, recipe).metrics
+    assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
 def test_ranks_with_different_settings_are_refused(folder, two_ranks):
