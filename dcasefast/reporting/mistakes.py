@@ -36,12 +36,15 @@ class Mistake(NamedTuple):
 
 def compare_tags(true: np.ndarray, found: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, list[Mistake]]:
     """The classes in both masks, and the mistakes. The weakest miss is taken for the strongest false tag."""
-    score_of = scores.item
-    missed = sorted(np.flatnonzero(true & ~found).tolist(), key=score_of)
-    false = sorted(np.flatnonzero(found & ~true).tolist(), key=score_of, reverse=True)
+
+    def score(label: int) -> float | None:
+        return None if label == NOTHING else scores.item(label)
+
+    missed = sorted(np.flatnonzero(true & ~found).tolist(), key=scores.item)
+    false = sorted(np.flatnonzero(found & ~true).tolist(), key=scores.item, reverse=True)
+    pairs = itertools.zip_longest(missed, false, fillvalue=NOTHING)
     return np.flatnonzero(true & found), [
-        Mistake(*pair, *(None if label == NOTHING else score_of(label) for label in pair))
-        for pair in itertools.zip_longest(missed, false, fillvalue=NOTHING)
+        Mistake(one, other, score(one), score(other)) for one, other in pairs
     ]
 
 
@@ -97,7 +100,8 @@ def _overlapping(
             near, (onset, offset) = slice(firsts[row], ends[row]), _span(true, row)
             shared = np.minimum(found.offset[near], offset) - np.maximum(found.onset[near], onset)
             union = np.maximum(found.offset[near], offset) - np.minimum(found.onset[near], onset)
-            fits = free_found[near] & (shared >= 0) & ((found.label[near] == true.label[row]) == same_class)
+            fits = free_found[near] & (found.offset[near] > onset)
+            fits &= (found.label[near] == true.label[row]) == same_class
             if fits.any():
                 best = int(np.where(fits, shared / union, -1).argmax())
                 free_true[row] = free_found[near.start + best] = False
