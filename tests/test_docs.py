@@ -54,8 +54,8 @@ def commands(text):
 
 
 def make_inputs(words, outputs):
-    for word in words:
-        if (name := re.sub(r"^--[\w-]+=", "", word).partition("/")[0]) not in outputs:
+    for path in (path for word in words for path in (word, word.partition("=")[2])):
+        if (name := path.partition("/")[0]) not in outputs:
             docs_inputs.make(name)
 
 

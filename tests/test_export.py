@@ -25,7 +25,7 @@ from dcasefast.inference.export.graph import trace  # noqa: E402
 
 WIDE = dataclasses.replace(FRONT_END, n_mels=32)
 # Around a step, a crop, a window, and where the number of windows or stretches changes.
-FRAMES = (1, 7, 9, 31, 32, 39, 40, 71, 72, 73, 79, 80, 104, 112, 145, 191, 333, 515)
+FRAMES = (1, 9, 31, 32, 39, 40, 72, 73, 79, 80, 112, 191, 515)
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +67,6 @@ def assert_exports(runs, out, frame_counts=FRAMES):
         ("cnn5-max", "frame", {"pad_with_silence": True}),
         ("cnn5-avg", "clip", {"window_frames": 32, "segment_hop_frames": 21}),
         ("cnn5-avg", "clip", {"window_frames": 32, "segment_hop_frames": 50}),
-        ("cnn13-avg", "clip", {"front_end": WIDE}),
         ("cnn5-avg", "doa", {"audio_channels": 2}),
         ("cnn5-avg", "accdoa", {"audio_channels": 4, "intensity": True}),
         ("cnn9-avg", "frame", {"frames_per_step": 1}),

@@ -65,7 +65,13 @@ def compare_tasks(
             run = Path(name, "-".join(filter(None, (variant, model))))
             shown = staged(progress, f"{run}: ")
             result = train_task(
-                entry.root, recipe, folder / "runs" / run, device=device, features=store, progress=shown
+                entry.root,
+                recipe,
+                folder / "runs" / run,
+                device=device,
+                features=store,
+                report=False,
+                progress=shown,
             )
             for line in entry.table.lines:
                 if _variant(line.row) == variant:

@@ -108,7 +108,7 @@ def score_runs(
     device: torch.device,
     progress: Progress | None = None,
     remarks: dict[str, str] | None = None,
-    with_page: bool = True,
+    with_page: bool = False,
 ) -> TaskResult:
     """Scores each fold's held-out clips with its run, all together, and each test set with their mean."""
     task, record = recipe.task, _read_results(folder, recipe) or {"submissions": {}}
