@@ -16,6 +16,7 @@ from tones import PITCHES, RATE, tone
 
 from dcasefast import InputError
 from dcasefast.data.recordings import find_recordings
+from dcasefast.errors import InputWarning
 from dcasefast.inference import Predictor, pipeline
 from dcasefast.inference.journal import Journal
 from dcasefast.models.run import save_run
@@ -170,6 +171,19 @@ def test_finished_results_are_replaced_only_when_asked(predictor, audio, tmp_pat
     predictor.predict(audio / "01.wav").save(out, overwrite=True)
     with pytest.raises(InputError, match=r"scores\.csv exists"):
         predictor.predict_to(audio, out)
+
+
+def test_label_files_that_people_edited_outlive_overwrite(predictor, audio, tmp_path):
+    out, theirs = tmp_path / "out", {"audacity/00.txt": b"", "audacity/20.txt": b"0\t1\tmine\n"}
+    predictor.predict_to(audio, out, format="audacity")
+    for name, content in theirs.items():
+        (out / name).write_bytes(content)
+    shutil.copy(audio / "01.wav", audio / "20.wav")
+    for _ in range(2):
+        with pytest.warns(InputWarning, match="00.txt was edited, and is left as it is, as are 1 more"):
+            predictor.predict_to(audio, out, threshold=0.01, overwrite=True)
+    predictor.predict_to(audio, tmp_path / "fresh", threshold=0.01, format="audacity")
+    assert results(out) == results(tmp_path / "fresh") | theirs
 
 
 def test_an_emptied_folder_and_one_without_any_score_are_free(predictor, audio, tmp_path):

@@ -61,13 +61,14 @@ def write_label_files(
     parts: Callable[[], Iterable[Predictions]],
     front_end: LogMelSettings,
 ) -> None:
-    """A recording without events gets a file too. One that failed gets none."""
+    """A recording without events gets a file too. One that failed, or that `paths` lacks, gets none."""
     found = itertools.groupby((event for part in parts() for event in part.events), lambda one: one.filename)
     owner, events = next(found, (None, ()))
     for filename in (name for part in parts() for name in part.filenames):
-        # Waiting for the disk after each of 100,000 files would take longer than scoring them on a GPU.
-        with atomic_write(folder / paths[filename], "w", durable=False, sole_writer=True) as file:
-            rows = LABEL_FORMATS[kind].rows(events if filename == owner else (), front_end)
-            file.writelines("\t".join(row) + "\n" for row in rows)
+        if filename in paths:
+            # Waiting for the disk after each of 100,000 files would take longer than scoring them on a GPU.
+            with atomic_write(folder / paths[filename], "w", durable=False, sole_writer=True) as file:
+                rows = LABEL_FORMATS[kind].rows(events if filename == owner else (), front_end)
+                file.writelines("\t".join(row) + "\n" for row in rows)
         if filename == owner:
             owner, events = next(found, (None, ()))

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING
 from .. import distributed
 from ..data.files import parse_versioned, write_json
 from ..data.recordings import Recordings
-from ..errors import InputError
+from ..errors import InputError, InputWarning
 from .event_files import LABEL_FORMATS, label_paths, write_label_files
 from .journal import Journal, keeping_finished_work
 from .pipeline import Progress
@@ -151,14 +153,36 @@ class _Folder:
         return summary
 
     def _write_labels(self, journal: Journal, kind: str) -> None:
-        """Removes the files of the earlier call, and no others: users keep their reviewed copies there."""
+        """Replaces only what an earlier call wrote. People review these files, in place or in a copy.
+
+        The listing has each file's checksum, or None while it is written.
+        """
         listing, paths = journal.folder / f"{kind}.json", label_paths(self._recordings.filenames, kind)
         folder = self._out / kind
-        for path in json.loads(listing.read_bytes()) if listing.exists() else ():
-            if Path(os.path.normpath(folder / path)).is_relative_to(os.path.normpath(folder)):
+        earlier = json.loads(listing.read_bytes()) if listing.exists() else dict.fromkeys(paths.values())
+        for path, checksum in earlier.items():
+            is_inside = Path(os.path.normpath(folder / path)).is_relative_to(os.path.normpath(folder))
+            if is_inside and (checksum is None or checksum == _checksum(folder / path)):
                 (folder / path).unlink(missing_ok=True)
-        write_json(listing, list(paths.values()))
-        write_label_files(folder, kind, paths, journal.parts, self._predictor.front_end)
+        own = {filename: path for filename, path in paths.items() if not (folder / path).exists()}
+        write_json(listing, dict.fromkeys(own.values()))
+        write_label_files(folder, kind, own, journal.parts, self._predictor.front_end)
+        write_json(listing, {path: _checksum(folder / path) for path in own.values()})
+        if edited := [path for filename, path in paths.items() if filename not in own]:
+            others = f", as are {len(edited) - 1} more" * (len(edited) > 1)
+            warnings.warn(
+                f"{folder / edited[0]} was edited, and is left as it is{others}; to get the model's events "
+                "there, move it away and repeat the command",
+                InputWarning,
+                stacklevel=2,
+            )
+
+
+def _checksum(path: Path) -> int:
+    try:
+        return zlib.crc32(path.read_bytes())
+    except FileNotFoundError:
+        return -1
 
 
 def _counted(parts: Iterator[Predictions], summary: Summary) -> Iterator[Predictions]:
