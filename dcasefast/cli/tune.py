@@ -18,6 +18,7 @@ def tune(
     labels: Annotated[Path, Option(help=LABELS_HELP)],
     out: Annotated[Path, Option(help="A new folder, which `predict` takes in place of the runs.")],
     fold: Annotated[str | None, Option(help="Search on this fold of the labels only.")] = None,
+    folds: Annotated[int | None, Option(help="As in train, for labels without folds.")] = None,
     collar: Annotated[
         float | None, Option(help="How exact an event's times must be, in seconds.  [default: by its length]")
     ] = None,
@@ -38,6 +39,7 @@ def tune(
             labels,
             out,
             fold=fold,
+            folds=folds,
             collar=collar,
             device=device,
             progress=functools.partial(progress, "Scoring"),

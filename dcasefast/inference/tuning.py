@@ -40,6 +40,7 @@ def tune(
     out: PathLike,
     *,
     fold: int | str | None = None,
+    folds: int | None = None,
     collar: float | None = None,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
@@ -48,7 +49,7 @@ def tune(
     """Searches on the clips of `labels`, or of its `fold`, and writes a folder that stands for the runs.
 
     A test fold is never searched on, and no figure is given: on these clips it would be too good.
-    `label_options` are those of `read_labels`.
+    `folds` is as in `train`, and `label_options` are those of `read_labels`.
     """
     folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     require_empty(Path(out))
@@ -56,7 +57,7 @@ def tune(
         raise InputError(f"collar must be above 0 and at most 3600 s, got {collar}")
     predictor = load_model(*folders, device=device)
     table = read_labels(labels, audio, **label_options).with_classes(predictor.classes, labels)
-    in_fold, is_test = hold_out(table, fold)
+    in_fold, is_test = hold_out(table, fold, folds)
     table = table.select(table.annotated & ~is_test & (in_fold | (fold is None)))
     if not table.targets.any():
         but = " outside its test fold, which is never searched on" * bool(is_test.any())
