@@ -190,6 +190,26 @@ def test_label_files_beside_the_audio_outrank_its_folders(write):
     assert read_labels("audio", "audio", columns={"label": "folder"}).classes == ["hill", "pond"]
 
 
+def test_runs_and_predictions_within_a_folder_are_not_its_labels(write):
+    write(["cat/a.wav", "dog/b.wav", "run/training.json", "out/scores.csv", "out/failed.csv"])
+    write({"run/validation.tsv": "filename\tlabel\ncat/a.wav\tcat\n", "out/audacity/dog/b.txt": "0\t1\tcat"})
+    with pytest.warns(InputWarning, match="holds a run or predictions"):
+        table = read_labels(".", ".")
+    assert (table.filenames, table.classes) == (["cat/a.wav", "dog/b.wav"], ["cat", "dog"])
+
+
+def test_a_raven_table_without_selections_needs_no_named_column(write):
+    write({"a.txt": RAVEN, "b.txt": RAVEN.replace("Annotation", "Art") + "1\tWaveform 1\t1\t1\t2\t0\t9\towl"})
+    table = read_labels(".", columns={"label": "Art"})
+    assert (table.filenames, events_of(table)) == (["a", "b"], [("b", 1, 2, "owl")])
+
+
+def test_evaluate_tells_namesakes_apart_where_one_side_has_no_suffixes(write):
+    write({"truth/a.txt": "0\t1\towl", "truth/pond/a.txt": "5\t6\towl"})
+    write({"found.csv": "file,onset,offset,label\npond/a.WAV,5,6,owl\nwood/a.wav,8,9,owl\na.wav,0,1,owl"})
+    assert evaluate("truth", "found.csv").metrics["event_f1_macro"] == 1
+
+
 def test_columns_groups_and_the_encoding_can_be_named(write):
     text = "Datei;Art;von;bis;Ort;class\nb_07_1.wav;Möwe;0,5;2;See;x\nb_07_2.wav;Möwe;1;2;Wald;x\n"
     columns = {"file": "Datei", "label": "art", "onset": "von", "offset": "bis"}
@@ -308,12 +328,14 @@ def test_a_class_may_be_called_like_any_column(write, name):
         ("1,200", "1,300", 1.3),
         ("5", "1 300", 1300),
         ("5", "1,300", None),
+        ("0,5", "1.300", None),
+        ("0,5", "1.3", 1.3),
     ],
 )
 def test_a_comma_is_read_by_the_files_other_numbers(write, first, second, offset):
     write({"a.txt": f"{first}\t{second}\towl\n"})
     if offset is None:
-        with pytest.raises(InputError, match="line 1: '1,300' is ambiguous"):
+        with pytest.raises(InputError, match=f"line 1: '{second}' is ambiguous"):
             read_labels("a.txt")
     else:
         assert read_labels("a.txt").events.offset.tolist() == [offset]

@@ -47,11 +47,15 @@ class Numbers:
         with_comma = [text for text in texts if "," in text]
         # In 1,234.5 and 1.234,5 the later mark is the decimal one.
         both = next((text for text in with_comma if "." in text), "")
-        self._swaps_marks = both.rfind(",") > both.rfind(".")
+        with_point = [text.translate(_SWAPPED_MARKS) for text in texts if "." in text] if with_comma else []
+        # Beside 0,5 the point in 1.234 may mark thousands.
+        self._swaps_marks = both.rfind(",") > both.rfind(".") or (
+            bool(with_point) and all(map(_THOUSANDS_OR_DECIMALS.fullmatch, with_point))
+        )
         self._groups_thousands = bool(both)
         self._commas_are_decimal = (
             bool(with_comma)
-            and not any("." in text for text in texts)
+            and not with_point
             and (
                 separator == ";"
                 or not all(map(_THOUSANDS_OR_DECIMALS.fullmatch, with_comma))

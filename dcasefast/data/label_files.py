@@ -28,6 +28,7 @@ from .splits import TEST_FOLDS, TRAINING_FOLDS
 
 _SUFFIXES = tuple(f".{kind}{gz}" for kind in ("txt", "csv", "tsv", "ann", "lab") for gz in ("", ".gz"))
 _DOCUMENTS = re.compile(r"(.*/)?(read_?me|licen[cs]e|copying|attribution|citation)s?\.\w+", re.IGNORECASE)
+_RUN_FILE, _PREDICTED_TABLES = "training.json", {"scores.csv", "failed.csv"}
 _SPLIT_FOLDERS = (*TRAINING_FOLDS, *TEST_FOLDS, "val", "valid", "validation", "dev")
 
 
@@ -91,15 +92,18 @@ def read_label_folder(
     folder: Path, matcher: NameMatcher | None, options: LabelOptions, problems: list[Problem]
 ) -> dict[str, LabelFile]:
     """The label files by their paths within `folder`. Without any, its sub-folders are the classes."""
-    names = find_files(folder, _SUFFIXES + AUDIO_SUFFIXES)
+    names = find_files(folder, (*_SUFFIXES, *AUDIO_SUFFIXES, _RUN_FILE))
     recordings = [name for name in names if name.lower().endswith(AUDIO_SUFFIXES)]
     if options.title("label") == "folder" and recordings:
         return {"": _class_folders(folder, recordings, options, problems)}
     # Beside its events, the folder that `predict` wrote has two other tables.
-    other_tables = {"scores.csv", "failed.csv"} if {"scores.csv", "failed.csv"} <= {*names} else set()
+    other_tables = _PREDICTED_TABLES if {*names} >= _PREDICTED_TABLES else set()
+    outputs = _output_folders(names)
+    cause = "was skipped: it holds a run or predictions, and not labels"
+    problems += (Problem("skipped file", folder / name, None, cause, is_error=False) for name in outputs)
     files, has_unreadable = {}, False
     for name in names:
-        if not name.lower().endswith(_SUFFIXES) or name in other_tables:
+        if not name.lower().endswith(_SUFFIXES) or name in other_tables or name.startswith(outputs):
             continue
         if _DOCUMENTS.fullmatch(name) and not _has_recording(matcher, name):
             continue
@@ -121,6 +125,15 @@ def read_label_folder(
     if not any("/" in name for name in recordings):
         raise InputError(f"{folder} holds neither label files nor a folder of recordings for each class")
     return {"": _class_folders(folder, recordings, options, problems)}
+
+
+def _output_folders(names: list[str]) -> tuple[str, ...]:
+    """Those that `train` and `predict` wrote below a folder. Their tables would pass for its labels."""
+    runs, *tables = (
+        {name.removesuffix(file) for name in names if name.endswith(f"/{file}")}
+        for file in (_RUN_FILE, *_PREDICTED_TABLES)
+    )
+    return tuple(sorted(runs | set.intersection(*tables)))
 
 
 def _has_recording(matcher: NameMatcher | None, relative: str) -> bool:

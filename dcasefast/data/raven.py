@@ -27,6 +27,8 @@ def is_raven(sheet: Sheet) -> bool:
 
 
 def raven_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -> LabelFile:
+    if not sheet.rows:  # nobody adds a column of labels to a table without selections
+        return LabelFile(sheet.path, "Raven", True, [Row(sheet.path, None, "")])
     begin, end = options.column(sheet, "onset"), options.column(sheet, "offset")
     if begin is None or end is None:
         raise InputError(f"{sheet.path} needs Raven's columns 'Begin Time (s)' and 'End Time (s)'")
@@ -51,7 +53,7 @@ def raven_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -
             f"the times of {later.name!r} may count from an earlier file; add Raven's measurement "
             f"'File Offset (s)', or pass --column 'onset={sheet.titles[begin]}' if each file starts at 0",
         )
-    return found._replace(format="Raven", rows=rows or [Row(sheet.path, None, "")])
+    return found._replace(format="Raven", rows=rows)
 
 
 def _label_column(sheet: Sheet, options: LabelOptions, file: int | None) -> int | None:

@@ -144,6 +144,14 @@ class NameMatcher:
     def _by_telling_folders(self) -> dict[str, list[str]]:
         return self._index(lambda folders: [_telling(folders)])
 
+    def at_same_path(self, name: str) -> list[str]:
+        """The recordings with the folders and the stem of `name`, and its suffix if both have one."""
+        *folders, last = _parts(name)
+        found = self._by_path.get("/".join([*folders, _stem(last)]), [])
+        return _same_suffix(found, last) or [
+            other for other in found if not (_has_suffix(name) and _has_suffix(other))
+        ]
+
     def candidates(self, name: str) -> list[str]:
         """The recordings that `name` may mean."""
         if name in self._exact:
@@ -162,6 +170,10 @@ class NameMatcher:
         found = found or self._by_telling_folders.get("/".join([*_telling(folders), steps[-1]]), [])
         same_case = [filename for filename in found if filename.rpartition(".")[0] == name]
         return sorted(_same_suffix(found, last) or same_case or found)
+
+
+def _has_suffix(name: str) -> bool:
+    return name.lower().endswith(AUDIO_SUFFIXES)
 
 
 def _same_suffix(filenames: list[str], last: str) -> list[str]:

@@ -132,22 +132,23 @@ def clip_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) ->
 
 
 def _matching_rows(names: Sequence[str], reference: Sequence[str], path: PathLike) -> np.ndarray:
+    """The closest matches are made first, so that namesakes in other folders cannot claim them."""
     row_of = {name: row for row, name in enumerate(reference)}
     name_of = {name: name for name in names if name in row_of}
-    matcher = NameMatcher(Recordings(Path("/"), [name for name in reference if name not in name_of]))
-    rows = []
-    for name in names:
-        # A name that starts at the root may also have more leading folders than its match.
-        found = [name] if name in row_of else matcher.candidates(f"/{name}")
-        if len(found) > 1:
-            raise InputError(f"{path}: {name!r} may be the reference's {some_of(found)}; give its full path")
-        if found and name_of.setdefault(found[0], name) != name:
-            raise InputError(
-                f"{path}: the reference's {found[0]!r} may be {name_of[found[0]]!r} or {name!r}; "
-                "give its full path"
-            )
-        rows.append(row_of[found[0]] if found else -1)
-    return np.array(rows, np.int64)
+    # A name that starts at the root may also have more leading folders than its match.
+    for find in (NameMatcher.at_same_path, NameMatcher.candidates):
+        matcher = NameMatcher(Recordings(Path("/"), [name for name in reference if name not in name_of]))
+        matched = set(name_of.values())
+        for name in (name for name in names if name not in matched):
+            found = find(matcher, f"/{name}")
+            if len(found) > 1:
+                cause = f"{name!r} may be the reference's {some_of(found)}"
+                raise InputError(f"{path}: {cause}; give its full path")
+            if found and name_of.setdefault(found[0], name) != name:
+                cause = f"the reference's {found[0]!r} may be {name_of[found[0]]!r} or {name!r}"
+                raise InputError(f"{path}: {cause}; give its full path")
+    rows = {name: row_of[match] for match, name in name_of.items()}
+    return np.array([rows.get(name, -1) for name in names], np.int64)
 
 
 def relabelled(table: ClipTable, classes: Sequence[str], path: PathLike) -> ClipTable:
