@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from tones import QUICK, QUICK_FLAGS
 
@@ -17,6 +18,7 @@ FROZEN_FLAGS = [
     *QUICK_FLAGS,
     "--model=crnn-small",
     "--steps=6",
+    "--no-report",
     "--valid-fold=3",
     "--set=freeze_batch_norm=true",
 ]
@@ -54,7 +56,11 @@ def train(folder, name, sheet="labels.csv", **settings):
 
 def train_task(folder, recipe, name):
     settings = RECIPES[recipe] | {"steps": 2, "batch_size": 8, "n_mels": 8}
-    return dcasefast.train_task(folder / "data" / recipe, recipe, folder / name, report=False, **settings)
+    with (
+        mock.patch("dcasefast.training.job.draw_curves"),
+        mock.patch("dcasefast.training.loop.VALIDATIONS", 1),
+    ):
+        return dcasefast.train_task(folder / "data" / recipe, recipe, folder / name, report=False, **settings)
 
 
 def at_step(step, action):

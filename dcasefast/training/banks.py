@@ -81,7 +81,7 @@ def make_batches(
 
 
 def _with_targets(bank: Bank, table: ClipTable, recipe: Recipe, objective: str) -> Bank:
-    of_clips = np.require(table.targets, np.float32, "CW")
+    of_clips = np.require(table.targets, np.float32, ["C", "W"])
     if objective not in ("class", "tag"):
         table = with_gaps(table, recipe.target_gap_seconds)
         starts, of_runs = target_runs(table, bank.spans[:, 1].numpy(), recipe.front_end.frame_rate, objective)

@@ -151,7 +151,7 @@ def train_on_tables(
     if known is None:
         labelled = training.filenames + (more["weak"].filenames if "weak" in more else [])
         known = distributed.on_leader(lambda: KnownClips.of(root, [*validation.filenames, *test], labelled))
-    pools = by_pool(training, distributed.on_leader(lambda: screened(root, more, known)))
+    pools = by_pool(training, distributed.on_leader(functools.partial(screened, root, more, known)))
     if start := Start.of(recipe):
         distributed.on_leader(lambda: start.refuse_leak(root, validation))
         recipe = start.adapt(recipe)

@@ -73,7 +73,7 @@ class Order:
     def _groups(self, clips: np.ndarray | slice) -> list[np.ndarray]:
         """For each queue, which of these clips are in it."""
         labelled = self._targets[clips] > 0
-        return [*labelled.T, ~labelled.any(1)] if self._is_balanced else [np.ones(len(labelled), bool)]
+        return [*labelled.T, labelled.sum(1) == 0] if self._is_balanced else [np.ones(len(labelled), bool)]
 
     def block(self, index: int, rng: np.random.Generator) -> np.ndarray:
         """The queues take turns, so any run of as many examples as there are queues has one from each.
