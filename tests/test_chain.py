@@ -207,6 +207,29 @@ def test_the_chain_runs_on_a_users_sheet(root, tmp_path, with_times):
     assert with_times or held_out.groupby(labels.index // 3 % 5).nunique().max() == 1
 
 
+def test_linked_audio_is_used_and_a_stage_alone_refuses_what_the_models_do_not_fit(root, tmp_path):
+    for name in ("weak", "unlabel_in_domain"):
+        (tmp_path / name).symlink_to(root / "audio/train" / name)
+    labels = pd.read_csv(root / "metadata/train/weak.csv", sep="\t")[:-2]
+    labels.to_csv(tmp_path / "mine.csv", index=False)
+    labels.replace("Speech", "Talk").to_csv(tmp_path / "renamed.csv", index=False)
+    given = TINY | {"hop_length": 664, "steps": 1, "pseudo_threshold": 0.01, "report": False, "valid_fold": 1}
+    given |= {"labels": tmp_path / "mine.csv", "unlabelled": tmp_path / "unlabel_in_domain"}
+    results = dcasefast.train_chain(tmp_path / "weak", tmp_path / "run", **given).run / "results.json"
+    written = results.read_bytes()
+    for change, cause in [
+        ({"valid_fold": 2}, "hop664 was trained on . of the validation clips"),
+        ({"fmax": 2000}, "differs in its front end"),
+        ({"labels": tmp_path / "renamed.csv"}, "differs in its classes"),
+        ({"valid_fold": 2, "stages": "crnns", "seed": 1}, "the model that made .* was trained on"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            dcasefast.train_chain(
+                tmp_path / "weak", results.parent, **given | {"stages": "ensembles"} | change
+            )
+    assert results.read_bytes() == written
+
+
 def test_the_real_sheets_are_read_with_most_clips_missing(real_data, tmp_path):
     shutil.copytree(real_data.parent / "formats/dcase2018_task4/metadata", tmp_path / "metadata")
     for part in ("train/weak", "train/unlabel_in_domain", "test/test"):

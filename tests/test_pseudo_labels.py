@@ -157,6 +157,34 @@ def test_a_sheet_moves_with_its_audio_or_alone_and_keeps_odd_names(tmp_path):
         ]
 
 
+def test_clips_that_the_tagger_was_trained_on_are_not_validated_on(trained, tmp_path):
+    sheet = dcasefast.pseudo_label(trained / "run", trained / "new", tmp_path / "pseudo.tsv").path
+    given = trained / "audio", [trained / "labels.csv", sheet]
+    with pytest.raises(InputError, match=r"the model that made .*pseudo.tsv was trained on 6 of"):
+        read_sources(*given, valid_fold=1)
+    write_pseudo_labels(sheet, trained / "new", "another model", [("00.wav", "low", 1)])
+    assert len(read_sources(*given, valid_fold=1).validation) == 6
+
+
+def test_a_file_that_only_shares_a_digest_was_not_trained_on(tmp_path):
+    for name, end in [("old/a.wav", b"1"), ("new/a.wav", b"1"), ("new/b.wav", b"1"), ("new/c.wav", b"22")]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(end.rjust(1 << 15))
+    known, recordings = KnownClips.of(tmp_path / "old", [], ["a.wav"]), find_recordings(tmp_path / "new")
+    assert len(screen(recordings, [known])) == 3 and known.trained_on(recordings) == ["a.wav", "b.wav"]
+    shutil.rmtree(tmp_path / "old")
+    assert known.trained_on(recordings) == ["a.wav"]
+
+
+def test_a_linked_folders_clips_have_one_name_in_both_pools(trained, tmp_path):
+    for name in ("audio", "new"):
+        (tmp_path / name).symlink_to(trained / name)
+    write_pseudo_labels(tmp_path / "pseudo.tsv", tmp_path / "new", "m", [("00.wav", "low", 1)])
+    sheets = [trained / "labels.csv", tmp_path / "pseudo.tsv"]
+    pools = read_sources(tmp_path / "audio", sheets, tmp_path / "new").more
+    assert pools["pseudo"].filenames == pools["unlabelled"].filenames[:1] == ["new/00.wav"]
+
+
 def test_sheets_are_split_as_one_and_times_win_a_clip(trained, tmp_path):
     strong = tmp_path / "strong.csv"
     strong.write_text("filename,onset,offset,label\n00.wav,0,0.1,click\n07.wav,0,0.1,low\n13.wav,0,0.1,low\n")

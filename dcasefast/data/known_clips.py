@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import filecmp
 import functools
 import os
 from collections.abc import Iterable, Sequence
@@ -65,19 +66,58 @@ class KnownClips:
         )
         return cls(folder, next(digests), next(digests), groups)
 
+    def trained_on(self, recordings: Recordings) -> list[str]:
+        """Those of `recordings` that are labelled clips or their copies, and were not held out."""
+        originals, held_out = collections.defaultdict(list), {-1, *self.held_out.values()}
+        for name, content in self.labelled.items():
+            if content not in held_out:
+                originals[content].append(os.path.join(self.root, name))
+        paths = {filename: os.path.join(recordings.root, filename) for filename in recordings.filenames}
+        return [
+            filename
+            for filename, path in paths.items()
+            if any(_is_copy(path, original) for original in originals.get(digest(path), ()))
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"groups": self.groups and self.groups._asdict()}
+
     def save(self, run: Path) -> None:
-        content = vars(self) | {"groups": self.groups and self.groups._asdict()}
-        write_json(run / CLIPS_FILE, {"format": FORMAT, "version": VERSION, **content})
+        write_json(run / CLIPS_FILE, {"format": FORMAT, "version": VERSION, **self.to_dict()})
 
     @classmethod
     def load(cls, run: Path) -> Self:
         path = run / CLIPS_FILE
-        content: dict[str, Any] = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
+        return cls.from_dict(parse_versioned(path.read_bytes(), path, FORMAT, VERSION), path)
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any], path: Path) -> Self:
         try:
             groups = content["groups"] and Groups(**content["groups"])
             return cls(content["root"], dict(content["held_out"]), dict(content["labelled"]), groups)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error!r}") from error
+
+
+def clips_of_runs(runs: Iterable[Path]) -> list[KnownClips]:
+    """A run that was imported, or trained by version 0.1.0, has no list."""
+    return [KnownClips.load(run) for run in runs if (run / CLIPS_FILE).exists()]
+
+
+def refuse_trained_on(validation: Recordings, known: Iterable[KnownClips], model: object) -> None:
+    """What a model has learnt from a clip reaches all that is built on it, through weights or labels."""
+    if seen := sorted({filename for clips in known for filename in clips.trained_on(validation)}):
+        raise InputError(
+            f"{model} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
+            "validate on clips that it has not seen, or on none"
+        )
+
+
+def _is_copy(path: str, original: str) -> bool:
+    """Of two files with one digest. Among tens of thousands, some have that by chance."""
+    if os.path.exists(original):
+        return os.path.samefile(path, original) or filecmp.cmp(path, original, shallow=False)
+    return _stem(path) == _stem(original)
 
 
 def screen(recordings: Recordings, known: Sequence[KnownClips]) -> dict[str, str]:

@@ -4,14 +4,19 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
 from .clips import ClipTable
+from .files import parse_versioned, write_json
+from .known_clips import KnownClips, refuse_trained_on
 from .label_sheets import tags_cell
 from .labels import read_labels
+from .recordings import Recordings
 from .sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
 from .tables import path_cell, path_from_cell, text_cell, write_table
 
+FORMAT, VERSION = "dcasefast-pseudo-labels", 1
 THRESHOLD, MAX_LABELS = 0.3, 3
 _TITLES = ("filename", "label", "score", "source_model", "audio_folder")
 
@@ -42,8 +47,13 @@ def open_pseudo_labels(path: Path, encoding: str | None = None) -> Sheet | None:
     return None
 
 
-def read_pseudo_labels(sheet: Sheet, audio: Path, encoding: str | None = None) -> tuple[Path, ClipTable]:
-    """The folder of the sheet's clips, and their table. It is `audio` if they are not where they were."""
+def read_pseudo_labels(
+    sheet: Sheet, audio: Path, encoding: str | None = None, others: Iterable[Path] = ()
+) -> tuple[Path, ClipTable]:
+    """The folder of the sheet's clips, and their table. It is `audio` if they are not where they were.
+
+    The path goes through the same symbolic links as the nearest of `audio` and the `others`.
+    """
     folders = set(sheet.cells(sheet.column(("audiofolder",)))) - {""}
     if len(folders) > 1:
         raise InputError(
@@ -52,6 +62,35 @@ def read_pseudo_labels(sheet: Sheet, audio: Path, encoding: str | None = None) -
     if folders:
         folder = Path(os.path.realpath(sheet.path.parent / path_from_cell(folders.pop())))
         if any((folder / path_from_cell(name)).exists() for name in sheet.cells(sheet.column(FILE_COLUMNS))):
-            audio = folder
+            audio = _reached_from(folder, [audio, *others])
     table = read_labels(sheet.path, audio, "unlabelled", encoding=encoding or "utf-8")
     return audio, dataclasses.replace(table.select(table.annotated), events=None, bands=None)
+
+
+def _reached_from(real: Path, folders: Iterable[Path]) -> Path:
+    starts = [Path(os.path.abspath(folder)) for folder in folders]
+    ways = {Path(os.path.realpath(path)): path for start in starts for path in (start, *start.parents)}
+    nearest = next(path for path in (real, *real.parents) if path in ways)
+    return ways[nearest] / real.relative_to(nearest)
+
+
+def _receipt_path(sheet: Path) -> Path:
+    return sheet.with_name(f".{sheet.name}.json")
+
+
+def write_receipt(sheet: Path, source: str, known: Iterable[KnownClips], fields: dict[str, Any]) -> None:
+    """Notes what the sheet was made from. `known` are the clips of the runs that `source` names."""
+    content = {"source": text_cell(source), "clips": [clips.to_dict() for clips in known], **fields}
+    write_json(_receipt_path(sheet), {"format": FORMAT, "version": VERSION, **content})
+
+
+def read_receipt(sheet: Path) -> dict[str, Any] | None:
+    path = _receipt_path(sheet)
+    return parse_versioned(path.read_bytes(), path, FORMAT, VERSION) if path.exists() else None
+
+
+def refuse_leaking_tagger(sheet: Sheet, validation: Recordings) -> None:
+    receipt = read_receipt(sheet.path) or {}
+    if receipt.get("source") in sheet.cells(sheet.column(("sourcemodel",))):
+        known = [KnownClips.from_dict(clips, _receipt_path(sheet.path)) for clips in receipt["clips"]]
+        refuse_trained_on(validation, known, f"the model that made {sheet.path}")

@@ -13,9 +13,16 @@ import numpy as np
 import torch
 
 from .. import distributed
-from ..data.files import PathLike, parse_versioned, write_json
-from ..data.known_clips import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, screen
-from ..data.pseudo_sheet import MAX_LABELS, THRESHOLD, open_pseudo_labels, write_pseudo_labels
+from ..data.files import PathLike
+from ..data.known_clips import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, clips_of_runs, screen
+from ..data.pseudo_sheet import (
+    MAX_LABELS,
+    THRESHOLD,
+    open_pseudo_labels,
+    read_receipt,
+    write_pseudo_labels,
+    write_receipt,
+)
 from ..data.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings, find_recordings
 from ..data.sheets import read_file_list
 from ..errors import InputError
@@ -23,7 +30,6 @@ from .journal import Journal, keeping_finished_work
 from .pipeline import Progress
 from .predictor import load_model, members_of
 
-FORMAT, VERSION = "dcasefast-pseudo-labels", 1
 _SHOWN_DIGITS = 12
 
 
@@ -78,17 +84,18 @@ def pseudo_label(
         raise InputError(f"threshold must be above 0 and at most 1, got {threshold!r}")
     if not isinstance(max_labels, numbers.Integral) or max_labels < 1:
         raise InputError(f"max_labels must be a whole number from 1 up, got {max_labels!r}")
-    folders, sheet = _paths(runs), Path(out)
+    folders, excluded, sheet = _paths(runs), _paths(exclude), Path(out)
     predictor = load_model(*folders, device=device)
-    work, receipt = (sheet.with_name(f".{sheet.name}.{part}") for part in ("work", "json"))
-    distributed.on_leader(lambda: _check_output(sheet, receipt, overwrite))
-    recordings, skipped = distributed.on_leader(lambda: _candidates(folders, audio, _paths(exclude)))
+    work = sheet.with_name(f".{sheet.name}.work")
+    distributed.on_leader(lambda: _check_output(sheet, overwrite))
+    known = distributed.on_leader(lambda: _known_clips(folders, is_optional=bool(excluded)))
+    recordings, skipped = distributed.on_leader(lambda: _candidates(audio, known, excluded))
     names = "+".join(Path(os.path.abspath(folder)).name for folder in folders)
     source = f"{names} {predictor.identity[:_SHOWN_DIGITS]}"
 
     with Journal(predictor, recordings, work, events=False, overwrite=overwrite, shown_as=sheet) as journal:
         job = [journal.digest, float(threshold), int(max_labels)]
-        if (result := distributed.on_leader(lambda: _finished(sheet, receipt, job, overwrite))) is None:
+        if (result := distributed.on_leader(lambda: _finished(sheet, job, overwrite))) is None:
             journal.score(progress)
 
             def finish() -> PseudoLabels:
@@ -99,7 +106,7 @@ def pseudo_label(
                     write_pseudo_labels(draft, recordings.root, source, tally.labels(journal))
                     done = tally.result(sheet, skipped)
                     content = {"job": job, "sheet": _digest(draft), "result": vars(done) | {"path": None}}
-                    write_json(receipt, {"format": FORMAT, "version": VERSION, **content})
+                    write_receipt(sheet, source, known, content)
                     draft.replace(sheet)
                 return done
 
@@ -112,32 +119,34 @@ def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
-def _check_output(sheet: Path, receipt: Path, overwrite: bool) -> None:
+def _check_output(sheet: Path, overwrite: bool) -> None:
     if not sheet.exists():
         return
     if open_pseudo_labels(sheet) is None:
         raise InputError(
             f"{sheet} exists and holds no model's labels, so it is never replaced; choose another"
         )
-    if not overwrite and not receipt.exists():
+    if not overwrite and read_receipt(sheet) is None:
         raise InputError(f"{sheet} exists; choose another file, or pass --overwrite")
 
 
-def _candidates(
-    folders: Sequence[Path], audio: PathLike | Iterable[PathLike], exclude: Sequence[Path]
-) -> tuple[Recordings, collections.Counter[str]]:
-    """The recordings that may be labelled, and how many are passed over for each reason."""
-    recordings = find_recordings(audio)
-    known = [_excluded(path, recordings) for path in exclude]
-    for run in (run for folder in folders for run, _ in members_of(folder)):
-        if (run / CLIPS_FILE).exists():
-            known.append(KnownClips.load(run))
-        elif not exclude:
+def _known_clips(folders: Sequence[Path], is_optional: bool) -> list[KnownClips]:
+    runs = [run for folder in folders for run, _ in members_of(folder)]
+    for run in runs:
+        if not is_optional and not (run / CLIPS_FILE).exists():
             raise InputError(
                 f"{run} does not record which clips it held out; pass the sheet or folder of its labelled, "
                 "validation and test clips with --exclude"
             )
-    reasons = screen(recordings, known)
+    return clips_of_runs(runs)
+
+
+def _candidates(
+    audio: PathLike | Iterable[PathLike], known: Sequence[KnownClips], exclude: Sequence[Path]
+) -> tuple[Recordings, collections.Counter[str]]:
+    """The recordings that may be labelled, and how many are passed over for each reason."""
+    recordings = find_recordings(audio)
+    reasons = screen(recordings, [*(_excluded(path, recordings) for path in exclude), *known])
     if len(reasons) == len(recordings.filenames):
         raise InputError(f"every recording in {recordings.root} is labelled already, held out or excluded")
     left = [filename for filename in recordings.filenames if filename not in reasons]
@@ -153,11 +162,10 @@ def _excluded(path: Path, recordings: Recordings) -> KnownClips:
     return KnownClips.of(recordings.root, matched + [os.path.abspath(path.parent / name) for name in names])
 
 
-def _finished(sheet: Path, receipt: Path, job: list[object], overwrite: bool) -> PseudoLabels | None:
+def _finished(sheet: Path, job: list[object], overwrite: bool) -> PseudoLabels | None:
     """The result of this very job, if the sheet is still as that wrote it."""
-    if not sheet.exists() or not receipt.exists():
+    if not sheet.exists() or (noted := read_receipt(sheet)) is None:
         return None
-    noted = parse_versioned(receipt.read_bytes(), receipt, FORMAT, VERSION)
     is_unchanged = noted["sheet"] == _digest(sheet)
     if is_unchanged and noted["job"] == job:
         return PseudoLabels(**noted["result"] | {"path": sheet})

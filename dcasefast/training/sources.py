@@ -16,8 +16,8 @@ from ..data.known_clips import Groups, KnownClips
 from ..data.label_cells import label_key
 from ..data.label_checks import refuse_unlisted_among, warn_of_split, warn_of_unlisted
 from ..data.labels import read_labels
-from ..data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels
-from ..data.recordings import find_recordings
+from ..data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
+from ..data.recordings import Recordings, find_recordings
 from ..data.splits import groups_from_names, hold_out, refuse_leaks
 from ..errors import InputError
 from .pools import unlabelled_table, without_files
@@ -55,9 +55,13 @@ def read_sources(
     refuse_unlisted_among(paths, options.get("unlisted"))
     human: dict[Path, ClipTable] = {}
     pseudo: dict[Path, tuple[Path, ClipTable]] = {}
+    piles, by_models = [] if unlabelled is None else [find_recordings(unlabelled)], []
     for path in dict.fromkeys(paths):
         if sheet := open_pseudo_labels(path, options.get("encoding")):
-            pseudo[path] = read_pseudo_labels(sheet, audio, options.get("encoding"))
+            by_models.append(sheet)
+            pseudo[path] = read_pseudo_labels(
+                sheet, audio, options.get("encoding"), [pile.root for pile in piles]
+            )
         else:
             human[path] = read_labels(path, audio, **options)
     origin, is_by_people = " and ".join(map(str, human or pseudo)), bool(human)
@@ -78,13 +82,13 @@ def read_sources(
         if len(paths) == 1 and unlabelled is None and options.get("unlisted") is None:
             warn_of_unlisted(human[paths[0]], audio)
         warn_of_split(list(trained.values()), validation, options.get("group_by"))
+        for sheet in by_models:
+            refuse_leaking_tagger(sheet, Recordings(audio, validation.filenames))
 
     others = {
-        "pseudo": [(folder, table.with_classes(classes, path)) for path, (folder, table) in pseudo.items()]
+        "pseudo": [(folder, table.with_classes(classes, path)) for path, (folder, table) in pseudo.items()],
+        "unlabelled": [(folder, unlabelled_table(filenames)) for folder, filenames in piles],
     }
-    if unlabelled is not None:
-        folder, filenames = find_recordings(unlabelled)
-        others["unlabelled"] = [(folder, unlabelled_table(filenames))]
     root = _common_root(audio, [folder for parts in others.values() for folder, _ in parts])
     training, *rest = (_under(root, audio, table) for table in trained.values())
     more = {"weak": rest[0]} if rest else {}

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..data.clips import ClipTable
-from ..data.known_clips import CLIPS_FILE, LABELLED, KnownClips, screen
+from ..data.known_clips import clips_of_runs, refuse_trained_on
 from ..data.recordings import Recordings
 from ..errors import InputError
 from ..features import LogMelSettings
@@ -36,14 +36,7 @@ class Start:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def refuse_leak(self, root: Path, validation: ClipTable) -> None:
-        if not (self.folder / CLIPS_FILE).exists():
-            return
-        reasons = screen(Recordings(root, validation.filenames), [KnownClips.load(self.folder)])
-        if seen := [filename for filename, reason in reasons.items() if reason == LABELLED]:
-            raise InputError(
-                f"{self.folder} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
-                "validate on clips that it has not seen, or on none"
-            )
+        refuse_trained_on(Recordings(root, validation.filenames), clips_of_runs([self.folder]), self.folder)
 
     def adapt(self, recipe: Recipe) -> Recipe:
         """The recipe with this run's model and features. The weights would mean nothing with any other."""

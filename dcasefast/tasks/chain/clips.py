@@ -58,6 +58,10 @@ class Clips:
     missing: dict[str, int]  # listed clips without audio, by set
     sheet: str | None = None  # a user's own
 
+    @property
+    def reported_names(self) -> list[str]:
+        return [name for table in self.reported.values() for name in table.filenames]
+
     def tagger_folds(self, count: int) -> list[tuple[ClipTable, ClipTable]]:
         """Each fold's training and validation clips, with tags only."""
         tables = [self.training, *([self.more["weak"]] if "weak" in self.more else [])]
@@ -125,9 +129,10 @@ def read_own(
     named = None
     if groups_from_names([], options.get("group_by")) is not None:
         named = Groups(known.root, options["group_by"], groups + (known.groups.names if known.groups else []))
-    known = KnownClips.of(
-        root, withheld, [os.path.relpath(audio / name, root) for name in known.labelled], named
-    )
+    labelled = [
+        name for table in (training, *([more["weak"]] if "weak" in more else [])) for name in table.filenames
+    ]
+    known = KnownClips.of(root, withheld, labelled if known.labelled else [], named)
     reported = {f"fold {valid_fold}": sources.validation} if len(sources.validation) else {}
     notes = [] if waiting or "pseudo" in more else ["There was no unlabelled audio, so no tagger was trained"]
     return Clips(

@@ -16,13 +16,15 @@ import torch
 from ... import distributed
 from ...data.clips import ClipTable
 from ...data.files import PathLike, locked_folder
+from ...data.known_clips import clips_of_runs, refuse_trained_on
 from ...data.label_rows import LabelOptions
-from ...data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels
+from ...data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
+from ...data.recordings import Recordings, find_recordings
 from ...errors import InputError
 from ...inference.device import choose_device
 from ...inference.pseudo_labels import pseudo_label
 from ...metrics import Report
-from ...models.run import SETTINGS_FILE
+from ...models.run import SETTINGS_FILE, load_run
 from ...training.job import Progress, train_on_tables
 from ...training.recipe import CHECKPOINT_SECONDS, Recipe
 from ...training.setup import objective_for, seeded_model
@@ -37,6 +39,7 @@ NAME = "dcase2018-task4"
 PSEUDO_LABELS_FILE = "pseudo-labels.tsv"
 _MARKER, _FEATURES_FOLDER = ".chain", ".features"
 _CLIP_SECONDS = 10
+_INPUT_SETTINGS = ("front_end", "audio_channels", "intensity")
 _LABEL_KEYWORDS = ("folds", *(field.name for field in dataclasses.fields(LabelOptions)))
 
 
@@ -142,6 +145,7 @@ class _Job:
             return TaskResult(self.folder, Report("plain", {}, notes=self.clips.notes), {}, record)
         if result is None:
             _require("crnns", *(member.run / SETTINGS_FILE for member in self.members))
+            distributed.on_leader(self._check_members)
             result = build_ensembles(
                 self.folder,
                 self.members,
@@ -221,11 +225,29 @@ class _Job:
             raise InputError(f"{self.sheet} lacks the columns that pseudo-label writes")
         if not sheet.cells(0):
             return {}
-        root = os.path.realpath(self.clips.root)
-        audio, table = read_pseudo_labels(sheet, Path(root))
-        table = table.with_classes(self.clips.training.classes, self.sheet)
-        steps = os.path.relpath(audio, root)
+        clips = self.clips
+        refuse_leaking_tagger(sheet, Recordings(clips.root, clips.reported_names))
+        pile = find_recordings(clips.root / name for name in clips.unlabelled).root
+        audio, table = read_pseudo_labels(sheet, pile)
+        table = table.with_classes(clips.training.classes, self.sheet)
+        if (steps := os.path.relpath(audio, clips.root)).split("/")[0] == "..":
+            raise InputError(f"{self.sheet} labels clips in {audio}, which is outside {clips.root}")
         return {"pseudo": table if steps == "." else under(f"{steps}/", table)}
+
+    def _check_members(self) -> None:
+        """The last stage may be run alone, with other settings or labels than the CRNNs had."""
+        clips = self.clips
+        scored = Recordings(clips.root, clips.searched.filenames + clips.reported_names)
+        for member in self.members:
+            run = load_run(member.run)
+            wanted = {name: getattr(member.recipe, name) for name in _INPUT_SETTINGS}
+            for name, value in (wanted | {"classes": clips.training.classes}).items():
+                if getattr(run, name) != value:
+                    raise InputError(
+                        f"{member.run} differs in its {name.replace('_', ' ')}; "
+                        "give the settings and labels that it was trained with"
+                    )
+            refuse_trained_on(scored, clips_of_runs([member.run]), member.run)
 
 
 def _count_frames_per_step(recipe: Recipe) -> int:
