@@ -17,8 +17,8 @@ from ..data.files import atomic_write
 from ..inference.predictor import Predictor
 from ..metrics.report import ratio
 from . import charts
-from .excerpts import make_excerpt, picture_url, slowdown
-from .findings import Findings
+from .excerpts import Excerpt, make_excerpt, picture_url, slowdown
+from .findings import Example, Findings
 from .mistakes import MISTIMED, NOTHING
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -83,7 +83,7 @@ def _results(checked: Checked) -> dict[str, Any]:
     )
     in_table = np.sort(np.argsort(-_involvement(wrong, occurring), kind="stable")[:_MOST_CLASSES_IN_TABLE])
     shown = occurring[in_table].tolist()
-    examples = []
+    examples: list[tuple[Example, Excerpt | None, str | None]] = []
     for example in findings.examples:
         try:
             excerpt = make_excerpt(checked.root / example.filename, example.start, example.stop, front_end)

@@ -16,7 +16,7 @@ def largest_difference(
 ) -> float:
     """Over all scores for a batch of waveforms. A direction counts as a vector as long as its score."""
     clips, steps, *angles = session.run(None, {"waveform": waves})
-    differences = []
+    differences: list[np.ndarray] = []
     for row, wave in enumerate(waves):
         expected = predictor.mean(
             [

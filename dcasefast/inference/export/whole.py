@@ -70,18 +70,19 @@ class _Whole(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         self.runs, self.locates = sorted(predictor.runs, key=step_length), predictor.locates
-        self.kinds = front_ends(self.runs)
+        kinds = front_ends(self.runs)
         channels = self.runs[0].audio_channels
         self.front_ends = nn.ModuleList(
-            FrontEnd(settings, channels, intensity) for settings, intensity in self.kinds
+            FrontEnd(settings, channels, intensity) for settings, intensity in kinds
         )
+        self.uses = [kinds.index(front_ends([run])[0]) for run in self.runs]
         self.scorers = nn.ModuleList(map(Scorer, self.runs))
 
     def forward(self, waveform: Tensor) -> tuple[Tensor, ...]:
         waveform = waveform if waveform.dim() == 3 else waveform.unsqueeze(1)
         features = [front_end(waveform) for front_end in self.front_ends]
         clips, steps = zip(
-            *(scorer(features[self.kinds.index(front_ends([scorer.run])[0])]) for scorer in self.scorers),
+            *(scorer(features[use]) for scorer, use in zip(self.scorers, self.uses, strict=True)),
             strict=True,
         )
         if len(self.runs) == 1:
