@@ -36,7 +36,7 @@ def train(
         int | None, Option(help="How many folds to deal labels into that have none.  [default: 5]")
     ] = None,
     group_by: GroupBy = None,
-    model: Annotated[str, Option(help="cnn5, cnn9 or cnn13, with -avg or -max.")] = Recipe.model,
+    model: Annotated[str, Option(help="Such as cnn5-max, crnn-small or crnn-resnet50.")] = Recipe.model,
     init: Annotated[
         Path | None, Option(help="A run whose weights and front end training starts from.")
     ] = None,

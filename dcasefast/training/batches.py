@@ -119,6 +119,7 @@ class _Feed:
 
 def _fits(bank: Bank, device: torch.device) -> bool:
     size = bank.rows * bank.frame_bytes + sum(tensor.nbytes for tensor in bank[1:] if tensor is not None)
+    torch.cuda.empty_cache()  # what an earlier model of this process left there would count as taken
     return size < _BANK_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
