@@ -16,7 +16,7 @@ from .label_rows import UNNAMED, Row
 from .labels import Labels
 from .problems import Problem
 from .recordings import find_recordings
-from .splits import TRAINING_FOLDS
+from .splits import TRAINING_FOLDS, was_dealt
 
 # An event that starts later than this after its recording's end is in other units, or about another file.
 LATE_EVENT_SECONDS = 0.5
@@ -96,17 +96,25 @@ def warn_of_unlisted(table: ClipTable, audio: Path) -> None:
 
 
 def warn_of_split(trained: Sequence[ClipTable], validation: ClipTable, group_by: str | None) -> None:
-    """Two ways in which the validation figures may not mean what they seem to."""
+    """Ways in which the validation figures may not mean what they seem to."""
     is_unseen = validation.targets.any(0) & ~np.any([table.targets.any(0) for table in trained], 0)
     for label in np.flatnonzero(is_unseen)[:1].tolist():
         others = f" (nor for {is_unseen.sum() - 1} more classes)" if is_unseen.sum() > 1 else ""
         message = f"the validation fold leaves no training clip for {validation.classes[label]!r}{others}"
         warnings.warn(message, InputWarning, stacklevel=2)
-    has_own_fold = validation.folds is not None and not np.isin(validation.folds, ("", *TRAINING_FOLDS)).all()
-    if len(validation) and not has_own_fold and validation.groups is None and group_by is None:
+    if not was_dealt(validation):
+        return
+    if validation.groups is None and group_by is None:
         warnings.warn(
             "the folds were dealt file by file; if several files come from one recording or site, keep them "
             "together with --group-by",
+            InputWarning,
+            stacklevel=2,
+        )
+    grouped = [table for table in (*trained, validation) if table.groups is not None]
+    if loose := [table.filenames[row] for table in grouped for row in np.flatnonzero(table.groups == "")]:
+        warnings.warn(
+            f"{len(loose)} recordings, such as {min(loose)}, have no group and were dealt file by file",
             InputWarning,
             stacklevel=2,
         )

@@ -110,7 +110,7 @@ def hold_out(
     is_number = fold_name(str(valid_fold)).isdecimal()
     if not is_number or not (is_test | np.isin(folds, ("", *TRAINING_FOLDS))).all():
         if count is not None:
-            raise InputError("--folds needs a number as --valid-fold, and labels without folds of their own")
+            raise InputError("--folds needs a fold that is a number, and labels without folds of their own")
         return np.zeros(len(table), bool) if valid_fold is None else table.fold_mask(valid_fold), is_test
     count, fold = DEFAULT_FOLDS if count is None else count, fold_name(str(valid_fold))
     held_out = np.zeros(len(table), bool)
@@ -118,6 +118,12 @@ def hold_out(
     if not held_out.any():
         raise InputError(f"there is no fold {fold}: labels without folds are dealt into folds 1 to {count}")
     return held_out, is_test
+
+
+def was_dealt(validation: ClipTable) -> bool:
+    """Whether `hold_out` chose these clips, and not the labels' own folds."""
+    has_own_fold = validation.folds is not None and not np.isin(validation.folds, ("", *TRAINING_FOLDS)).all()
+    return bool(len(validation)) and not has_own_fold
 
 
 def refuse_leaks(training: ClipTable, validation: ClipTable, origin: object) -> None:
