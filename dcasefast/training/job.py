@@ -112,7 +112,11 @@ def train(
         held_out = dataclasses.replace(
             validation, filenames=[name.removeprefix(prefix) for name in validation.filenames]
         )
-        shown = progress and (lambda done, total: progress("Report", done, total, {}))
+
+        def shown(done: int, total: int) -> None:
+            if progress:
+                progress("Report", done, total, {})
+
         distributed.on_leader(
             lambda: report_on_training(result.run, Path(audio), held_out, chosen_device, shown)
         )
