@@ -9,6 +9,7 @@ from dcasefast import InputError, InputWarning
 from dcasefast.cli import main
 from dcasefast.data.labels import read_labels
 from dcasefast.metrics import evaluate
+from dcasefast.training.sources import read_sources
 
 
 @pytest.fixture
@@ -61,3 +62,22 @@ def test_train_warns_before_it_starts(tones, tmp_path):
         "the folds were dealt file by file; if several files come",
         "the model will not hear 1 of 3 labelled calls: 'owl' in ",
     ]
+
+
+def test_dealt_folds_keep_copies_apart_and_name_blank_groups(tones, tmp_path):
+    audio, table = tones[0], read_labels(tones[1])
+    rows = ["file,label,site"]
+    for index, name in enumerate(table.filenames):
+        label = table.classes[table.targets[index].argmax()]
+        shutil.copy(audio / name, audio / f"copy of {name}")
+        rows += f"{name},{label},{index}", f"copy of {name},{label},"
+    tones[1].write_text("\n".join(rows))
+    with pytest.warns(InputWarning) as caught:
+        sources = read_sources(audio, tones[1], valid_fold=1)
+    trained, held_out = (
+        {name.removeprefix("copy of ") for name in part.filenames}
+        for part in (sources.training, sources.validation)
+    )
+    assert trained == {*table.filenames} - held_out
+    assert sorted(sources.known.labelled) == sorted(sources.training.filenames)
+    assert "copies of held-out ones" in str(caught[0].message) and "have no group" in str(caught[1].message)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import filecmp
 import functools
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -79,6 +80,16 @@ class KnownClips:
             if any(_is_copy(path, original) for original in originals.get(digest(path), ()))
         ]
 
+    def copies_of_held_out(self) -> list[str]:
+        """The labelled clips that have the bytes of a held-out one. Only a shared digest costs a read."""
+        shared = {*self.held_out.values()} & {*self.labelled.values()} - {-1}
+        held_out, labelled = (
+            {name: _whole_digest(Path(self.root, name)) for name in part if part[name] in shared}
+            for part in (self.held_out, self.labelled)
+        )
+        contents = set(held_out.values())
+        return [name for name, content in labelled.items() if content in contents]
+
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"groups": self.groups and self.groups._asdict()}
 
@@ -111,6 +122,11 @@ def refuse_trained_on(validation: Recordings, known: Iterable[KnownClips], model
             f"{model} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
             "validate on clips that it has not seen, or on none"
         )
+
+
+def _whole_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _is_copy(path: str, original: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +19,8 @@ from ..data.label_checks import refuse_unlisted_among, warn_of_split, warn_of_un
 from ..data.labels import read_labels
 from ..data.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
 from ..data.recordings import Recordings, find_recordings
-from ..data.splits import groups_from_names, hold_out, refuse_leaks
-from ..errors import InputError
+from ..data.splits import groups_from_names, hold_out, refuse_leaks, was_dealt
+from ..errors import InputError, InputWarning
 from .pools import unlabelled_table, without_files
 
 
@@ -75,8 +76,13 @@ def read_sources(
     pools = _by_kind(human)
     trained = {name: without_files(table, withheld) for name, table in pools.items()}
     checked = [table.select([name in held_out for name in table.filenames]) for table in pools.values()]
-    trained = {name: table for name, table in trained.items() if len(table)}
     validation = next((table for table in checked if len(table)), checked[0])
+    labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
+    named = _named_groups(audio, options.get("group_by"), groups)
+    known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(withheld), labelled, named))
+    if was_dealt(validation):
+        trained, known = _without_copies(trained, known)
+    trained = {name: table for name, table in trained.items() if len(table)}
     _check(list(trained.values()), validation, valid_fold, bool(withheld - held_out), origin)
     if is_by_people and not is_resumed:
         if len(paths) == 1 and unlabelled is None and options.get("unlisted") is None:
@@ -95,9 +101,6 @@ def read_sources(
     for name, parts in others.items():
         if parts:
             more[name] = _first_of_each([_under(root, *part) for part in parts])
-    labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
-    named = _named_groups(audio, options.get("group_by"), groups)
-    known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(withheld), labelled, named))
     return Sources(root, training, _under(root, audio, validation), more, known, origin)
 
 
@@ -150,6 +153,19 @@ def _hold_out(
         return held_out, withheld, set()
     groups = set(table.groups[is_withheld].tolist()) - {""}
     return held_out, withheld | set(names[np.isin(table.groups, list(groups)) & ~table.annotated]), groups
+
+
+def _without_copies(
+    pools: dict[str, ClipTable], known: KnownClips
+) -> tuple[dict[str, ClipTable], KnownClips]:
+    """Folds are dealt by name, which a card that was copied twice would get round."""
+    if not (copies := set(distributed.on_leader(known.copies_of_held_out))):
+        return pools, known
+    message = f"{len(copies)} recordings, such as {min(copies)}, are copies of held-out ones and are left out"
+    warnings.warn(message, InputWarning, stacklevel=2)
+    labelled = {name: content for name, content in known.labelled.items() if name not in copies}
+    kept = {name: without_files(table, copies) for name, table in pools.items()}
+    return kept, dataclasses.replace(known, labelled=labelled)
 
 
 def _by_kind(tables: dict[Path, ClipTable]) -> dict[str, ClipTable]:
