@@ -133,7 +133,6 @@ DCF_DEVICE void store_block_sums(SumPair (&sums)[N], const Tiling<N>& tiling, in
 template <class T, int N>
 __global__ __launch_bounds__(kThreads, 3) void statistics_kernel(Tiling<N> tiling, MapShape shape,
                                                                  const T* map, PartialSums partials) {
-  await_earlier_kernels();
   ShiftedMoments moments[N];
   int count = 0;
   if (tiling.channel() < shape.channels) {
@@ -161,7 +160,6 @@ __global__ __launch_bounds__(kThreads, 3) void statistics_kernel(Tiling<N> tilin
 template <class T, int N, Pool P, bool Residual>
 __global__ __launch_bounds__(kThreads, 2) void forward_kernel(Tiling<N> tiling, BnReluPool op,
                                                               const void* residual, void* out) {
-  await_earlier_kernels();
   if (tiling.channel() >= op.shape.channels) return;
   const ChannelNorms<N> normalise(op.norm, tiling.channel());
   for_each_quad<N, P, true>(op.shape, tiling, [&](const Quad& quad) {
@@ -221,7 +219,6 @@ template <class T, int N, Pool P, bool Residual>
 __global__ __launch_bounds__(kThreads, 2) void gradient_sums_kernel(Tiling<N> tiling, BnReluPool op,
                                                                     BnReluPoolGradients gradients,
                                                                     PartialSums partials) {
-  await_earlier_kernels();
   float plain[N] = {}, weighted[N] = {};
   if (tiling.channel() < op.shape.channels) {
     const ChannelNorms<N> normalise(op.norm, tiling.channel());
@@ -255,7 +252,6 @@ struct RecordGradients {
 template <class T, int N, Pool P>
 __global__ __launch_bounds__(kThreads, 2) void input_gradient_kernel(Tiling<N> tiling, BnReluPool op,
                                                                      BnReluPoolGradients gradients) {
-  await_earlier_kernels();
   const int64_t channel = tiling.channel();
   if (channel >= op.shape.channels) return;
   const ChannelNorms<N> normalise(op.norm, channel);
@@ -310,8 +306,8 @@ void bn_statistics(const MapShape& shape, DType dtype, const void* y, const Stat
   dispatch(shape, dtype, Pool::none, false, {y}, [&]<class T, int N, Pool, bool>() {
     const auto tiling = plan<N, Pool::none>(statistics_kernel<T, N>, shape, queue);
     const auto partials = PartialSums::allocate(shape.channels, tiling.parts, queue);
-    launch_early(statistics_kernel<T, N>, tiling.tiles * tiling.parts, kThreads, tiling.kSumBytes, queue,
-                 tiling, shape, static_cast<const T*>(y), partials);
+    launch(statistics_kernel<T, N>, tiling.tiles * tiling.parts, kThreads, tiling.kSumBytes, queue, tiling,
+           shape, static_cast<const T*>(y), partials);
     finish_sums(partials, shape.channels, RecordMoments{statistics, double(shape.pixels())}, queue);
   });
 }
@@ -320,8 +316,8 @@ void bn_relu_pool_forward(const BnReluPool& op, const void* residual, void* out,
   dispatch(op.shape, op.dtype, op.pool, residual, {op.y, residual, out},
            [&]<class T, int N, Pool P, bool Residual>() {
              const auto tiling = plan<N, P>(forward_kernel<T, N, P, Residual>, op.shape, queue);
-             launch_early(forward_kernel<T, N, P, Residual>, tiling.tiles * tiling.parts, kThreads, 0, queue,
-                          tiling, op, residual, out);
+             launch(forward_kernel<T, N, P, Residual>, tiling.tiles * tiling.parts, kThreads, 0, queue,
+                    tiling, op, residual, out);
            });
 }
 
@@ -331,14 +327,14 @@ void bn_relu_pool_backward(const BnReluPool& op, const BnReluPoolGradients& grad
   dispatch(op.shape, op.dtype, op.pool, gradients.out, maps, [&]<class T, int N, Pool P, bool Residual>() {
     auto tiling = plan<N, P>(gradient_sums_kernel<T, N, P, Residual>, op.shape, queue);
     const auto partials = PartialSums::allocate(op.shape.channels, tiling.parts, queue);
-    launch_early(gradient_sums_kernel<T, N, P, Residual>, tiling.tiles * tiling.parts, kThreads,
-                 tiling.kSumBytes, queue, tiling, op, gradients, partials);
+    launch(gradient_sums_kernel<T, N, P, Residual>, tiling.tiles * tiling.parts, kThreads, tiling.kSumBytes,
+           queue, tiling, op, gradients, partials);
     finish_sums(partials, op.shape.channels,
                 RecordGradients{op.norm, gradients.grad_weight, gradients.grad_bias}, queue);
     const auto [unit, rest] = Residual ? before_residual(op, gradients) : std::pair{op, gradients};
     tiling = plan<N, P>(input_gradient_kernel<T, N, P>, op.shape, queue);
-    launch_early(input_gradient_kernel<T, N, P>, tiling.tiles * tiling.parts, kThreads, 0, queue, tiling,
-                 unit, rest);
+    launch(input_gradient_kernel<T, N, P>, tiling.tiles * tiling.parts, kThreads, 0, queue, tiling, unit,
+           rest);
   });
 }
 

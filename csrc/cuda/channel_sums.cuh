@@ -48,7 +48,6 @@ constexpr int kTotalThreads = 128;
 // One warp per channel.
 template <class Finish>
 __global__ void total_kernel(PartialSums partials, int64_t channels, Finish finish) {
-  await_earlier_kernels();
   const int64_t channel = (int64_t{blockIdx.x} * kTotalThreads + threadIdx.x) / kWarp;
   if (channel >= channels) return;
   SumPair total{};
@@ -63,8 +62,8 @@ __global__ void total_kernel(PartialSums partials, int64_t channels, Finish fini
 // Calls finish(channel, total) on the device.
 template <class Finish>
 void finish_sums(const PartialSums& partials, int64_t channels, const Finish& finish, const Queue& queue) {
-  launch_early(total_kernel<Finish>, ceil_div(channels * kWarp, kTotalThreads), kTotalThreads, 0, queue,
-               partials, channels, finish);
+  launch(total_kernel<Finish>, ceil_div(channels * kWarp, kTotalThreads), kTotalThreads, 0, queue, partials,
+         channels, finish);
 }
 
 struct RecordMoments {

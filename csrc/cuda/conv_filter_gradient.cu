@@ -43,9 +43,6 @@ DCF_DEVICE void sum_products(const Problem& problem) {
   if (threadIdx.x == 0) {
     for (CopyBarrier& barrier : shared.arrived) barrier.reset();
     fence_for_copies();
-  }
-  await_earlier_kernels();
-  if (threadIdx.x == 0) {
     for (int turn = 0; turn < kSlots - 1; ++turn) load(turn);
   }
   __syncthreads();
@@ -88,7 +85,6 @@ constexpr int kFilterSums = kTaps * kRowHalves, kFilterPackets = kFilterSums / 4
 // A block adds up one output channel's 64 x 9 sums, in teams that share the parts, and puts the taps last.
 __global__ void add_parts_kernel(const float* partials, int in_blocks, int block_pairs, int parts,
                                  float* grad_filters) {
-  await_earlier_kernels();
   float* of_teams = shared_memory<float>();
   const int pair = blockIdx.x / kRowHalves, out = blockIdx.x % kRowHalves;
   float total[4] = {};
@@ -131,12 +127,12 @@ void conv_filter_gradient(const TensorCoreConv& conv, const void* grad_y, float*
                         parts,
                         queue.scratch<float>(int64_t{parts} * block_pairs * kBlockSums)};
   with_half_type(conv.dtype, [&]<class T>(T) {
-    launch_early(products_kernel<T>, parts * block_pairs, kThreads, sizeof(SharedTiles), queue, problem);
+    launch(products_kernel<T>, parts * block_pairs, kThreads, sizeof(SharedTiles), queue, problem);
   });
   const int teams = std::min(ceil_div(parts, 4), kMaxTeams);
-  launch_early(add_parts_kernel, block_pairs * kRowHalves, dim3(kFilterPackets, teams),
-               teams * kFilterSums * sizeof(float), queue, problem.partials, in_blocks, block_pairs, parts,
-               grad_filters);
+  launch(add_parts_kernel, block_pairs * kRowHalves, dim3(kFilterPackets, teams),
+         teams * kFilterSums * sizeof(float), queue, problem.partials, in_blocks, block_pairs, parts,
+         grad_filters);
 }
 
 }  // namespace dcf

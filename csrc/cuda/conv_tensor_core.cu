@@ -17,7 +17,6 @@ constexpr int kPackSide = 32, kPackThreads = 256, kPackPitch = kPackSide * kTaps
 // A block turns a square of 32 x 32 filters around in shared memory, so that it reads and writes whole lines.
 template <class T, bool Mirrored>
 __global__ void pack_kernel(const float* filters, unsigned char* packed) {
-  await_earlier_kernels();
   float* square = shared_memory<float>();
 #pragma unroll 12
   for (int i = threadIdx.x; i < kPackSide * kPackSide * kTaps; i += kPackThreads) {
@@ -50,9 +49,9 @@ const unsigned char* pack(const TensorCoreConv& conv, const Filters& filters, co
   const unsigned in = conv.in_channels / kPackSide, out = conv.shape.channels / kPackSide;
   auto* packed = queue.scratch<unsigned char>(2 * kTaps * conv.in_channels * conv.shape.channels);
   with_half_type(conv.dtype, [&]<class T>(T) {
-    launch_early(filters.mirrored ? pack_kernel<T, true> : pack_kernel<T, false>,
-                 filters.mirrored ? dim3(out, in) : dim3(in, out), kPackThreads,
-                 kPackSide * kPackPitch * sizeof(float), queue, filters.values, packed);
+    launch(filters.mirrored ? pack_kernel<T, true> : pack_kernel<T, false>,
+           filters.mirrored ? dim3(out, in) : dim3(in, out), kPackThreads,
+           kPackSide * kPackPitch * sizeof(float), queue, filters.values, packed);
   });
   return packed;
 }
@@ -198,9 +197,6 @@ DCF_DEVICE void convolve(const Problem<Rows>& problem) {
     for (CopyBarrier& barrier : shared.patch_arrived) barrier.reset();
     for (CopyBarrier& barrier : shared.filter_arrived) barrier.reset();
     fence_for_copies();
-  }
-  await_earlier_kernels();
-  if (threadIdx.x == 0) {
     loader.next_patch();
     for (int slot = 1; slot < Shared::kFilterSlots; ++slot) loader.next_filter();
   }
@@ -294,8 +290,8 @@ void run(const TensorCoreConv& conv, const Filters& filters, const Epilogue& epi
         epilogue,
         partials};
     with_half_type(conv.dtype, [&]<class T>(T) {
-      launch_early(conv_kernel<T, Rows>, parts * problem.channel_blocks, kWarpgroup,
-                   sizeof(SharedTiles<Rows>), queue, problem);
+      launch(conv_kernel<T, Rows>, parts * problem.channel_blocks, kWarpgroup, sizeof(SharedTiles<Rows>),
+             queue, problem);
     });
     if (statistics) {
       finish_sums(problem.partials, shape.channels, RecordMoments{*statistics, double(shape.pixels())},
@@ -306,7 +302,7 @@ void run(const TensorCoreConv& conv, const Filters& filters, const Epilogue& epi
 
 }  // namespace
 
-bool has_tensor_core_conv(const Queue& queue) { return runs_hopper_build(queue); }
+bool has_tensor_core_conv(const Queue&) { return runs_hopper_build(); }
 
 void conv_tensor_core(const TensorCoreConv& conv, const Filters& filters, void* y,
                       const Statistics* statistics, const Queue& queue) {

@@ -6,10 +6,8 @@
 #pragma once
 
 #include <algorithm>
-#include <map>
 #include <stdexcept>
 #include <string>
-#include <tuple>
 
 #include "common/portable.h"
 
@@ -40,36 +38,21 @@ inline int shared_memory_limit(const Queue& queue) {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue);
 }
 
-// Asks the driver once for each device and key: in an eager loop the host's time counts.
-template <class Ask, class... Key>
-int remembered(const Queue& queue, const Ask& ask, Key... key) {
-  thread_local std::map<std::tuple<int, Key...>, int> answers;
-  auto answer = answers.find({queue.device, key...});
-  if (answer == answers.end()) answer = answers.insert({{queue.device, key...}, ask()}).first;
-  return answer->second;
-}
-
 template <class Kernel>
 void allow_shared_memory(Kernel kernel, size_t bytes, const Queue& queue) {
-  const auto raise_limit = [&] {
-    // Always the most: a smaller value could shrink what another thread is about to launch with.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shared_memory_limit(queue)));
-    return true;
-  };
-  if (bytes > 48 * 1024) remembered(queue, raise_limit, kernel);
+  // Always the limit: a smaller value could shrink what another thread is about to launch with.
+  if (bytes <= 48 * 1024) return;
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory_limit(queue)));
 }
 
 // How many blocks of `kernel` the whole device runs at once.
 template <class Kernel>
 int resident_blocks(Kernel kernel, int threads, size_t shared_bytes, const Queue& queue) {
-  const auto count = [&] {
-    allow_shared_memory(kernel, shared_bytes, queue);
-    int blocks;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
-    return (blocks > 0 ? blocks : 1) * multiprocessor_count(queue);
-  };
-  return remembered(queue, count, kernel, threads, shared_bytes);
+  allow_shared_memory(kernel, shared_bytes, queue);
+  int blocks;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+  return (blocks > 0 ? blocks : 1) * multiprocessor_count(queue);
 }
 
 template <class... Parameters, class... Arguments>
@@ -78,36 +61,6 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_
   allow_shared_memory(kernel, shared_bytes, queue);
   kernel<<<grid, block, shared_bytes, static_cast<cudaStream_t>(queue.stream)>>>(arguments...);
   check(cudaGetLastError());
-}
-
-// Whether the driver has picked the sm_90a build for the queue's device.
-bool runs_hopper_build(const Queue& queue);
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kCompilingForHopper = true;
-#else
-constexpr bool kCompilingForHopper = false;
-#endif
-
-// On Hopper its blocks start while the kernel before it still runs, which hides the gap between the two.
-// Every thread must call await_earlier_kernels() before it touches memory that another kernel writes or
-// reads.
-template <class... Parameters, class... Arguments>
-void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-                  const Queue& queue, const Arguments&... arguments) {
-  allow_shared_memory(kernel, shared_bytes, queue);
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t settings{grid,         block,
-                                    shared_bytes, static_cast<cudaStream_t>(queue.stream),
-                                    &early,       runs_hopper_build(queue) && !getenv("DCF_LATE") ? 1u : 0u};
-  check(cudaLaunchKernelEx(&settings, kernel, arguments...));
-}
-
-__device__ __forceinline__ void await_earlier_kernels() {
-  if constexpr (kCompilingForHopper) {
-    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
-  }
 }
 
 template <class T>

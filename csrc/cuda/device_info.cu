@@ -10,8 +10,7 @@ void run_on(const Queue&, const std::function<void()>& work) { work(); }
 #else
 namespace {
 
-// Its launch bound tells the host which build the driver has picked.
-__global__ __launch_bounds__(kCompilingForHopper ? kWarp : 2 * kWarp) void probe_kernel() {}
+__global__ void probe_kernel() {}
 
 class DeviceGuard {
  public:
@@ -42,14 +41,6 @@ std::string device_problem(int device) {
     cudaGetLastError();
     return std::string(error.what()) + " (the kernels need sm_80 or newer, and a driver as new as nvcc)";
   }
-}
-
-bool runs_hopper_build(const Queue& queue) {
-  return remembered(queue, [] {
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, probe_kernel));
-    return attributes.maxThreadsPerBlock == kWarp;
-  });
 }
 
 void run_on(const Queue& queue, const std::function<void()>& work) {

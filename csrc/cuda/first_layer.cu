@@ -200,7 +200,6 @@ struct Block {
 template <class T, int K>
 __global__ __launch_bounds__(kThreads, 4) void forward_kernel(const __grid_constant__ FirstLayer op,
                                                               int parts, T* out) {
-  await_earlier_kernels();
   using B = Block<T, K>;
   const B block(op, parts, out);
   block.for_each_cell([&](const Cell& cell) {
@@ -223,7 +222,6 @@ template <class T, int K>
 __global__ __launch_bounds__(kThreads, 3) void gradient_sums_kernel(const __grid_constant__ FirstLayer op,
                                                                     int parts, const T* grad_out,
                                                                     float* partials) {
-  await_earlier_kernels();
   using B = Block<T, K>;
   const B block(op, parts, grad_out);
   float sums[K * K + 1][B::N] = {};
@@ -258,7 +256,6 @@ __global__ __launch_bounds__(kThreads, 3) void gradient_sums_kernel(const __grid
 // One block per channel.
 __global__ void finish_kernel(FirstLayer op, FirstLayerGradients gradients, const float* partials,
                               int parts) {
-  await_earlier_kernels();
   double* sums = shared_memory<double>();
   const int rows = op.conv.taps() + 1;
   for (int row = threadIdx.x / kWarp; row < rows; row += blockDim.x / kWarp) {
@@ -294,7 +291,6 @@ template <class T, int K>
 __global__ __launch_bounds__(kThreads) void patch_gradient_kernel(const __grid_constant__ FirstLayer op,
                                                                   int parts, FirstLayerGradients gradients,
                                                                   PatchGradients<K> patches) {
-  await_earlier_kernels();
   using B = Block<T, K>;
   const B block(op, parts, gradients.grad_out);
   const MapShape& shape = op.conv.shape;
@@ -334,7 +330,6 @@ __global__ __launch_bounds__(kThreads) void patch_gradient_kernel(const __grid_c
 
 template <int K>
 __global__ void input_gradient_kernel(FirstConvolution conv, PatchGradients<K> patches, float* grad_x) {
-  await_earlier_kernels();
   const MapShape& shape = conv.shape;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= shape.pixels() * conv.in_channels) return;
@@ -378,10 +373,10 @@ void input_gradient(const FirstLayer& op, const FirstLayerGradients& gradients, 
                             grid.channel_blocks};
   patches.values = queue.scratch<float>(shape.batch * op.conv.in_channels * patches.down * patches.across *
                                         grid.channel_blocks * patches.kHeight * patches.kWidth);
-  launch_early(patch_gradient_kernel<T, K>, grid.width(), kThreads, grid.shared_bytes, queue, op, grid.parts,
-               gradients, patches);
-  launch_early(input_gradient_kernel<K>, ceil_div(shape.pixels() * op.conv.in_channels, kThreads), kThreads,
-               0, queue, op.conv, patches, gradients.grad_x);
+  launch(patch_gradient_kernel<T, K>, grid.width(), kThreads, grid.shared_bytes, queue, op, grid.parts,
+         gradients, patches);
+  launch(input_gradient_kernel<K>, ceil_div(shape.pixels() * op.conv.in_channels, kThreads), kThreads, 0,
+         queue, op.conv, patches, gradients.grad_x);
 }
 
 template <class Body>
@@ -396,8 +391,8 @@ void dispatch(const FirstLayer& op, const Body& body) {
 void first_layer_forward(const FirstLayer& op, void* out, const Queue& queue) {
   dispatch(op, [&]<class T, int K>() {
     const Grid<T, K> grid(forward_kernel<T, K>, op.conv, 1, queue);
-    launch_early(forward_kernel<T, K>, grid.width(), kThreads, grid.shared_bytes, queue, op, grid.parts,
-                 static_cast<T*>(out));
+    launch(forward_kernel<T, K>, grid.width(), kThreads, grid.shared_bytes, queue, op, grid.parts,
+           static_cast<T*>(out));
   });
 }
 
@@ -406,11 +401,10 @@ void first_layer_backward(const FirstLayer& op, const FirstLayerGradients& gradi
     const FirstConvolution& conv = op.conv;
     const Grid<T, K> grid(gradient_sums_kernel<T, K>, conv, conv.in_channels, queue);
     float* partials = queue.scratch<float>(conv.shape.channels * (conv.taps() + 1) * grid.parts);
-    launch_early(gradient_sums_kernel<T, K>, dim3(grid.width(), conv.in_channels), kThreads,
-                 grid.shared_bytes, queue, op, grid.parts, static_cast<const T*>(gradients.grad_out),
-                 partials);
-    launch_early(finish_kernel, conv.shape.channels, 10 * kWarp, (conv.taps() + 1) * sizeof(double), queue,
-                 op, gradients, partials, grid.parts);
+    launch(gradient_sums_kernel<T, K>, dim3(grid.width(), conv.in_channels), kThreads, grid.shared_bytes,
+           queue, op, grid.parts, static_cast<const T*>(gradients.grad_out), partials);
+    launch(finish_kernel, conv.shape.channels, 10 * kWarp, (conv.taps() + 1) * sizeof(double), queue, op,
+           gradients, partials, grid.parts);
     if (gradients.grad_x) input_gradient<T, K>(op, gradients, queue);
   });
 }

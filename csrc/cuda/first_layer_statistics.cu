@@ -25,7 +25,6 @@ DCF_DEVICE float sample_of(const FirstConvolution& conv, int in_channel) {
 // A patch has in_channels * K rows. A warp takes one pair of them, and each lane one row of the tile.
 template <int K>
 __global__ __launch_bounds__(kThreads) void patch_sums_kernel(FirstConvolution conv, PatchSums sums) {
-  await_earlier_kernels();
   using Tile = InputTile<K>;
   float* pixels = shared_memory<float>();
   const int lane = threadIdx.x % kWarp, rows = conv.in_channels * K;
@@ -71,7 +70,6 @@ __global__ __launch_bounds__(kThreads) void patch_sums_kernel(FirstConvolution c
 
 // One warp per entry of the covariance.
 __global__ void patch_moments_kernel(FirstConvolution conv, PatchSums sums, double* moments) {
-  await_earlier_kernels();
   const int entry = (blockIdx.x * kThreads + threadIdx.x) / kWarp, taps = sums.taps;
   if (entry >= taps * taps) return;
   const int a = min(entry / taps, entry % taps), b = max(entry / taps, entry % taps);
@@ -93,7 +91,6 @@ __global__ void patch_moments_kernel(FirstConvolution conv, PatchSums sums, doub
 
 // One warp per channel.
 __global__ void channel_moments_kernel(FirstConvolution conv, PatchMoments moments, Statistics statistics) {
-  await_earlier_kernels();
   const int64_t channel = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarp;
   if (channel >= conv.shape.channels) return;
   const float* filter = conv.filters + channel * moments.taps;
@@ -118,12 +115,11 @@ void first_layer_statistics(const FirstConvolution& conv, double* moments, const
     const int blocks = resident_blocks(patch_sums_kernel<K>, kThreads, bytes, queue);
     const int parts = std::clamp<int64_t>(blocks / groups, 1, InputTile<K>::count(conv.shape));
     const PatchSums sums{queue.scratch<double>((taps + 1) * taps * parts), taps, parts};
-    launch_early(patch_sums_kernel<K>, dim3(parts, groups), kThreads, bytes, queue, conv, sums);
-    launch_early(patch_moments_kernel, ceil_div(taps * taps, kWarps), kThreads, 0, queue, conv, sums,
-                 moments);
+    launch(patch_sums_kernel<K>, dim3(parts, groups), kThreads, bytes, queue, conv, sums);
+    launch(patch_moments_kernel, ceil_div(taps * taps, kWarps), kThreads, 0, queue, conv, sums, moments);
   });
-  launch_early(channel_moments_kernel, ceil_div(conv.shape.channels, kWarps), kThreads, 0, queue, conv,
-               PatchMoments{moments, taps}, statistics);
+  launch(channel_moments_kernel, ceil_div(conv.shape.channels, kWarps), kThreads, 0, queue, conv,
+         PatchMoments{moments, taps}, statistics);
 }
 
 }  // namespace dcf

@@ -39,6 +39,22 @@ struct Corner {
 
 namespace dcf {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kCompilingForHopper = true;
+#else
+constexpr bool kCompilingForHopper = false;
+#endif
+
+// The probe's launch bound tells the host which build the driver has picked for the current device.
+template <int Mark>
+__global__ __launch_bounds__(kCompilingForHopper ? Mark : 2 * Mark) void hopper_probe() {}
+
+inline bool runs_hopper_build() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, hopper_probe<kWarp>));
+  return attributes.maxThreadsPerBlock == kWarp;
+}
+
 using BoxMap = CUtensorMap;
 
 inline BoxMap box_map(const void* map, const MapShape& shape, int box_height, int box_width) {

@@ -66,12 +66,6 @@ struct Layout {
 
   DCF_DEVICE void fill_tables(const LogMel& op) {
     const float gain = op.dtype == DType::int16 ? 0.5f * kInt16Scale : 0.5f;  // split_real doubles
-    // The filters are read last, and would each wait for device memory in turn.
-    if (op.filters.bands) {
-      prefetch_to_l2(op.filters.bands + min(int(threadIdx.x), op.filters.size - 1));
-      if (int(threadIdx.x) * 8 < op.filters.weight_count)
-        prefetch_to_l2(op.filters.weights + threadIdx.x * 8);
-    }
 #pragma unroll 4
     for (int point = threadIdx.x; point < kPoints; point += kThreads) {
       const int row = point / Columns, column = point % Columns, pair = point / kLanes % Columns;
@@ -309,8 +303,7 @@ __global__ __launch_bounds__(kThreads, Shared::kBlocksPerMultiprocessor) void lo
 
   Place next = place_in(blockIdx.x);
   next.prefetch<Shared>(op, source, lane);
-  shared.fill_tables(op);  // from a plan, which no kernel writes
-  await_earlier_kernels();
+  shared.fill_tables(op);
   for (unsigned group = blockIdx.x; group < groups; group += gridDim.x) {
     Columns<Shared> columns(op, source, next, lane);
     next = place_in(group + gridDim.x);
@@ -344,7 +337,7 @@ bool try_layout(const LogMel& op, const FeatureView& out, const Queue& queue) {
   if (op.n_fft != 2 * Shared::kPoints || bytes > size_t(shared_memory_limit(queue))) return false;
   const int groups = ceil_div(op.clips * op.frames, Shared::kFrames);
   const int blocks = std::min(groups, resident_blocks(logmel_kernel<Shared>, kThreads, bytes, queue));
-  launch_early(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, Source(op), unsigned(groups));
+  launch(logmel_kernel<Shared>, blocks, kThreads, bytes, queue, op, out, Source(op), unsigned(groups));
   return true;
 }
 

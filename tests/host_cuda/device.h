@@ -11,7 +11,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <stdexcept>
 
 #include "common/portable.h"
 
@@ -41,7 +40,6 @@ constexpr size_t kLaneBytes = 16;
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread);
 void* block_memory();
 int thread_rank();
-inline thread_local int64_t waiting_threads;
 
 // Lets other threads run until `ready` holds.
 void wait_until(const std::function<bool()>& ready);
@@ -89,22 +87,6 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, const Queue&,
             const Arguments&... arguments) {
   host::run_grid(grid, block, shared_bytes, [&] { kernel(arguments...); });
-}
-
-constexpr bool kCompilingForHopper = true;
-inline bool runs_hopper_build(const Queue&) { return true; }
-
-inline void await_earlier_kernels() { ++host::waiting_threads; }
-
-// Kernels never overlap here, so this only checks that every thread waits.
-template <class... Parameters, class... Arguments>
-void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, const Queue&,
-                  const Arguments&... arguments) {
-  host::waiting_threads = 0;
-  host::run_grid(grid, block, shared_bytes, [&] { kernel(arguments...); });
-  if (host::waiting_threads != int64_t{grid.x} * grid.y * grid.z * block.x * block.y * block.z) {
-    throw std::logic_error("a kernel that starts early does not await the earlier ones");
-  }
 }
 
 template <class T>

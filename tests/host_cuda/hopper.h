@@ -7,6 +7,10 @@
 
 namespace dcf {
 
+constexpr bool kCompilingForHopper = true;
+
+inline bool runs_hopper_build() { return true; }
+
 struct BoxMap {
   unsigned char* data;
   MapShape shape;
