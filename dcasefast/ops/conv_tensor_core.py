@@ -32,7 +32,7 @@ from .kernel_choice import faster
 from .operator import operator
 
 _CHANNEL_STEP = 64
-_TILE_WIDTH = 8  # tiles that are half empty lose to cuDNN
+_TILE_WIDTH = 8  # on a map half as wide, half of each product would be wasted
 
 
 def suits_tensor_cores(conv: nn.Conv2d, width: int, dtype: torch.dtype, device: torch.device) -> bool:

@@ -102,7 +102,9 @@ def _route(
     conv: nn.Conv2d, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, may_be_first: bool
 ) -> int:
     if conv.kernel_size == conv.stride == (1, 1) and conv.padding == (0, 0) and conv.groups == 1:
-        return _PRODUCT
+        # By default cuDNN may use TF32 and a matrix product may not, which is several times slower.
+        uses_tf32 = dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        return _STOCK if uses_tf32 else _PRODUCT
     if not is_size_keeping(conv, shape[1], device):
         return _STOCK
     if may_be_first and shape[1] <= first_layer.MAX_IN_CHANNELS:
@@ -134,11 +136,7 @@ def _convolve(step: _Step, x: Tensor, filters: Tensor, running: Running) -> tupl
 def _filter_gradient(step: _Step, x: Tensor, filters: Tensor, grad_y: Tensor) -> Tensor:
     if step.route == _TENSOR_CORES:
         return tensor_core.filter_gradient(x, grad_y)
-    gradient = x.new_empty(filters.shape, dtype=torch.float32)
-    if step.route == _PRODUCT and x.is_cuda:  # only cuBLAS writes float32 from halves
-        torch.mm(_rows(grad_y).t(), _rows(x), torch.float32, out=_rows(gradient))
-        return gradient
-    return gradient.copy_(_stock_gradient(step, x, filters, grad_y, 1))
+    return x.new_empty(filters.shape, dtype=torch.float32).copy_(_stock_gradient(step, x, filters, grad_y, 1))
 
 
 def _input_gradient(
