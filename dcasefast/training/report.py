@@ -9,7 +9,7 @@ import torch
 
 from ..data.clips import ClipTable
 from ..data.files import PathLike
-from ..data.known_clips import CLIPS_FILE, LABELLED, KnownClips, screen
+from ..data.known_clips import clips_of_runs
 from ..data.labels import read_labels
 from ..data.recordings import Recordings
 from ..data.splits import hold_out
@@ -123,9 +123,8 @@ def _check(
 
 
 def _count_trained_on(folder: Path, recordings: Recordings) -> int:
-    known = [KnownClips.load(run) for run, _ in members_of(folder) if (run / CLIPS_FILE).exists()]
-    trained = [KnownClips(clips.root, {}, clips.labelled) for clips in known]
-    return list(screen(recordings, trained).values()).count(LABELLED) if known else 0
+    known = clips_of_runs(run for run, _ in members_of(folder))
+    return len({filename for clips in known for filename in clips.trained_on(recordings)})
 
 
 def _collar(records: dict[str, dict[str, Any]]) -> float:

@@ -116,7 +116,7 @@ def _joint_classes(tables: dict[Path, ClipTable]) -> list[str]:
 
 def _join(tables: Sequence[ClipTable]) -> ClipTable:
     """`join_tables` for sheets of which only some have a column."""
-    blanks = {
+    blanks: dict[str, list[Any]] = {
         name: [np.full(len(table), "") for table in tables]
         for name in ("folds", "groups")
         if any(getattr(table, name) is not None for table in tables)

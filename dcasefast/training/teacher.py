@@ -26,7 +26,7 @@ class MeanTeacher:
         """The student is the run's model. `rows` counts this rank's examples from each pool."""
         self.model = copy.deepcopy(run.model).requires_grad_(False).to(device).train()
         if not recipe.fused:
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model.to(memory_format=torch.channels_last)
         self._student, self._single_label, self._recipe = run.model, run.single_label, recipe
         scaler = identity_scaler(*run.mean.shape).to(device)
         self._remix = Remix(recipe, run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
