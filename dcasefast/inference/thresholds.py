@@ -49,7 +49,8 @@ def search_decoding(
     """
     if len(scores) != len(table) or len(table.classes) != len(start.thresholds):
         raise InputError("the search needs scores for each clip of the table, and the model's classes")
-    scores, table = [scores[row] for row in np.flatnonzero(table.annotated)], table.select(table.annotated)
+    scores = [scores[row] for row in np.flatnonzero(table.annotated).tolist()]
+    table = table.select(table.annotated)
     if not table.targets.any():
         raise InputError("thresholds cannot be searched on clips that have no label")
     thresholds = np.c_[start.thresholds, np.tile(THRESHOLDS, (len(table.classes), 1))]

@@ -35,7 +35,8 @@ class Decoding:
         cls, num_classes: int, threshold: float = 0.5, median_seconds: float = 0.0, **others: float
     ) -> Self:
         """The same threshold and filter for every class."""
-        return cls(*(np.full(num_classes, float(value)) for value in (threshold, median_seconds)), **others)
+        thresholds, filters = (np.full(num_classes, float(value)) for value in (threshold, median_seconds))
+        return cls(thresholds, filters, **others)
 
     @classmethod
     def mean(cls, members: Sequence[Self]) -> Self:
