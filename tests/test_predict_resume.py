@@ -183,6 +183,9 @@ def test_label_files_that_people_edited_outlive_overwrite(predictor, audio, tmp_
         with pytest.warns(InputWarning, match="00.txt was edited, and is left as it is, as are 1 more"):
             predictor.predict_to(audio, out, threshold=0.01, overwrite=True)
     predictor.predict_to(audio, tmp_path / "fresh", threshold=0.01, format="audacity")
+    shutil.rmtree(out / ".journal")
+    with pytest.raises(InputError, match="may hold your own labels"):
+        predictor.predict_to(audio, out, format="audacity", overwrite=True)
     assert results(out) == results(tmp_path / "fresh") | theirs
 
 

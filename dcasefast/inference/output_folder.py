@@ -94,14 +94,24 @@ class _Folder:
     def _paths(self, kind: str) -> list[Path]:
         return [self._out / name for name in (TABLES if kind == "tsv" else [kind])]
 
+    def _listing(self, kind: str) -> Path:
+        """It has the checksum of each label file that was written here, or None while that goes on."""
+        return self._out / JOURNAL_FOLDER / f"{kind}.json"
+
     def check_before_starting(self) -> bool:
         """Whether the journal's work for another job may be discarded."""
         if not (self._out / JOURNAL_FOLDER).exists():
             check_output_folder(self._out, self._overwrite)
         if self._format in LABEL_FORMATS:
+            folder, is_own = self._out / self._format, self._listing(self._format).exists()
             for filename, path in label_paths(self._recordings.filenames, self._format).items():
                 if len(os.fsencode(os.path.basename(path))) > _LONGEST_NAME:
                     raise InputError(f"{filename}: the name is too long for a label file; shorten it")
+                if not is_own and (folder / path).exists():
+                    raise InputError(
+                        f"{folder / path} exists, and may hold your own labels; choose another folder, "
+                        f"or move {folder} away"
+                    )
         return self._overwrite or self._was_emptied()
 
     def _was_emptied(self) -> bool:
@@ -153,13 +163,10 @@ class _Folder:
         return summary
 
     def _write_labels(self, journal: Journal, kind: str) -> None:
-        """Replaces only what an earlier call wrote. People review these files, in place or in a copy.
-
-        The listing has each file's checksum, or None while it is written.
-        """
-        listing, paths = journal.folder / f"{kind}.json", label_paths(self._recordings.filenames, kind)
+        """Replaces only what an earlier call wrote. People review these files, in place or in a copy."""
+        listing, paths = self._listing(kind), label_paths(self._recordings.filenames, kind)
         folder = self._out / kind
-        earlier = json.loads(listing.read_bytes()) if listing.exists() else dict.fromkeys(paths.values())
+        earlier = json.loads(listing.read_bytes()) if listing.exists() else {}
         for path, checksum in earlier.items():
             is_inside = Path(os.path.normpath(folder / path)).is_relative_to(os.path.normpath(folder))
             if is_inside and (checksum is None or checksum == _checksum(folder / path)):
