@@ -20,6 +20,7 @@ from .ops.backend import kernels_for
 from .ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
 from .ops.conv_matmul import conv_matmul
 from .ops.foa import foa_features, foa_features_plain
+from .ops.gru import gru, gru_plain
 from .ops.logmel import logmel
 from .ops.logmel_plain import spectrogram_plain
 from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
@@ -157,6 +158,13 @@ def _strided(setting: _Setting) -> Work:
     return setting.work(lambda: conv_matmul(x, conv) if setting.fused else conv(x), [x, conv.weight])
 
 
+def _gru(setting: _Setting) -> Work:
+    layer = torch.nn.GRU(24, 128, batch_first=True, bidirectional=True).to(setting.device, setting.dtype)
+    x = setting.noise(setting.clips, setting.frames, 24).requires_grad_()
+    forward = functools.partial(gru if setting.fused else gru_plain, x, layer)
+    return setting.work(forward, [x, *layer.parameters()])
+
+
 def _cnn9(setting: _Setting, training: bool) -> Work:
     model = create_model("cnn9-avg", 10, fused=setting.fused).train(training)
     setting.place(model)
@@ -169,6 +177,7 @@ _FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "log-mel, FFT 400": functools.partial(_logmel, n_fft=400, hop_length=160, n_mels=32),
     "intensity vectors": _foa,
     "mixup batch": _batch,
+    "GRU": _gru,
 }
 _LAYER_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "BN-ReLU-pool, average": functools.partial(_bn_relu_pool, pool="avg"),

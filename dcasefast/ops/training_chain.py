@@ -49,7 +49,7 @@ def try_training_chain(
     if convolution_dtype(units[0][0].weight) != dtype:
         return None
     steps: list[_Step] = []
-    buffers, parameters = [], []
+    buffers, parameters = list[Running](), list[Tensor]()
     for conv, bn, pool in units:
         if not is_unhooked(conv, nn.Conv2d) or not (result := _result_shape(conv, shape)):
             return None
