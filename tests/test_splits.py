@@ -5,7 +5,7 @@ import pytest
 
 from dcasefast import InputError
 from dcasefast.data.clips import ClipTable
-from dcasefast.data.splits import assign_folds, groups_from_names, hold_out, refuse_leaks, with_folds
+from dcasefast.data.splits import assign_folds, groups_from_names, hold_out, refuse_leaks
 
 
 def table_of(labels, groups=None):
@@ -52,8 +52,7 @@ def test_no_fold_is_left_without_an_annotated_clip():
 
 
 def test_a_leak_is_named_and_blank_groups_are_none():
-    table = with_folds(table_of([0, 1, 0, 1], ["", "", "pond", "pond"]), 2)
-    assert with_folds(table, 3) is table
+    table = table_of([0, 1, 0, 1], ["", "", "pond", "pond"])
     refuse_leaks(table.select([0]), table.select([1, 2]), "labels.csv")
     with pytest.raises(InputError, match=r"'pond' would be both trained on \(2.wav\) and held out \(3"):
         refuse_leaks(table.select([2]), table.select([3]), "labels.csv")

@@ -64,6 +64,24 @@ def test_train_warns_before_it_starts(tones, tmp_path):
     ]
 
 
+@pytest.mark.filterwarnings("error")
+def test_sites_in_subfolders_stay_whole_by_default(tones):
+    audio, table, rows = tones[0], read_labels(tones[1]), ["file,label"]
+    for index, clip in enumerate(table.targets.argmax(1).argsort(kind="stable")):
+        name = f"2024/site {index % 3}/day{index % 2}/{index}.wav"
+        (audio / name).parent.mkdir(parents=True, exist_ok=True)
+        (audio / table.filenames[clip]).rename(audio / name)
+        rows.append(f"{name},{table.classes[table.targets[clip].argmax()]}")
+    tones[1].write_text("\n".join(rows))
+
+    def held_out_sites(fold, **options):
+        names = read_sources(audio, tones[1], None, fold, **options).validation.filenames
+        return sorted(name.split("/")[1] for name in names)
+
+    assert sorted(map(held_out_sites, (1, 2, 3))) == [[f"site {site}"] * 6 for site in range(3)]
+    assert len(held_out_sites(1, group_by="none")) < 6
+
+
 def test_dealt_folds_keep_copies_apart_and_name_blank_groups(tones, tmp_path):
     audio, table = tones[0], read_labels(tones[1])
     rows = ["file,label,site"]

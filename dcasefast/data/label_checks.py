@@ -16,7 +16,7 @@ from .label_rows import UNNAMED, Row
 from .labels import Labels
 from .problems import Problem
 from .recordings import find_recordings
-from .splits import TRAINING_FOLDS, was_dealt
+from .splits import TRAINING_FOLDS, top_folders, was_dealt
 
 # An event that starts later than this after its recording's end is in other units, or about another file.
 LATE_EVENT_SECONDS = 0.5
@@ -104,7 +104,9 @@ def warn_of_split(trained: Sequence[ClipTable], validation: ClipTable, group_by:
         warnings.warn(message, InputWarning, stacklevel=2)
     if not was_dealt(validation):
         return
-    if validation.groups is None and group_by is None:
+    folders = top_folders([name for table in (validation, *trained) for name in table.filenames])
+    shares_folders = np.isin(folders[: len(validation)], folders[len(validation) :]).any()
+    if validation.groups is None and group_by is None and shares_folders:
         warnings.warn(
             "the folds were dealt file by file; if several files come from one recording or site, keep them "
             "together with --group-by",

@@ -93,17 +93,30 @@ def _deal(groups: np.ndarray, kinds: np.ndarray, shares: np.ndarray, size: int, 
     return fold_of_group
 
 
-def with_folds(table: ClipTable, count: int = DEFAULT_FOLDS) -> ClipTable:
-    """The table with its own folds, or else with those of `assign_folds`."""
-    return table if table.folds is not None else dataclasses.replace(table, folds=assign_folds(table, count))
+def top_folders(filenames: Sequence[str]) -> np.ndarray:
+    """Each path's first folder below those that all of them share."""
+    shared = os.path.commonprefix(list(filenames)).rfind("/") + 1  # noqa: RUF071  (cut back to a slash)
+    return np.array([name[shared:].rpartition("/")[0].partition("/")[0] + "/" for name in filenames], str)
+
+
+def _with_sites(table: ClipTable) -> ClipTable:
+    """Folders are taken for sites if most classes are in several. Otherwise they sort by class."""
+    folders = top_folders(table.filenames)
+    numbers, (clips, labels) = np.unique(folders, return_inverse=True)[1], np.nonzero(table.targets)
+    _, folder_counts = np.unique(
+        np.unique(labels * len(table) + numbers[clips]) // len(table), return_counts=True
+    )
+    are_sites = 2 * np.count_nonzero(folder_counts > 1) > len(folder_counts)
+    return dataclasses.replace(table, groups=folders) if are_sites else table
 
 
 def hold_out(
-    table: ClipTable, valid_fold: int | str | None, count: int | None = None
+    table: ClipTable, valid_fold: int | str | None, count: int | None = None, group_by: str | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the clips in `valid_fold` and in any test fold.
 
     Labels that have no folds, or only a training and a test part, are first dealt into `count` folds.
+    Without groups or a `group_by`, folders that look like sites stay whole.
     """
     folds = np.full(len(table), "") if table.folds is None else table.folds
     is_test = np.isin(folds, TEST_FOLDS)
@@ -112,9 +125,12 @@ def hold_out(
         if count is not None:
             raise InputError("--folds needs a fold that is a number, and labels without folds of their own")
         return np.zeros(len(table), bool) if valid_fold is None else table.fold_mask(valid_fold), is_test
-    count, fold = DEFAULT_FOLDS if count is None else count, fold_name(str(valid_fold))
+    dealt, usual_count = table.select(~is_test), DEFAULT_FOLDS
+    if dealt.groups is None and group_by is None and (dealt := _with_sites(dealt)).groups is not None:
+        usual_count = min(usual_count, count_groups(dealt))
+    count, fold = usual_count if count is None else count, fold_name(str(valid_fold))
     held_out = np.zeros(len(table), bool)
-    held_out[~is_test] = assign_folds(table.select(~is_test), count) == fold
+    held_out[~is_test] = assign_folds(dealt, count) == fold
     if not held_out.any():
         raise InputError(f"there is no fold {fold}: labels without folds are dealt into folds 1 to {count}")
     return held_out, is_test

@@ -64,7 +64,8 @@ def report(
     if audio is not None and labels is not None:
         if not (root := Path(audio)).is_dir():
             raise InputError(f"{audio}: no such folder of recordings")
-        table = _wanted_clips(read_labels(labels, root, **label_options), fold, folds, labels)
+        table = read_labels(labels, root, **label_options)
+        table = _wanted_clips(table, fold, folds, label_options.get("group_by"), labels)
         findings = Findings(predictor, table.with_classes(predictor.classes, labels), collar, errors)
         source = f"fold {fold} of " * (fold is not None) + Path(labels).absolute().name
         checked = _check(findings, root, source, None, progress)
@@ -100,8 +101,10 @@ def report_on_training(
         warnings.warn(f"the run {folder} is saved, but it has no report: {cause}", InputWarning, stacklevel=2)
 
 
-def _wanted_clips(table: ClipTable, fold: int | str | None, folds: int | None, origin: object) -> ClipTable:
-    in_fold, _ = hold_out(table, fold, folds)
+def _wanted_clips(
+    table: ClipTable, fold: int | str | None, folds: int | None, group_by: str | None, origin: object
+) -> ClipTable:
+    in_fold, _ = hold_out(table, fold, folds, group_by)
     if not len(table := table.select(table.annotated & (in_fold | (fold is None)))):
         raise InputError(f"{origin} has no annotated clip" + f" in fold {fold}" * (fold is not None))
     return table

@@ -71,7 +71,9 @@ def read_sources(
         human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
     classes = _joint_classes(human)
     human = {path: table.with_classes(classes, path) for path, table in human.items()}
-    held_out, withheld, groups = _hold_out(list(human.values()), valid_fold, folds, origin, is_resumed)
+    held_out, withheld, groups = _hold_out(
+        list(human.values()), valid_fold, folds, options.get("group_by"), origin, is_resumed
+    )
 
     pools = _by_kind(human)
     trained = {name: without_files(table, withheld) for name, table in pools.items()}
@@ -134,6 +136,7 @@ def _hold_out(
     tables: Sequence[ClipTable],
     valid_fold: int | str | None,
     folds: int | None,
+    group_by: str | None,
     origin: str,
     is_resumed: bool,
 ) -> tuple[set[str], set[str], set[str]]:
@@ -143,7 +146,7 @@ def _hold_out(
     """
     table = _join([dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables])
     names = np.array(table.filenames, object)
-    in_fold, is_test = hold_out(table, valid_fold, folds)
+    in_fold, is_test = hold_out(table, valid_fold, folds, group_by)
     held_out, withheld = set(names[in_fold]), set(names[in_fold | is_test])
     is_withheld = np.array([name in withheld for name in table.filenames])
     if not is_resumed:
