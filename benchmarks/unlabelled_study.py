@@ -9,7 +9,6 @@ docs/unlabelled.md has the design and the results.
 import argparse
 import dataclasses
 import json
-import time
 from pathlib import Path
 
 import numpy as np
@@ -60,11 +59,6 @@ CONDITIONS = {
     "waveform mixup": MIXED,
     "mean teacher": DOUBLED | {"unlabelled_share": 1, "consistency": 10, "teacher_decay": 0.99},
     "pseudo-labels": DOUBLED,
-    "mean teacher, defaults": {
-        "batch_size": 2 * RECIPE.batch_size,
-        "mixup": dcasefast.Recipe.mixup,
-        "unlabelled_share": 1,
-    },
     "feature mixup": {"mixup": 3},
     "waveform mixup, double batch": DOUBLED,
 }
@@ -104,7 +98,7 @@ class Study:
             self.audio,
             sheets,
             self.run(condition, seed),
-            unlabelled=unlabelled if condition.startswith("mean teacher") else None,
+            unlabelled=unlabelled if condition == "mean teacher" else None,
             blank_labels="negative",
             unlisted="unlabelled",
             features=self.work / "features",
@@ -146,13 +140,11 @@ class Study:
         """The figures of one model or ensemble. They are kept, so that each is worked out once."""
         path = self.work / "figures" / f"{condition} {seed}.json"
         if not path.exists():
-            started = time.process_time()
             if condition == "ensemble":
                 runs = [self.run(member, seed) for member in ENSEMBLE]
             else:
                 runs = [self.train(condition, seed)]
-            seconds = time.process_time() - started
-            write_json(path, self.evaluate(*runs) | {"cpu_seconds": seconds})
+            write_json(path, self.evaluate(*runs))
         return json.loads(path.read_text())
 
 
