@@ -4,7 +4,7 @@ BIN := .venv/bin
 OUT ?= gpu-check
 
 # Editable, with a build folder that stays: only changed kernels compile again.
-INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/editable
 WITH_HOST_CUDA := --config-settings cmake.define.DCASEFAST_HOST_CUDA=ON
 
 # ASan has to be loaded before Python, and needs the C++ library to find its exception hooks.
@@ -21,6 +21,8 @@ demo: $(BIN)/cmake
 	$(INSTALL) --editable .
 	$(BIN)/dcasefast demo
 
+# The test processes share the cores, so a thread that spins while it waits holds up another's work.
+test: export OMP_WAIT_POLICY = passive
 test: $(BIN)/cmake
 	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test]"
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -125,7 +125,7 @@ def test_a_killed_command_resumes_exactly(tones, tmp_path):
     assert process.returncode == -signal.SIGKILL
     resumed, whole = (train(tones, tmp_path / name, steps=12) for name in ("killed", "whole"))
     torch.testing.assert_close(weights(resumed.run), weights(whole.run), rtol=0, atol=0)
-    assert len(list(resumed.run.iterdir())) == 5
+    assert {path.name for path in resumed.run.iterdir()} == {path.name for path in whole.run.iterdir()}
 
 
 def test_a_finished_run_is_returned_and_never_replaced(tmp_path):
