@@ -64,7 +64,8 @@ def test_fused_models_use_it_only_where_it_applies():
     for options in ({"groups": 2}, {"dilation": 2}, {"padding_mode": "reflect", "padding": 1}):
         assert not is_conv_matmul(x, nn.Conv2d(32, 32, 3, 2, **options))
     model = dcasefast.nn.fuse(nn.Sequential(nn.Conv2d(32, 32, 3, 2), nn.BatchNorm2d(32)), verbose=False)
-    assert "conv_matmul" in str(model(x).grad_fn.next_functions[0][0].next_functions)
+    out = model(x)  # torch 2.11 frees a node with its output
+    assert "conv_matmul" in str(out.grad_fn.next_functions[0][0].next_functions)
     with torch.autocast("cpu"):
         assert not is_conv_matmul(x, model[0])
 
