@@ -33,7 +33,9 @@ def test_training_loop(compare, tmp_path):
         tmp_path / "audio",
         tmp_path / "store",
     )
-    recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000)
+    # Given, so that `train` derives nothing from the events and its step is the bare one below.
+    fixed = {"collar": 0.2, "frames_per_step": 8, "event_share": 0, "noise_share": 0, "tune_on": "nothing"}
+    recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000, **fixed)
     reported = []
     dcasefast.train(
         audio,
@@ -42,6 +44,7 @@ def test_training_loop(compare, tmp_path):
         valid_fold=4,
         recipe=recipe,
         features=features,
+        report=False,
         progress=lambda stage, done, *_: stage == "Training" and reported.append((done, time.perf_counter())),
     )
     table, device = read_labels(sheet, audio), torch.device("cuda")
