@@ -34,7 +34,7 @@ def test_training_loop(compare, tmp_path):
         tmp_path / "store",
     )
     # Given, so that `train` derives nothing from the events and its step is the bare one below.
-    fixed = {"collar": 0.2, "frames_per_step": 8, "event_share": 0, "noise_share": 0, "tune_on": "nothing"}
+    fixed = {"collar": 0.4, "frames_per_step": 8, "event_share": 0, "noise_share": 0, "tune_on": "nothing"}
     recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000, **fixed)
     reported = []
     dcasefast.train(
