@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from . import host_memory
 from .backend import launcher, runs_cuda_source
 from .batch_norm import can_use_kernels, channels_last, is_unhooked
-from .convolution import convolution_dtype
+from .convolution import convolution_dtype, convolved_shape
 from .operator import operator
 
 _FEWEST_CHANNELS = 32
@@ -28,7 +28,7 @@ def is_conv_matmul(x: Tensor, conv: nn.Conv2d) -> bool:
         and not isinstance(conv.padding, str)
         and conv.weight.shape[1] == x.shape[1]
         and min(conv.weight.shape[:2]) >= _FEWEST_CHANNELS
-        and min(shape := _output_shape(x, conv.weight, *conv.stride, *conv.padding)) > 0
+        and min(shape := convolved_shape(x.shape, conv.weight.shape, conv.stride, conv.padding)) > 0
         and shape[0] * shape[2] * shape[3] >= _FEWEST_PIXELS
         and can_use_kernels(x.device)
         and not runs_cuda_source(x.device)
@@ -40,14 +40,9 @@ def conv_matmul(x: Tensor, conv: nn.Conv2d) -> Tensor:
     return convolve(channels_last(x), channels_last(conv.weight), *conv.stride, *conv.padding)
 
 
-def _output_shape(x: Tensor, filters: Tensor, *strides_and_padding: int) -> tuple[int, ...]:
-    axes = zip(x.shape[2:], filters.shape[2:], strides_and_padding[:2], strides_and_padding[2:], strict=True)
-    sizes = ((size + 2 * padding - taps) // stride + 1 for size, taps, stride, padding in axes)
-    return x.shape[0], filters.shape[0], *sizes
-
-
-def _new_output(x: Tensor, filters: Tensor, *strides_and_padding: int) -> Tensor:
-    return host_memory.empty(x, _output_shape(x, filters, *strides_and_padding), x.dtype, channels_last=True)
+def _new_output(x: Tensor, filters: Tensor, down: int, across: int, top: int, left: int) -> Tensor:
+    shape = convolved_shape(x.shape, filters.shape, (down, across), (top, left))
+    return host_memory.empty(x, shape, x.dtype, channels_last=True)
 
 
 def _conv_matmul(x: Tensor, filters: Tensor, down: int, across: int, top: int, left: int) -> Tensor:
@@ -86,9 +81,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:2])
     gradients = convolve_backward(*ctx.saved_tensors, grad_y, wanted, *ctx.settings)
-    return *(one if is_wanted else None for one, is_wanted in zip(gradients, wanted, strict=True)), *[
-        None
-    ] * 4
+    grad_x, grad_filters = (
+        one if is_wanted else None for one, is_wanted in zip(gradients, wanted, strict=True)
+    )
+    return grad_x, grad_filters, None, None, None, None
 
 
 convolve = operator(_conv_matmul, _new_output, save=_save, backward=_gradients)

@@ -1,5 +1,7 @@
 """What our convolutions need to know about an nn.Conv2d."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,19 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
     is_cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if is_cast else x.dtype
+
+
+def convolved_shape(
+    shape: Sequence[int],
+    filters: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int] = (1, 1),
+) -> tuple[int, ...]:
+    """The result's shape. A size is below 1 where the filters do not fit."""
+    axes = zip(shape[2:], filters[2:], stride, padding, dilation, strict=True)
+    sizes = ((size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, step, margin, gap in axes)
+    return shape[0], filters[0], *sizes
 
 
 def is_size_keeping(conv: nn.Conv2d, in_channels: int, device: torch.device) -> bool:

@@ -17,7 +17,7 @@ from . import first_layer
 from .backend import runs_cuda_source
 from .batch_norm import Running, channels_last, is_fusable, is_unhooked, new_map, running_buffers
 from .bn_relu_pool import normalise, normalise_backward, statistics
-from .convolution import convolution_dtype, is_size_keeping
+from .convolution import convolution_dtype, convolved_shape, is_size_keeping
 from .operator import refuse_second_derivative
 from .winograd import Unit
 
@@ -86,16 +86,11 @@ def _learns(parameter: Tensor, device: torch.device) -> bool:
 
 
 def _result_shape(conv: nn.Conv2d, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    channels, in_channels, *size = conv.weight.shape
-    if isinstance(conv.padding, str) or conv.padding_mode != "zeros" or shape[1] != in_channels * conv.groups:
+    filters = conv.weight.shape
+    if isinstance(conv.padding, str) or conv.padding_mode != "zeros" or shape[1] != filters[1] * conv.groups:
         return None
-    height, width = (
-        (shape[2 + axis] + 2 * conv.padding[axis] - conv.dilation[axis] * (size[axis] - 1) - 1)
-        // conv.stride[axis]
-        + 1
-        for axis in (0, 1)
-    )
-    return (shape[0], channels, height, width) if height > 0 and width > 0 else None
+    result = convolved_shape(shape, filters, conv.stride, conv.padding, conv.dilation)
+    return result if min(result[2:]) > 0 else None
 
 
 def _route(
