@@ -179,6 +179,32 @@ def test_urban_tags_at_the_levels_that_have_columns():
         read_sonyc_taxonomy("truth.csv")
 
 
+def dog_in(*names):
+    return "filename,onset,offset,label\n" + "".join(f"{name},1,2,dog\n" for name in names)
+
+
+@pytest.mark.parametrize(
+    ("true", "found"),
+    [
+        (["site/a.wav", "site/c.wav"], ["a.wav", "site/c.wav"]),
+        (["a.wav", "site/c.wav"], ["site/a.wav", "site/c.wav"]),
+        (["2020/site/a.wav", "2020/site/c.wav"], ["a.wav", "site/c.wav"]),
+    ],
+)
+def test_a_namesakes_events_do_not_stand_in_for_a_recording_without_any(true, found):
+    with pytest.raises(InputError, match=f"output.csv: '{found[0]}' may be the reference's '{true[0]}' or"):
+        score(dog_in(*true), dog_in(*found))
+    settled = score(dog_in(*true), dog_in(*found) + f"{true[0]},,,\n")
+    assert settled.per_class["event_f1"]["dog"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    "found", [["a.wav", "c.wav"], ["/data/a.wav", "/data/site/c.wav"], ["a.wav", "audio/site/c.wav"]]
+)
+def test_tables_that_leave_out_folders_alike_match(found):
+    assert score(dog_in("a.wav", "site/c.wav"), dog_in(*found)).per_class["event_f1"] == {"dog": 1}
+
+
 def test_psds_over_a_folder_of_thresholds():
     write("truth.csv", EVENTS)
     write("out/0.1.csv", EVENTS.replace("c.wav,,,", "c.wav,0,1,dog\nc.wav,0,1,cat"))

@@ -115,6 +115,11 @@ def _telling(folders: list[str]) -> list[str]:
     return [folder for folder in folders if not is_generic_folder(folder)]
 
 
+def folder_depth(name: str) -> int:
+    """How many of a path's folders tell recordings apart."""
+    return len(_telling(_parts(name)[:-1]))
+
+
 class NameMatcher:
     """Finds recordings by names that differ in case, slashes, suffix or leading folders."""
 

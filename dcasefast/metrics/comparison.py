@@ -19,6 +19,7 @@ from .outputs import (
     clip_rows,
     events_on,
     holds_scores,
+    refuse_namesakes,
     relabelled,
     score_table,
     with_classes,
@@ -162,6 +163,8 @@ class Comparison:
             self._narrow_to(rows, sheet.path)
         else:
             rows = self._rows(list(dict.fromkeys([*table.filenames, *scored])), sheet.path)
+            if not scored:
+                refuse_namesakes(table.filenames, rows, self.reference.filenames, sheet.path)
         return events_on(events, self._numbering()[rows])
 
     def event_tags(self, sheet: Sheet) -> tuple[Report, list[str]]:

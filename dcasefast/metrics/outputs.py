@@ -13,7 +13,7 @@ from ..data.files import PathLike
 from ..data.label_cells import label_key
 from ..data.label_names import without_ending
 from ..data.label_rows import LABEL_COLUMNS, ONSET_COLUMNS
-from ..data.recordings import NameMatcher, Recordings
+from ..data.recordings import NameMatcher, Recordings, folder_depth
 from ..data.sheets import FILE_COLUMNS, Sheet, title_key
 from ..data.tables import text_from_cell
 from ..errors import InputError
@@ -149,6 +149,27 @@ def _matching_rows(names: Sequence[str], reference: Sequence[str], path: PathLik
                 raise InputError(f"{path}: {cause}; give its full path")
     rows = {name: row_of[match] for match, name in name_of.items()}
     return np.array([rows.get(name, -1) for name in names], np.int64)
+
+
+def refuse_namesakes(
+    names: Sequence[str], rows: np.ndarray, reference: Sequence[str], path: PathLike
+) -> None:
+    """For a table that lists only some recordings, where a namesake could take an absent one's place.
+
+    Pairs with folders on both sides show how many the two tables differ by. Any other difference is suspect.
+    """
+    pairs = [
+        (name, reference[row], folder_depth(name), folder_depth(reference[row]))
+        for name, row in zip(names, rows.tolist(), strict=True)
+        if row >= 0
+    ]
+    if differences := {own - other for *_, own, other in pairs if own and other}:
+        for name, match, own, other in pairs:
+            if own != other and own - other not in differences:
+                raise InputError(
+                    f"{path}: {name!r} may be the reference's {match!r} or a namesake in another folder; "
+                    "give both tables the same paths, or pass predict's whole folder"
+                )
 
 
 def relabelled(table: ClipTable, classes: Sequence[str], path: PathLike) -> ClipTable:
