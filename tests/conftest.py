@@ -7,6 +7,7 @@ from types import ModuleType
 import hypothesis
 import pytest
 import torch
+from tiny_runs import thin_models
 
 from dcasefast import _native
 
@@ -30,6 +31,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests that take `backend`, on the CUDA source built for the host",
     )
+    parser.addoption("--mock-card", action="store_true", help="run the tests marked `gpu` on a mock card")
 
 
 def pytest_generate_tests(metafunc):
@@ -47,14 +49,23 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
+    if config.getoption("--mock-card"):
+        import mock_card  # only here, as it leans on torch's private functions
+
+        mock_card.install()
     config.addinivalue_line("markers", "backends(*kinds): only 'cpu' or only 'cuda' (card or host) kernels")
-    config.addinivalue_line("markers", "gpu: needs a card")
+    config.addinivalue_line("markers", "gpu(mock=True): needs a card; with mock=False, a real one")
     config.addinivalue_line("markers", "reports: training writes its report, as it does for users")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--host-cuda"):
         items[:] = [item for item in items if "backend" in item.fixturenames]
+    if config.getoption("--mock-card"):
+        marked = ((item, list(item.iter_markers("gpu"))) for item in items)
+        items[:] = [
+            item for item, marks in marked if marks and all(m.kwargs.get("mock", True) for m in marks)
+        ]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -66,6 +77,19 @@ def no_reports(request, monkeypatch):
     if not request.node.get_closest_marker("reports"):
         for module in ("training.job", "tasks.job", "tasks.chain.ensembles"):
             monkeypatch.setattr(f"dcasefast.{module}.report_on_training", lambda *_, **__: None)
+
+
+@pytest.fixture(autouse=True)
+def thin_on_a_mock_card(request, monkeypatch):
+    """One step of a whole CNN9 takes the host's version of CUDA a minute."""
+    if request.config.getoption("--mock-card"):
+        thin_models(monkeypatch)
+
+
+@pytest.fixture
+def gpu_without_kernels(monkeypatch):
+    """As on a card before Ampere, or in a build without nvcc."""
+    monkeypatch.setattr("dcasefast.ops.backend._cuda_kernels", lambda index: None)
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from dcasefast import InputError
 from dcasefast.nn import ConvBNReLUPool, conv_unit
 
 POOLS = ("none", "avg", "none", "max")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(mock=False))]
 
 
 def mixed_chain(mode="train"):

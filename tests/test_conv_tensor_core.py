@@ -47,7 +47,7 @@ def test_each_pass_matches_float64(backend, device, shape, dtype):
         check_passes(device, shape, dtype)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(mock=False)
 @pytest.mark.parametrize("dtype", ROUNDING, ids=str)
 @pytest.mark.parametrize("shape", CARD_SHAPES, ids=str)
 def test_each_pass_at_full_size(device, shape, dtype):
@@ -105,7 +105,7 @@ def test_compiles_without_a_graph_break(backend, device):
         )
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(mock=False)
 def test_opcheck(device):
     (conv, bn), x = whole_number_unit("train")
     bn, x, filters = bn.to(device).requires_grad_(False), x.to(device), conv.weight.detach().to(device)

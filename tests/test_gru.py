@@ -39,7 +39,7 @@ def test_matches_float64(backend, device, width, shape, options):
         check(device, make(width, **options), *shape)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(mock=False)
 @pytest.mark.parametrize("shape", [(32, 240), (1, 3000), (70000, 2)])
 def test_matches_float64_at_full_size(backend, shape):
     with backend.launches("gru_forward", "gru_backward"):

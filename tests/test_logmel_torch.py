@@ -16,7 +16,7 @@ from dcasefast.features import Plan, make_settings
 from dcasefast.ops.logmel import spectrogram
 
 SMALL = {"sample_rate": 8000, "n_fft": 64, "hop_length": 24, "n_mels": 10}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(mock=False))]
 WITH_EVERYTHING = dcasefast.nn.LogMel(**SMALL, top_db=20.0, deltas=True)
 
 

@@ -181,7 +181,18 @@ def test_the_operator_is_well_registered_and_compiles_whole():
     assert_batch(compiled(bank, plan, 20), by_definition(bank, examples, 20))
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(mock=False)
+def test_a_batch_is_one_launch():
+    bank, examples = make_case([30, 40], mels=64)
+    bank, plan = bank.to(torch.device("cuda")), plan_tensor(examples).cuda()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        mixup_batch(bank, plan, 20)
+        torch.cuda.synchronize()
+    (name,) = (event.name for event in profile.events() if event.device_type.name == "CUDA")
+    assert "mixup_batch" in name
+
+
+@pytest.mark.gpu(mock=False)
 def test_the_end_of_a_bank_past_two_to_the_31_values():
     small, examples = make_case([30, 40], mels=64, framed=False)
     features = torch.empty(2**25 + 70, 1, 64, device="cuda")

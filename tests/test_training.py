@@ -202,7 +202,7 @@ def test_a_loss_that_is_not_finite_ends_the_run(tones, tmp_path):
     assert not (tmp_path / "run.json").exists()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(mock=False)
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_a_gpu_run_learns_and_resumes_exactly(tones, tmp_path, precision):
     settings = {"device": "cuda", "steps": 50, "precision": precision, "deterministic": True}

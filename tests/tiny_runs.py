@@ -14,9 +14,7 @@ from dcasefast.models.run import Run, save_run
 THINNING = 16
 
 
-def thin_models(monkeypatch):
-    build, create = CNN.__init__, backbones._create
-
+def thin_models(monkeypatch, build=CNN.__init__, create=backbones._create):
     def build_thin(model, *arguments, widths, **options):
         build(model, *arguments, widths=[width // THINNING for width in widths], **options)
 
