@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from conv_reference import batch_norm, relative_error, unit
 
 import dcasefast
+from dcasefast.features import LogMelSettings
 from dcasefast.nn import conv_unit
 from dcasefast.ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
 from dcasefast.ops.conv_tensor_core import has_tensor_cores
+from dcasefast.ops.foa import foa_features
 from dcasefast.ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain
 
 pytestmark = pytest.mark.gpu
+real_card = pytest.mark.gpu(mock=False)
 
 
 def gradients_from_waveform(model, waveform, dtype=torch.bfloat16):
@@ -30,15 +33,26 @@ def assert_identical(first, second):
 
 
 @pytest.fixture
-def model():
+def cnn():
     torch.manual_seed(0)
     return dcasefast.create_model("cnn9-max", num_classes=4).cuda()
+
+
+@pytest.fixture(params=["cnn9-max", "crnn-resnet50"])
+def model(request, monkeypatch):
+    """The CRNN adds residual blocks and the GRU, and leaves some convolutions to cuDNN."""
+    if "resnet" in request.param:
+        pytest.importorskip("timm")
+        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    torch.manual_seed(0)
+    return dcasefast.create_model(request.param, num_classes=4).cuda()
 
 
 def test_hopper_cards_get_the_tensor_core_kernels():
     assert has_tensor_cores(torch.device("cuda", 0)) == (torch.cuda.get_device_capability(0) == (9, 0))
 
 
+@real_card
 def test_a_side_stream(model):
     source = torch.randn(4, 32000, device="cuda")
     expected = gradients_from_waveform(model, source)
@@ -60,7 +74,8 @@ def test_a_graph_replays_on_new_input(model):
     waveform.copy_(other)
     graph.replay()
     assert_identical(found, expected)
-    assert model.conv_block2.bn1.num_batches_tracked == 2
+    counts = [count for name, count in model.named_buffers() if name.endswith("num_batches_tracked")]
+    assert torch.stack(counts).unique().tolist() == [2]
 
 
 def test_nothing_waits_for_the_device(model):
@@ -74,6 +89,27 @@ def test_nothing_waits_for_the_device(model):
     assert_identical(found, expected)
 
 
+@pytest.mark.parametrize(
+    "features",
+    [
+        lambda x: dcasefast.logmel(x, 32000, top_db=60, deltas=True),
+        lambda x: foa_features(x, LogMelSettings(32000)),
+    ],
+    ids=["log-mel", "Ambisonics"],
+)
+def test_the_twins_replay_in_a_graph(gpu_without_kernels, features):
+    waveform, other = torch.randn(2, 4, 4000, device="cuda")
+    with torch.inference_mode():
+        features(waveform)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = features(waveform)
+    waveform.copy_(other)
+    graph.replay()
+    torch.testing.assert_close(found.cpu(), features(other.cpu()), rtol=0, atol=1e-2)
+    assert features(other.clone().requires_grad_()).requires_grad
+
+
+@real_card
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_deterministic_mode_repeats_bit_for_bit(model, dtype):
     waveform = torch.randn(16, 160000, device="cuda")
@@ -86,17 +122,19 @@ def test_deterministic_mode_repeats_bit_for_bit(model, dtype):
         torch.use_deterministic_algorithms(False)
 
 
+@real_card
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_mixed_precision_is_as_accurate_as_stock(model, dtype):
+def test_mixed_precision_is_as_accurate_as_stock(cnn, dtype):
     stock = dcasefast.create_model("cnn9-max", num_classes=4, fused=False).cuda()
-    stock.load_state_dict(model.state_dict())
+    stock.load_state_dict(cnn.state_dict())
     waveform = torch.randn(8, 64000, device="cuda")
     exact = gradients_from_waveform(stock, waveform, torch.float32)
-    ours, theirs = (gradients_from_waveform(each, waveform, dtype) for each in (model, stock))
+    ours, theirs = (gradients_from_waveform(each, waveform, dtype) for each in (cnn, stock))
     for found, peer, truth in zip(ours, theirs, exact, strict=True):
         assert relative_error(found, truth.cpu()) < 1.5 * relative_error(peer, truth.cpu())
 
 
+@real_card
 def test_overflow_reaches_the_gradient_scaler(model):
     features, labels = torch.randn(8, 1, 64, 64, device="cuda"), torch.arange(8, device="cuda") % 4
     optimiser, scaler = torch.optim.Adam(model.parameters(), 1e-4), torch.amp.GradScaler(init_scale=2.0**30)
@@ -114,6 +152,7 @@ def test_overflow_reaches_the_gradient_scaler(model):
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
+@real_card
 @pytest.mark.parametrize("in_channels", [1, 64])
 @pytest.mark.parametrize("size", [(70000, 2, 2), (1, 140000, 4), (1, 4, 140000)], ids=str)
 def test_a_unit_with_an_axis_past_65535(size, in_channels):
@@ -131,6 +170,7 @@ def test_a_unit_with_an_axis_past_65535(size, in_channels):
         assert relative_error(ours, truth.cpu()) < 2e-3
 
 
+@real_card
 def test_more_than_65535_channels():
     bn, y = batch_norm(70001).cuda(), torch.randn(4, 70001, 4, 4, device="cuda")
     torch.testing.assert_close(bn_relu_pool(y, bn, "max"), bn_relu_pool_plain(y, bn, "max"))

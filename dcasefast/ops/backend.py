@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _native
 
@@ -53,6 +55,25 @@ def runs_cuda_source(device: torch.device) -> bool:
 def is_exporting() -> bool:
     """Called for real rather than traced: torch 2.11 traces it as True under torch.compile as well."""
     return torch.compiler.is_exporting()
+
+
+def is_transformed() -> bool:
+    """Whether torch.jit.trace, torch.func or forward-mode autograd is at work. Only the twins serve those."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether something other than autograd records what is done with `tensor`."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) is not torch.Tensor
+        or is_in_torch_dispatch_mode()
+        or is_transformed()
+    )
 
 
 def launcher(tensor: torch.Tensor) -> tuple[ModuleType, Queue]:

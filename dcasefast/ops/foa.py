@@ -6,7 +6,7 @@ from torch import Tensor
 from ..features import LogMelSettings, Plan
 from ..features.foa import FOA_CHANNELS, FOA_MAPS, check_foa_settings, count_recordings
 from .logmel import as_waveform, empty_float32, needs_only_values, plan_launcher
-from .logmel_plain import spectrogram_plain
+from .logmel_plain import spectrogram_plain, table_like
 
 _EPSILON = 1e-8  # as in csrc/common/foa.h
 
@@ -30,7 +30,7 @@ def foa_features_plain(waveform: Tensor, settings: LogMelSettings) -> Tensor:
     plan = settings.plan
     transform = Plan(plan.window, plan.hop_length, plan.padding, plan.pad_mode, power=None)
     bins = spectrogram_plain(waveform, transform).unflatten(-1, (transform.width // 2, 2))
-    filters = torch.as_tensor(plan.filters, dtype=bins.dtype, device=bins.device)
+    filters = table_like(plan, "filters", bins)
     return torch.cat(
         [spectrogram_plain(waveform, plan), (intensity_plain(bins) @ filters.T).to(bins.dtype)], -3
     )
@@ -38,5 +38,7 @@ def foa_features_plain(waveform: Tensor, settings: LogMelSettings) -> Tensor:
 
 def intensity_plain(bins: Tensor) -> Tensor:
     """(..., 4, frames, bins, 2) real and imaginary parts to (..., 3, frames, bins)."""
-    w, xyz = bins[..., :1, :, :, :], bins[..., [3, 1, 2], :, :, :]
-    return (w * xyz).sum(-1) / (_EPSILON + bins.square().sum(-1).sum(-3, keepdim=True) / 2)
+    w, y, z, x = bins.split(1, -4)
+    return (w * torch.cat([x, y, z], -4)).sum(-1) / (
+        _EPSILON + bins.square().sum(-1).sum(-3, keepdim=True) / 2
+    )

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -16,7 +15,7 @@ from ..errors import InputError
 from ..features import LogMelSettings, Plan, make_settings
 from ..features.arrays import check_layout, checked_lengths, lengths_shape, warn_of_spoilt_clips
 from ..features.plan import HOST_QUEUE, NativePlan
-from .backend import has_kernels, is_exporting, kernels_for, launcher
+from .backend import has_kernels, is_exporting, is_traced, is_transformed, kernels_for, launcher
 from .logmel_plain import delta_plain, limit_range_plain, spectrogram_plain
 from .operator import operator
 
@@ -86,8 +85,8 @@ def as_waveform(waveform: Tensor) -> Tensor:
 
 
 def _flat_lengths(lengths: Any, waveform: Tensor) -> Tensor:
-    is_traced = torch.compiler.is_compiling() or _is_transformed()
-    if not is_traced and (not isinstance(lengths, Tensor) or lengths.is_cpu):
+    is_recorded = torch.compiler.is_compiling() or is_transformed()
+    if not is_recorded and (not isinstance(lengths, Tensor) or lengths.is_cpu):
         return torch.from_numpy(checked_lengths(lengths, waveform.shape)).to(waveform.device)
     # Reading these would stall the device or break the graph, so the kernels clamp them instead.
     lengths = torch.as_tensor(lengths, device=waveform.device)
@@ -97,23 +96,11 @@ def _flat_lengths(lengths: Any, waveform: Tensor) -> Tensor:
     return lengths.long().reshape(shape).expand(waveform.shape[:-1]).flatten().contiguous()
 
 
-def _is_transformed() -> bool:
-    """Whether torch.jit.trace, torch.func or forward-mode autograd is at work. Only the twins serve those."""
-    return (
-        torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
 def needs_only_values(waveform: Tensor) -> bool:
     """Whether nothing records this call, so that it can go straight to the kernel."""
     return not (
-        torch.compiler.is_compiling()
-        or type(waveform) is not Tensor
+        is_traced(waveform)
         or (waveform.requires_grad and torch.is_grad_enabled())
-        or is_in_torch_dispatch_mode()
-        or _is_transformed()
         or not (waveform.is_cpu or kernels_for(waveform.device))
     )
 
@@ -123,7 +110,7 @@ def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool)
         out = _empty_features(waveform, plan, bins_first)
         fill(plan, out, waveform, -plan.padding[0], lengths, bins_first)
         return out
-    if _prepare(plan.key, waveform.device) and (torch.compiler.is_compiling() or not _is_transformed()):
+    if _prepare(plan.key, waveform.device) and (torch.compiler.is_compiling() or not is_transformed()):
         return _logmel_operator(waveform, lengths, plan.key, bins_first)
     out = spectrogram_plain(waveform if waveform.dtype == torch.int16 else waveform.float(), plan, lengths)
     return out.transpose(-1, -2) if bins_first else out

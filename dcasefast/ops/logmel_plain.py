@@ -7,6 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..features import Plan
+from .backend import is_traced
+
+# Never freed: a captured graph may read them at any time.
+_GPU_TABLES: dict[tuple[str, str, torch.device, torch.dtype], Tensor] = {}
+
+
+def table_like(plan: Plan, name: str, like: Tensor) -> Tensor:
+    """A plan's "window" or "filters". A GPU gets each once: an upload waits for it, which no graph can."""
+    if not like.is_cuda or is_traced(like):
+        return torch.as_tensor(getattr(plan, name), dtype=like.dtype, device=like.device)
+    if (key := (plan.key, name, like.device, like.dtype)) not in _GPU_TABLES:
+        with torch.inference_mode(False):  # or no later call could have a gradient
+            _GPU_TABLES.setdefault(key, torch.from_numpy(getattr(plan, name)).to(like.device, like.dtype))
+    return _GPU_TABLES[key]
 
 
 def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = None) -> Tensor:
@@ -24,13 +38,13 @@ def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = Non
     framed = padded.unfold(1, plan.n_fft, plan.hop_length)
     is_own = torch.arange(frames, device=device) < plan.frame_counts(own)
     with contextlib.nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False):
-        window = torch.as_tensor(plan.window, dtype=dtype, device=device)
+        window = table_like(plan, "window", framed)
         spectrum = torch.fft.rfft(torch.where(is_own[..., None], framed, 0) * window)
         values = (
             torch.view_as_real(spectrum).flatten(2) if plan.power is None else spectrum.abs() ** plan.power
         )
         if plan.filters is not None:
-            values = values @ torch.as_tensor(plan.filters, dtype=dtype, device=device).T
+            values = values @ table_like(plan, "filters", values).T
     return log_plain(values, plan).reshape(*batch, frames, plan.width)
 
 
