@@ -172,3 +172,11 @@ def test_one_nccl_rank_trains_as_a_process_alone_does(monkeypatch, precision, cu
         as_a_rank = losses_and_state(GPU, precision=precision, cuda_graph=cuda_graph)
         assert torch.distributed.get_backend(distributed.tensor_group("cuda")) == "nccl"
     torch.testing.assert_close(as_a_rank, alone, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_ranks_on_one_gpu_are_refused(monkeypatch):
+    monkeypatch.setattr(distributed, "is_joined", lambda: True)
+    monkeypatch.setattr(distributed, "gather", lambda value: [value, value])
+    with pytest.raises(dcasefast.InputError, match="several ranks would train on one GPU"):
+        losses_and_state(GPU)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import distributed
+from ..errors import InputError
 
 
 class Averaging:
@@ -19,6 +20,8 @@ class Averaging:
     def __init__(self, parameters: Sequence[Tensor], statistics: Sequence[Tensor]) -> None:
         self._parameters, self._statistics = parameters, list(statistics)
         tensors, device = [*parameters, *statistics], parameters[0].device
+        if device.type == "cuda":
+            _refuse_a_shared_gpu(device)
         self._group = distributed.tensor_group(device.type)
         # Fused optimisers take their fast path on aligned gradients.
         sizes = [-(-tensor.numel() // 4) * 4 for tensor in tensors]
@@ -49,3 +52,10 @@ class Averaging:
         self._flat.div_(dist.get_world_size(self._group))
         if self._statistics:
             torch._foreach_copy_(self._statistics, self._shared)
+
+
+def _refuse_a_shared_gpu(device: torch.device) -> None:
+    """NCCL would fail at the first step. Indices do not tell: each rank may see only its own GPU."""
+    gpus = distributed.gather(str(torch.cuda.get_device_properties(device).uuid))
+    if len(set(gpus)) < len(gpus):
+        raise InputError("several ranks would train on one GPU; with the device 'cuda', each takes its own")
