@@ -5,10 +5,12 @@ import itertools
 import pytest
 import torch
 from conv_reference import batch_norm, unit
+from test_mixup_batch import scattered
+from test_training_chain import Bottleneck
 
 import dcasefast
 from dcasefast.features import LogMelSettings, Plan, make_window
-from dcasefast.nn import conv_unit
+from dcasefast.nn import conv_unit, fuse
 from dcasefast.ops.bn_relu_pool import bn_relu_pool
 from dcasefast.ops.conv_tensor_core import has_tensor_cores
 from dcasefast.ops.foa import foa_features
@@ -16,7 +18,7 @@ from dcasefast.ops.gru import gru
 from dcasefast.ops.logmel import spectrogram
 from dcasefast.ops.mixup_batch import Bank, mixup_batch
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(mock=False)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -69,11 +71,21 @@ def test_tensor_core_convolutions(backend):
         torch.use_deterministic_algorithms(False)
 
 
+def test_a_residual_block(backend):
+    with backend.launches("bn_relu_pool_forward", "bn_relu_pool_backward"):
+        for dtype in DTYPES:
+            block, x = fuse(Bottleneck().cuda(), verbose=False), random(3, 16, 9, 7, dtype=dtype)
+            with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+                assert_finite(block(x), x, *block.parameters())
+
+
 def test_gru(backend):
     with backend.launches("gru_forward", "gru_backward"):
         for width in (32, 64, 128):
             layer, x = torch.nn.GRU(5, width, batch_first=True, bidirectional=True).cuda(), random(3, 7, 5)
             assert_finite(gru(x, layer), x, layer.weight_hh_l0)
+            with torch.no_grad():
+                assert_finite(gru(x, layer))
 
 
 def test_logmel(backend):
@@ -104,5 +116,6 @@ def test_mixup_batch(backend):
             bank = Bank(
                 torch.randn(100, 2, mels), spans, torch.rand(2, 2, mels), torch.eye(2), torch.rand(100, 2)
             )
-            for part in mixup_batch(bank.to(backend.device), plan.cuda(), 45):
-                assert_finite(part)
+            for form in scattered(bank, 60):
+                for part in mixup_batch(form.to(backend.device), plan.cuda(), 45):
+                    assert_finite(part)
