@@ -42,4 +42,4 @@ bench: $(BIN)/cmake
 	$(BIN)/pytest benchmarks --save-results
 
 gpu-check:
-	PYTHON=$(PYTHON) bash benchmarks/gpu_check.sh $(OUT)
+	PYTHON=$(PYTHON) bash benchmarks/gpu_check.sh $(OUT) $(STEPS)

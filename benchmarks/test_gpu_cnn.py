@@ -78,11 +78,10 @@ def test_training_step(compare, name):
     if "resnet" in name:
         pytest.importorskip("timm")
     batches = random_batches(name)
-    peers = {
-        f"stock {label}": Eager(training_step(name, False, dtype), batches)
-        for label, dtype in HALF_TYPES.items()
-    }
-    peers["stock bf16, graphed"] = Graphed(training_step(name, False), batches)
+    peers = {}
+    for label, dtype in HALF_TYPES.items():
+        peers[f"stock {label}"] = Eager(training_step(name, False, dtype), batches)
+        peers[f"stock {label}, graphed"] = Graphed(training_step(name, False, dtype), batches)
     for label, dtype in HALF_TYPES.items() if name == "cnn9-avg" else ():
         peers[f"torch.compile {label}, graphed"] = Graphed(training_step(name, False, dtype, True), batches)
     peers["dcasefast, eager"] = Eager(training_step(name, True), batches)

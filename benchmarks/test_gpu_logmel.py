@@ -5,8 +5,11 @@ import importlib.util
 import pytest
 import torch
 from device_timing import Eager, Graphed, device_clock, needs_gpu, note_memory_share, rotation
+from test_foa import stock_features
 
 import dcasefast
+from dcasefast.features import LogMelSettings
+from dcasefast.ops.foa import foa_features
 
 pytestmark = needs_gpu
 
@@ -72,6 +75,19 @@ def test_forward_and_backward(compare):
     clips = rotation(lambda: torch.randn(32, 320000, device="cuda", requires_grad=True))
     others = {name: with_gradient(peer) for name, peer in peers(*PAPER, 14000).items() if name != "flashmel"}
     ours = with_gradient(dcasefast.nn.LogMel(sample_rate=32000))
-    compare(
+    comparison = compare(
         "batch 32, FFT 1024, forward and backward, graphed", ours, others, seconds=0.05, clock=device_clock
     )
+    # Each pass reads the waveform, and the second writes its gradient.
+    note_memory_share(comparison, 3 * clips[0].nbytes + dcasefast.logmel(clips[0].detach(), 32000).nbytes)
+
+
+def test_foa_features(compare):
+    settings = LogMelSettings(32000)
+    clips = rotation(lambda: 0.1 * torch.randn(8, 4, 320000, device="cuda"))
+    ours = Graphed(lambda x: foa_features(x, settings), clips)
+    peers = {"torch.stft": Graphed(stock_features(settings, "cuda"), clips)}
+    features = ours.function(clips[0])
+    torch.testing.assert_close(features, peers["torch.stft"].function(clips[0]), rtol=0, atol=1e-2)
+    comparison = compare("Ambisonics, batch 8, graphed", ours, peers, seconds=0.05, clock=device_clock)
+    note_memory_share(comparison, clips[0].nbytes + features.nbytes)

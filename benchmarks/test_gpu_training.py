@@ -1,13 +1,15 @@
 """The batch kernel, the whole training loop and `fuse` on a GPU."""
 
 import copy
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 from comparison import OURS
-from device_timing import HALF_TYPES, Eager, Graphed, device_clock, needs_gpu
-from test_mixup_batch import SHAPES, contenders
+from device_timing import HALF_TYPES, Eager, Graphed, device_clock, needs_gpu, note_memory_share
+from test_mixup_batch import SHAPES, contenders, moved_bytes
 
 import dcasefast
 from dcasefast.data.labels import read_labels
@@ -23,7 +25,21 @@ pytestmark = needs_gpu
 def test_batch(compare, batch, frames, timed, calls):
     case, work = contenders("cuda", batch, frames, timed)
     runs = {name: calls(function, inputs[:64]) for name, (function, inputs) in work.items()}
-    compare(f"batch kernel, {case}, {calls.__name__.lower()}", runs.pop(OURS), runs, clock=device_clock)
+    case = f"batch kernel, {case}, {calls.__name__.lower()}"
+    comparison = compare(case, runs.pop(OURS), runs, clock=device_clock)
+    note_memory_share(comparison, moved_bytes(batch, frames, timed))
+
+
+def progress_of_training(*arguments, **options):
+    """The steps done and the time, at each report."""
+    reported = []
+
+    def progress(stage, done, *_):
+        if stage == "Training":
+            reported.append((done, time.perf_counter()))
+
+    dcasefast.train(*arguments, **options, valid_fold=4, report=False, progress=progress)
+    return reported
 
 
 def test_training_loop(compare, tmp_path):
@@ -36,17 +52,12 @@ def test_training_loop(compare, tmp_path):
     # Given, so that `train` derives nothing from the events and its step is the bare one below.
     fixed = {"collar": 0.4, "frames_per_step": 8, "event_share": 0, "noise_share": 0, "tune_on": "nothing"}
     recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000, **fixed)
-    reported = []
-    dcasefast.train(
-        audio,
-        sheet,
-        tmp_path / "run",
-        valid_fold=4,
-        recipe=recipe,
-        features=features,
-        report=False,
-        progress=lambda stage, done, *_: stage == "Training" and reported.append((done, time.perf_counter())),
-    )
+    # A new process, like the command's, has yet to load cuDNN and to time the convolutions.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        job = process.submit(
+            progress_of_training, audio, sheet, tmp_path / "run", recipe=recipe, features=features
+        )
+        reported = job.result()
     table, device = read_labels(sheet, audio), torch.device("cuda")
     _, step = prepare(new_model(recipe, table), recipe, table, FeatureStore(features), device)
     bare = Eager(lambda index: step(index, 1e-3), range(50))
@@ -57,7 +68,7 @@ def test_training_loop(compare, tmp_path):
         loop_steps=recipe.steps,
         start_up_seconds=warm - began - first_steps * step_seconds,
         share_after_start_up=step_seconds * (recipe.steps - first_steps) / (ended - warm),
-        share_with_start_up=step_seconds * recipe.steps / (ended - began),
+        share_in_a_new_process=step_seconds * recipe.steps / (ended - began),
     )
 
 

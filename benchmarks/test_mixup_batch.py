@@ -78,6 +78,11 @@ def contenders(device, batch, frames, timed):
     }
 
 
+def moved_bytes(batch, frames, timed):
+    """Two crops are read for each one written."""
+    return 3 * 4 * batch * frames * (64 + CLASSES * timed)
+
+
 def in_rotation(function, inputs):
     endless = itertools.cycle(inputs)
     return lambda: function(next(endless))
@@ -89,5 +94,4 @@ def test_batch(compare, threads, batch, frames, timed):
     case, work = contenders("cpu", batch, frames, timed)
     calls = {name: in_rotation(*each) for name, each in work.items()}
     comparison = compare(case, calls.pop(OURS), calls)
-    moved_bytes = 3 * 4 * batch * frames * (64 + CLASSES * timed)
-    comparison.columns["gb_per_s"] = moved_bytes / comparison.seconds[OURS] / 1e9
+    comparison.columns["gb_per_s"] = moved_bytes(batch, frames, timed) / comparison.seconds[OURS] / 1e9
