@@ -22,7 +22,7 @@ def test_train_then_predict(tmp_path, capsys):
     audio, sheet = write_tones(tmp_path)
     flags = ["--labels", sheet, "--out", tmp_path / "run", "--valid-fold", 1, "--steps", 25, *QUICK_FLAGS]
     (audio / "07.wav").write_bytes((audio / "07.wav").read_bytes()[:-1000])
-    assert run("train", audio, *flags) == 0
+    assert run("train", audio, *flags, "--mixup", 0) == 0  # with it, so few steps learn only by luck
     shown = capsys.readouterr()
     assert "Fold 1, 6 clips: accuracy 1.000" in shown.out and "warning: 07.wav" in shown.err
     (audio / "[bold]empty.wav").touch()

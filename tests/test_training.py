@@ -46,7 +46,7 @@ def weights(run):
 
 def test_a_classifier_learns_and_leaves_a_tidy_run(tones, tmp_path):
     generator_before = torch.get_rng_state()
-    result = train(tones, tmp_path / "run", steps=25)
+    result = train(tones, tmp_path / "run", steps=25, mixup=0)  # with it, so few steps learn only by luck
     assert result.metrics == {"accuracy": 1}
     assert [row["step"] for row in result.record["validations"]] == [5, 10, 15, 20, 25]
     names = {path.name for path in result.run.iterdir()}
