@@ -207,13 +207,10 @@ class _Kernels:
             return run(*args, **kwargs)
 
         def run(*args, **kwargs):
-            with _one_kernel, _rules():
+            with _rules():
                 return function(*args, **kwargs)
 
         return launch
-
-
-_one_kernel = threading.RLock()
 
 
 class _Event:

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -18,8 +19,8 @@ static void __sanitizer_finish_switch_fiber(void*, const void**, size_t*) {}
 
 namespace dcf {
 
-thread_local uint3 threadIdx, blockIdx;
-thread_local dim3 blockDim, gridDim;
+uint3 threadIdx, blockIdx;
+dim3 blockDim, gridDim;
 
 namespace host {
 namespace {
@@ -88,10 +89,10 @@ struct Block {
   int rank = 0;
 };
 
-thread_local Block* block;
+Block* block;
 
 char* stack_of(int rank) {
-  thread_local char* const stacks =
+  static char* const stacks =
       static_cast<char*>(mmap(nullptr, kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   return stacks + rank * kStackBytes;
@@ -116,8 +117,8 @@ void fibre_main() {
 }
 
 const ucontext_t* start_of(int rank) {
-  thread_local ucontext_t context;
-  [[maybe_unused]] thread_local const int filled = getcontext(&context);
+  static ucontext_t context;
+  [[maybe_unused]] static const int filled = getcontext(&context);
   context.uc_stack = {stack_of(rank), 0, kStackBytes};
   makecontext(&context, fibre_main, 0);
   return &context;
@@ -179,6 +180,9 @@ void run_grid(dim3 grid, dim3 size, size_t shared_bytes, const std::function<voi
       threads > kMaxThreads || size.z > 64 || shared_bytes > kSharedLimit) {
     throw std::runtime_error("CUDA: invalid configuration argument");
   }
+  // One grid at a time, so that its state is in plain globals: ASan makes thread-local ones slow.
+  static std::mutex device;
+  const std::scoped_lock running(device);
   const char* order = std::getenv("DCASEFAST_THREAD_ORDER");
   const bool descending = order && std::string(order) == "descending";
   gridDim = grid;

@@ -55,7 +55,7 @@ struct InFlight {
 };
 
 inline InFlight& in_flight() {
-  thread_local std::map<int, InFlight> of_threads;
+  static std::map<int, InFlight> of_threads;
   return of_threads[thread_rank()];
 }
 
@@ -113,7 +113,7 @@ class CopyBarrier {
 
  private:
   host::Deferred& copies() {
-    thread_local std::map<const CopyBarrier*, host::Deferred> of_barriers;
+    static std::map<const CopyBarrier*, host::Deferred> of_barriers;
     return of_barriers[this];
   }
 
