@@ -13,9 +13,11 @@ SANITIZED := LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(C
 
 .PHONY: demo test lint bench gpu-check
 
-$(BIN)/cmake:
+# Without build isolation, sed_eval's source needs a setuptools here that can make wheels.
+$(BIN)/cmake: Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet cmake ninja pybind11 scikit-build-core
+	$(BIN)/pip install --quiet cmake ninja pybind11 scikit-build-core "setuptools>=70.1,<81"
+	touch $@
 
 demo: $(BIN)/cmake
 	$(INSTALL) --editable .
@@ -23,11 +25,14 @@ demo: $(BIN)/cmake
 
 # The test processes share the cores, so a thread that spins while it waits holds up another's work.
 test: export OMP_WAIT_POLICY = passive
+# pip compiles nothing above, so without cached bytecode each process would compile torch anew.
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(BIN)/cmake
 	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test]"
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 	@if ls build/editable/tests/host_cuda/_cuda_host* >/dev/null 2>&1; then \
-		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --host-cuda; \
+		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --host-cuda && \
+		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --mock-card; \
 	else echo "No nvcc: the CUDA kernels were not tested."; fi
 
 lint: $(BIN)/cmake
