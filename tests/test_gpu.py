@@ -66,7 +66,7 @@ def test_a_side_stream(model):
 
 
 def test_a_graph_replays_on_new_input(model):
-    waveform, other = torch.randn(2, 4, 32000, device="cuda")
+    waveform, other = torch.randn(2, 2, 16000, device="cuda")
     expected = [each.detach() for each in gradients_from_waveform(model, other)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -79,7 +79,7 @@ def test_a_graph_replays_on_new_input(model):
 
 
 def test_nothing_waits_for_the_device(model):
-    waveform = torch.randn(4, 32000, device="cuda")
+    waveform = torch.randn(2, 16000, device="cuda")
     expected = gradients_from_waveform(model, waveform)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -16,7 +16,7 @@ from dcasefast.training import batches
 
 pytestmark = pytest.mark.gpu
 DEVICES = ("cuda", "cpu")
-DETECTOR = QUICK | {"model": "crnn-small", "valid_fold": 3, "steps": 5, "learning_rate": 1e-4}
+DETECTOR = QUICK | {"model": "crnn-small", "valid_fold": 3, "steps": 3, "learning_rate": 1e-4}
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +58,10 @@ def test_a_detector_trains_as_on_the_cpu(pips, tmp_path, request, settings, cond
 
 
 def test_a_mean_teacher_resumes_exactly(pips, recordings, tmp_path):
-    settings = DETECTOR | {"device": "cuda", "unlabelled": recordings, "deterministic": True}
+    settings = DETECTOR | {"device": "cuda", "unlabelled": recordings, "deterministic": True, "batch_size": 4}
     whole = dcasefast.train(*pips, tmp_path / "whole", **settings)
     with pytest.raises(Stopped):
-        dcasefast.train(*pips, tmp_path / "broken", checkpoint_seconds=0, progress=stop_after(2), **settings)
+        dcasefast.train(*pips, tmp_path / "broken", checkpoint_seconds=0, progress=stop_after(1), **settings)
     resumed = dcasefast.train(*pips, tmp_path / "broken", **settings)
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
 

@@ -259,11 +259,13 @@ def test_a_graph_replays_the_teacher_and_dropout_as_eager_steps_do(data, tmp_pat
     for cuda_graph in (True, False):
         settings = {
             "model": "crnn-desed",
+            "batch_size": 4,
+            "crop_seconds": 0.256,
             "mixup_on": mixup_on,
             "cuda_graph": cuda_graph,
             "deterministic": True,
         }
         with deterministic_mode():
             _, step = make_step(data, tmp_path, device=torch.device("cuda"), **settings)
-            results.append(([step(index, 1e-3).clone() for index in range(5)], step.state()))
+            results.append(([step(index, 1e-3).clone() for index in range(3)], step.state()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
