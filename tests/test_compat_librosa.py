@@ -14,6 +14,9 @@ from dcasefast.compat import librosa as ours
 
 librosa = pytest.importorskip("librosa")
 pytestmark = pytest.mark.filterwarnings("ignore:Empty filters", "ignore:n_fft=")
+# From 1.0 librosa takes each channel's own peak, as ours does when asked.
+IS_0_11 = librosa.__version__.startswith("0.")
+AS_INSTALLED = {} if IS_0_11 else {"axes": "auto"}
 
 
 def noise(*shape, dtype=np.float32):
@@ -68,8 +71,10 @@ filter_norms = st.sampled_from(["slaney", None, 1, 2.0, np.inf])
 def test_signatures_are_librosas(name):
     def parameters(library):
         function = operator.attrgetter(name)(library)
-        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        found = inspect.signature(function).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found if p.name not in newer]
 
+    newer = {"axes", "ref", "top_db"} if IS_0_11 and name == "feature.mfcc" else {"axes"}
     assert parameters(ours) == parameters(librosa)
 
 
@@ -110,7 +115,7 @@ def test_mfcc(framing, options, cepstrum):
     arguments = framing | options | cepstrum
     if cepstrum.get("lifter"):  # librosa's fails on more coefficients than bands
         arguments["n_mfcc"] = min(cepstrum.get("n_mfcc", 20), options.get("n_mels", 128))
-    assert_same(ours.feature.mfcc(**arguments), librosa.feature.mfcc(**arguments), 1e-4)
+    assert_same(ours.feature.mfcc(**arguments, **AS_INSTALLED), librosa.feature.mfcc(**arguments), 1e-4)
 
 
 @given(filter_options, filter_norms, st.integers(2, 3000))
@@ -172,9 +177,35 @@ def test_an_edited_window_or_result_is_not_remembered():
 )
 @pytest.mark.filterwarnings("ignore:.*complex input")
 def test_decibels(name, values, options):
-    actual, expected = (getattr(library, name)(values, **options) for library in (ours, librosa))
+    actual = getattr(ours, name)(values, **options, **AS_INSTALLED)
+    expected = getattr(librosa, name)(values, **options)
     assert (type(actual), actual.dtype) == (type(expected), expected.dtype)
     np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["power_to_db", "amplitude_to_db"])
+@pytest.mark.parametrize("ref", [0.1, np.max, np.median])
+def test_the_peak_is_the_whole_arrays_unless_axes_say_otherwise(name, ref):
+    values = noise(2, 5, 7) ** 4 * np.float32([1, 1e-3])[:, None, None]
+
+    def apart(part_shape):
+        parts = [getattr(librosa, name)(part, ref=ref, top_db=20) for part in values.reshape(-1, *part_shape)]
+        return np.reshape(parts, values.shape)
+
+    for axes, part_shape in (({}, [70]), ({"axes": "auto"}, [5, 7]), ({"axes": -1}, [7])):
+        assert_same(getattr(ours, name)(values, ref=ref, top_db=20, **axes), apart(part_shape))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"top_db": None}, {"ref": 0.1, "top_db": 9}, {"ref": np.max}], ids=str
+)
+def test_mfccs_of_a_loud_and_a_quiet_channel(options):
+    y = noise(2, 4000) * np.float32([[1], [1e-5]])
+    mels = librosa.feature.melspectrogram(y=y)
+    apart = np.stack([librosa.power_to_db(channel, **options) for channel in mels])
+    together = librosa.power_to_db(mels.ravel(), **options).reshape(mels.shape)
+    assert_same(ours.feature.mfcc(y=y, axes="auto", **options), librosa.feature.mfcc(S=apart), 1e-5)
+    assert_same(ours.feature.mfcc(y=y, **options), librosa.feature.mfcc(S=together), 1e-5)
 
 
 @given(
@@ -241,6 +272,8 @@ def test_load(recordings, index, as_file, options):
         ({"mel_norm": "area"}, "norm"),
         ({"dct_type": 5}, "dct_type"),
         ({"lifter": -1}, "lifter"),
+        ({"top_db": -1}, "top_db"),
+        ({"axes": "each"}, "axes"),
         ({"fmin": 12000}, "fmin"),
     ],
 )

@@ -1,6 +1,7 @@
 """librosa.feature's mel spectrogram, MFCC and deltas."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,8 @@ import numpy as np
 from ...errors import InputError
 from ..dct import dct_matrix
 from . import filters
+from .spectrum import Axes, limit_range, power_to_db
 from .transform import transform_for
-
-_TOP_DB = 80
 
 
 def melspectrogram(
@@ -84,15 +84,21 @@ def mfcc(
     norm: str | None = "ortho",
     lifter: float = 0,
     mel_norm: str | float | None = "slaney",
+    ref: float | Callable[..., Any] = 1.0,
+    top_db: float | None = 80.0,
+    axes: Axes = None,
     **kwargs: Any,
 ) -> np.ndarray:
     """(..., n_mfcc, frames) from samples `y`, or from a log-mel spectrogram `S`."""
-    if S is None:
-        S, dtype = _mels(y, True, sr=sr, norm=mel_norm, **kwargs)
-        np.maximum(S, S.max() - _TOP_DB, out=S)
-    else:
+    if S is not None:
         S = np.asarray(S)
         dtype = np.result_type(S.dtype if S.dtype.kind in "fc" else np.float64, np.float32).type
+    elif isinstance(ref, float) and ref == 1:
+        S, dtype = _mels(y, True, sr=sr, norm=mel_norm, **kwargs)
+        limit_range(S, top_db, axes)
+    else:
+        mels, dtype = _mels(y, False, sr=sr, norm=mel_norm, **kwargs)
+        S = np.asarray(power_to_db(mels, ref=ref, top_db=top_db, axes=axes))
     precision = np.float32 if S.dtype == np.float32 else np.float64
     coefficients = _liftered_dct(n_mfcc, S.shape[-2], dct_type, norm, lifter, precision) @ S
     return coefficients.astype(dtype, copy=False)

@@ -2,13 +2,16 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...errors import InputError
 from .transform import transform_for
+
+# What a peak or a reference is taken over. librosa 0.11 always does as None does; 1.0 defaults to "auto".
+Axes = Literal["auto"] | int | tuple[int, ...] | None
 
 
 def stft(
@@ -50,16 +53,43 @@ def _without_phase(values: ArrayLike, function: str) -> np.ndarray:
     return np.abs(values)
 
 
+def _peak_axes(values: np.ndarray, axes: Axes) -> int | tuple[int, ...] | None:
+    if not isinstance(axes, str):
+        return axes
+    if axes != "auto":
+        raise InputError(f"axes must be None, 'auto', an integer or a tuple of them, got {axes!r}")
+    return (-2, -1) if values.ndim > 2 else None
+
+
+def _reference(ref: Callable[..., Any], values: np.ndarray, axes: Axes) -> Any:
+    axis = _peak_axes(values, axes)
+    return ref(values) if axis is None else ref(values, axis=axis, keepdims=True)
+
+
+def limit_range(decibels: np.ndarray, top_db: float | None, axes: Axes) -> None:
+    """Raises values, in place, to at most `top_db` below their peak."""
+    axis = _peak_axes(decibels, axes)
+    if top_db is None:
+        return
+    if top_db < 0:
+        raise InputError(f"top_db must be at least 0, got {top_db}")
+    peak = decibels.max() if axis is None else decibels.max(axis, keepdims=True)  # a scalar is faster
+    np.maximum(decibels, peak - decibels.dtype.type(top_db), out=decibels)
+
+
 def power_to_db(
-    S: ArrayLike, *, ref: float | Callable[..., Any] = 1.0, amin: float = 1e-10, top_db: float | None = 80.0
+    S: ArrayLike,
+    *,
+    ref: float | Callable[..., Any] = 1.0,
+    amin: float = 1e-10,
+    top_db: float | None = 80.0,
+    axes: Axes = None,
 ) -> Any:
-    """10 log10(S / ref), at most `top_db` below the peak of the whole array."""
+    """10 log10(S / ref), at most `top_db` below the whole array's peak; with axes="auto", each channel's."""
     if amin <= 0:
         raise InputError(f"amin must be positive, got {amin}")
-    if top_db is not None and top_db < 0:
-        raise InputError(f"top_db must be at least 0, got {top_db}")
     power = _without_phase(S, "power_to_db")
-    reference = ref(power) if callable(ref) else np.abs(ref)
+    reference = _reference(ref, power, axes) if callable(ref) else np.abs(ref)
     decibels = np.asarray(np.maximum(power, amin))
     if decibels.dtype.kind != "f":
         decibels = decibels.astype(np.float64)
@@ -67,16 +97,20 @@ def power_to_db(
     decibels *= 10
     if np.any(shift := 10 * np.log10(np.maximum(amin, reference))):
         decibels -= shift.astype(decibels.dtype)
-    if top_db is not None:
-        np.maximum(decibels, decibels.max() - decibels.dtype.type(top_db), out=decibels)
+    limit_range(decibels, top_db, axes)
     return decibels[()]
 
 
 def amplitude_to_db(
-    S: ArrayLike, *, ref: float | Callable[..., Any] = 1.0, amin: float = 1e-05, top_db: float | None = 80.0
+    S: ArrayLike,
+    *,
+    ref: float | Callable[..., Any] = 1.0,
+    amin: float = 1e-05,
+    top_db: float | None = 80.0,
+    axes: Axes = None,
 ) -> Any:
-    """20 log10(|S| / ref), at most `top_db` below the peak of the whole array."""
+    """20 log10(|S| / ref), limited as in `power_to_db`."""
     amplitude = _without_phase(S, "amplitude_to_db")
-    reference = ref(np.abs(amplitude)) if callable(ref) else ref
+    reference = _reference(ref, np.abs(amplitude), axes) if callable(ref) else ref
     power = np.square(amplitude, dtype=None if amplitude.dtype.kind == "f" else np.float64)
-    return power_to_db(power, ref=np.abs(reference) ** 2, amin=amin**2, top_db=top_db)
+    return power_to_db(power, ref=np.abs(reference) ** 2, amin=amin**2, top_db=top_db, axes=axes)
