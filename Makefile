@@ -11,7 +11,7 @@ WITH_HOST_CUDA := --config-settings cmake.define.DCASEFAST_HOST_CUDA=ON
 SANITIZED := LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo checkers test lint bench gpu-check
 
 # Without build isolation, sed_eval's source needs a setuptools here that can make wheels.
 $(BIN)/cmake: Makefile
@@ -23,20 +23,22 @@ demo: $(BIN)/cmake
 	$(INSTALL) --editable .
 	$(BIN)/dcasefast demo
 
+checkers: $(BIN)/cmake
+	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test,lint]"
+
 # The test processes share the cores, so a thread that spins while it waits holds up another's work.
 test: export OMP_WAIT_POLICY = passive
 # pip compiles nothing above, so without cached bytecode each process would compile torch anew.
 test: export PYTHONDONTWRITEBYTECODE =
-test: $(BIN)/cmake
-	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test]"
+# On the mock card, the fp16 cases take the bf16 ones' paths and the gradient scaler's too.
+test: checkers
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 	@if ls build/editable/tests/host_cuda/_cuda_host* >/dev/null 2>&1; then \
 		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --host-cuda && \
-		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --mock-card; \
+		$(SANITIZED) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --capture sys --mock-card -k "not bf16"; \
 	else echo "No nvcc: the CUDA kernels were not tested."; fi
 
-lint: $(BIN)/cmake
-	$(INSTALL) --editable ".[lint]"
+lint: checkers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
