@@ -196,9 +196,7 @@ def test_the_peak_is_the_whole_arrays_unless_axes_say_otherwise(name, ref):
         assert_same(getattr(ours, name)(values, ref=ref, top_db=20, **axes), apart(part_shape))
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"top_db": None}, {"ref": 0.1, "top_db": 9}, {"ref": np.max}]
-)
+@pytest.mark.parametrize("options", [{}, {"top_db": None}, {"ref": 0.1, "top_db": 9}, {"ref": np.max}])
 def test_mfccs_of_a_loud_and_a_quiet_channel(options):
     y = noise(2, 4000) * np.float32([[1], [1e-5]])
     mels = librosa.feature.melspectrogram(y=y)
