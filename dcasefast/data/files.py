@@ -29,6 +29,11 @@ def sampled_digest(path: PathLike) -> int:
     return functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, zlib.crc32(size.to_bytes(8)))
 
 
+def whole_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @contextlib.contextmanager
 def _replacing(path: Path, tag: str, durable: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import filecmp
 import functools
-import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from ..errors import InputError
 from .audio import AudioError, AudioReader
-from .files import parse_versioned, write_json
+from .files import parse_versioned, whole_digest, write_json
 from .recordings import Recordings
 from .splits import groups_from_names
 from .workers import digest
@@ -84,7 +83,7 @@ class KnownClips:
         """The labelled clips that have the bytes of a held-out one. Only a shared digest costs a read."""
         shared = {*self.held_out.values()} & {*self.labelled.values()} - {-1}
         held_out, labelled = (
-            {name: _whole_digest(Path(self.root, name)) for name in part if part[name] in shared}
+            {name: whole_digest(Path(self.root, name)) for name in part if part[name] in shared}
             for part in (self.held_out, self.labelled)
         )
         contents = set(held_out.values())
@@ -122,11 +121,6 @@ def refuse_trained_on(validation: Recordings, known: Iterable[KnownClips], model
             f"{model} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
             "validate on clips that it has not seen, or on none"
         )
-
-
-def _whole_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _is_copy(path: str, original: str) -> bool:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import hashlib
 import numbers
 import os
 import shutil
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import distributed
-from ..data.files import PathLike
+from ..data.files import PathLike, whole_digest
 from ..data.known_clips import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, clips_of_runs, screen
 from ..data.pseudo_sheet import (
     MAX_LABELS,
@@ -105,7 +104,11 @@ def pseudo_label(
                     draft = sheet.with_name(f".draft-{sheet.name}")
                     write_pseudo_labels(draft, recordings.root, source, tally.labels(journal))
                     done = tally.result(sheet, skipped)
-                    content = {"job": job, "sheet": _digest(draft), "result": vars(done) | {"path": None}}
+                    content = {
+                        "job": job,
+                        "sheet": whole_digest(draft),
+                        "result": vars(done) | {"path": None},
+                    }
                     write_receipt(sheet, source, known, content)
                     draft.replace(sheet)
                 return done
@@ -166,18 +169,13 @@ def _finished(sheet: Path, job: list[object], overwrite: bool) -> PseudoLabels |
     """The result of this very job, if the sheet is still as that wrote it."""
     if not sheet.exists() or (noted := read_receipt(sheet)) is None:
         return None
-    is_unchanged = noted["sheet"] == _digest(sheet)
+    is_unchanged = noted["sheet"] == whole_digest(sheet)
     if is_unchanged and noted["job"] == job:
         return PseudoLabels(**noted["result"] | {"path": sheet})
     if not overwrite:
         what = "holds the labels of other runs, audio or settings" if is_unchanged else "has been edited"
         raise InputError(f"{sheet} {what}; choose another file, or pass --overwrite")
     return None
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class _Tally:

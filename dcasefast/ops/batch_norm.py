@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from . import host_memory
-from .backend import has_kernels, runs_cuda_source
+from .backend import has_kernels, is_transformed, runs_cuda_source
 
 
 class Normalisation(NamedTuple):
@@ -45,15 +44,7 @@ def is_unhooked(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def can_use_kernels(device: torch.device) -> bool:
-    """torch.jit.trace, torch.func's transforms and forward-mode differentiation need stock operators."""
-    return has_kernels(device) and (
-        torch.compiler.is_compiling()
-        or not (
-            torch.jit.is_tracing()
-            or torch._C._are_functorch_transforms_active()
-            or forward_ad._current_level >= 0
-        )
-    )
+    return has_kernels(device) and (torch.compiler.is_compiling() or not is_transformed())
 
 
 def is_fusable(bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, on: Tensor, pool: str) -> bool:

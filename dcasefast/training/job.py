@@ -23,7 +23,7 @@ from .curves import draw_curves, loss_curve
 from .defaults import follow_events
 from .folder import TrainingFolder, fingerprint
 from .loop import fit
-from .pools import by_pool, for_pools, screened, step_count
+from .pools import by_pool, for_pools, labelled_tables, screened, step_count
 from .recipe import CHECKPOINT_SECONDS, Recipe
 from .report import report_on_training
 from .setup import new_model, prepare
@@ -153,7 +153,7 @@ def train_on_tables(
     if len(set(distributed.gather(repr((recipe.to_dict(), len(training), len(validation)))))) > 1:
         raise InputError("the ranks were given different settings or labels; give each the same command")
     if known is None:
-        labelled = training.filenames + (more["weak"].filenames if "weak" in more else [])
+        labelled = [name for table in labelled_tables(training, more) for name in table.filenames]
         known = distributed.on_leader(lambda: KnownClips.of(root, [*validation.filenames, *test], labelled))
     pools = by_pool(training, distributed.on_leader(functools.partial(screened, root, more, known)))
     if start := Start.of(recipe):

@@ -28,6 +28,11 @@ def by_pool(table: ClipTable, more: Mapping[str, ClipTable]) -> dict[str, ClipTa
     return tables | {name: more[name] for name in POOLS if len(more.get(name, ()))}
 
 
+def labelled_tables(table: ClipTable, more: Mapping[str, ClipTable]) -> list[ClipTable]:
+    """The training table, and any further clips that came with tags of their own."""
+    return [table, more["weak"]] if "weak" in more else [table]
+
+
 def unlabelled_table(filenames: list[str]) -> ClipTable:
     """It has one class, whatever the model has: the batch kernel needs one, and the clips may be millions."""
     return ClipTable(

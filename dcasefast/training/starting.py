@@ -1,12 +1,12 @@
 """Training that starts from the weights of another run."""
 
 import dataclasses
-import hashlib
 from pathlib import Path
 
 import torch
 
 from ..data.clips import ClipTable
+from ..data.files import whole_digest
 from ..data.known_clips import clips_of_runs, refuse_trained_on
 from ..data.recordings import Recordings
 from ..errors import InputError
@@ -32,8 +32,7 @@ class Start:
         return cls(Path(recipe.init), load_run(recipe.init))
 
     def fingerprint(self) -> str:
-        with (self.folder / WEIGHTS_FILE).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return whole_digest(self.folder / WEIGHTS_FILE)
 
     def refuse_leak(self, root: Path, validation: ClipTable) -> None:
         refuse_trained_on(Recordings(root, validation.filenames), clips_of_runs([self.folder]), self.folder)

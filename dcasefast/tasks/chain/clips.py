@@ -14,6 +14,7 @@ from ...data.known_clips import Groups, KnownClips
 from ...data.sheets import read_file_list
 from ...data.splits import assign_folds, count_groups, groups_from_names
 from ...errors import InputError
+from ...training.pools import labelled_tables
 from ...training.sources import read_sources
 from ..domestic import read_set
 from ..layout import find_root
@@ -64,7 +65,7 @@ class Clips:
 
     def tagger_folds(self, count: int) -> list[tuple[ClipTable, ClipTable]]:
         """Each fold's training and validation clips, with tags only."""
-        tables = [self.training, *([self.more["weak"]] if "weak" in self.more else [])]
+        tables = labelled_tables(self.training, self.more)
         bare: dict[str, Any] = dict.fromkeys(("events", "directions", "bands", "folds"))
         tags = join_tables([dataclasses.replace(table, groups=_groups(table), **bare) for table in tables])
         if (groups := count_groups(tags)) < count:
@@ -129,9 +130,7 @@ def read_own(
     named = None
     if groups_from_names([], options.get("group_by")) is not None:
         named = Groups(known.root, options["group_by"], groups + (known.groups.names if known.groups else []))
-    labelled = [
-        name for table in (training, *([more["weak"]] if "weak" in more else [])) for name in table.filenames
-    ]
+    labelled = [name for table in labelled_tables(training, more) for name in table.filenames]
     known = KnownClips.of(root, withheld, labelled if known.labelled else [], named)
     reported = {f"fold {valid_fold}": sources.validation} if len(sources.validation) else {}
     notes = [] if waiting or "pseudo" in more else ["There was no unlabelled audio, so no tagger was trained"]
