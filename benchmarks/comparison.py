@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from dcasefast import __version__, _native
-from dcasefast.data.files import atomic_write
+from dcasefast._core.files import atomic_write
 
 OURS = "dcasefast"
 _MIN_ROUNDS = 3

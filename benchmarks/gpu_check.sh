@@ -35,7 +35,7 @@ step() {
 # Without torch's caching, every tensor is an allocation of its own and an overrun cannot land in another.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --error-exitcode 1 --print-limit 10 --tool "$@" \
-    "${pytest[@]}" tests/test_every_kernel.py
+    "${pytest[@]}" tests/ops/test_every_kernel.py
 }
 
 run card "$python" -c "import torch; print(torch.cuda.get_device_name(), torch.__version__)" || exit 1

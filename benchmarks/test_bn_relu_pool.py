@@ -5,7 +5,7 @@ import torch
 
 from dcasefast.ops.batch_norm import pool_plain
 from dcasefast.ops.bn_relu_pool import bn_relu_pool
-from dcasefast.ops.first_layer import first_layer
+from dcasefast.ops.conv.first_layer import first_layer
 
 SHAPES = [(64, 640, 64), (128, 320, 32), (256, 160, 16), (512, 80, 8)]
 

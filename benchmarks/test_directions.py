@@ -10,9 +10,9 @@ import soundfile
 import torch
 
 import dcasefast
+from dcasefast._core.tables import write_table
 from dcasefast.data.directions import to_vectors
 from dcasefast.data.labels import read_labels
-from dcasefast.data.tables import write_table
 from dcasefast.metrics import SELD_CLASSES
 
 RATE, SECONDS, TESTED_SPLIT = 32000, 60, 4

@@ -11,9 +11,9 @@ import scipy.ndimage
 import soundfile
 
 import dcasefast
+from dcasefast._core.tables import write_table
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.synthetic import soundscape, write_soundscapes
-from dcasefast.data.tables import write_table
 from dcasefast.inference.decoding import TimedScores
 from dcasefast.inference.thresholds import search_decoding
 from dcasefast.models.decoding import Decoding

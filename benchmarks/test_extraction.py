@@ -12,9 +12,9 @@ import pytest
 import soundfile
 
 import dcasefast
-from dcasefast.data.catalog import write_manifest
 from dcasefast.data.store import FeatureStore
-from dcasefast.data.writers import ShardWriter
+from dcasefast.data.store.catalog import write_manifest
+from dcasefast.data.store.writers import ShardWriter
 
 MEL = {"n_fft": 1024, "hop_length": 500, "n_mels": 64, "fmin": 50, "fmax": 14000}
 

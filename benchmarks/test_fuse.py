@@ -11,7 +11,7 @@ from dcasefast.nn import fuse
 
 
 def panns_like():
-    path = Path(__file__).parents[1] / "tests" / "panns_like.py"
+    path = Path(__file__).parents[1] / "tests" / "support" / "panns_like.py"
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(path.stem, path))
     module.__spec__.loader.exec_module(module)
     return module

@@ -4,7 +4,7 @@ import pytest
 import torch
 from device_timing import Graphed, device_clock, needs_gpu, note_matrix_share, rotation
 
-from dcasefast.ops import conv_tensor_core as ops
+from dcasefast.ops.conv import conv_tensor_core as ops
 
 pytestmark = needs_gpu
 

@@ -5,7 +5,7 @@ import pytest
 
 from dcasefast import metrics
 from dcasefast.data.labels import read_labels
-from dcasefast.metrics.outputs import clip_rows, events_on
+from dcasefast.metrics.evaluation.alignment import clip_rows, events_on
 from dcasefast.metrics.sed_eval_report import event_lists, sed_eval_scorers
 
 SCORERS = {"event": metrics.event_scores, "segment": metrics.segment_scores}

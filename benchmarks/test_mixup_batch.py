@@ -10,7 +10,7 @@ from comparison import OURS
 
 from dcasefast import Recipe
 from dcasefast.ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
-from dcasefast.training.sampling import Sampler
+from dcasefast.training.batches.sampling import Sampler
 
 CLIPS, CLIP_FRAMES, CLASSES = 2000, 641, 10
 SHAPES = [(32, 640, False), (32, 640, True), (16, 128, False), (256, 320, False)]

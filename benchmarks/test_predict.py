@@ -15,7 +15,7 @@ import dcasefast
 from dcasefast.features import LogMelSettings
 from dcasefast.inference import Predictor
 from dcasefast.inference.device import choose_device
-from dcasefast.inference.scoring import _BATCH_FRAMES
+from dcasefast.inference.streaming.scoring import _BATCH_FRAMES
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, save_run
 

@@ -9,7 +9,7 @@ import torch
 from test_extraction import MEL, write_noise
 
 import dcasefast
-from dcasefast.data.known_clips import KnownClips
+from dcasefast.data.leaks import KnownClips
 from dcasefast.models.run import load_run, save_run
 from dcasefast.training.setup import new_run, seeded_model
 

@@ -10,7 +10,7 @@ import dcasefast
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.features import LogMelSettings
 from dcasefast.inference.predictor import Predictor, Scored
-from dcasefast.inference.scoring import Scores
+from dcasefast.inference.streaming.scoring import Scores
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run
 from dcasefast.reporting.findings import Findings

@@ -14,11 +14,11 @@ from comparison import OURS, wall_clock
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from dcasefast import Recipe
-from dcasefast.data.catalog import write_manifest
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.store import FeatureStore
-from dcasefast.data.writers import ShardWriter
-from dcasefast.training.banks import make_batches
+from dcasefast.data.store.catalog import write_manifest
+from dcasefast.data.store.writers import ShardWriter
+from dcasefast.training.batches.banks import make_batches
 from dcasefast.training.setup import new_model, new_run
 
 MELS, CLASSES, BATCH = 64, 10, 32

@@ -11,9 +11,9 @@ import pytest
 import soundfile
 
 from dcasefast import Recipe
-from dcasefast.data.catalog import Entry, new_shard_name, write_index, write_manifest
-from dcasefast.data.store import shard_path
-from dcasefast.data.workers import digest, stamp
+from dcasefast.data.store.catalog import Entry, new_shard_name, write_index, write_manifest
+from dcasefast.data.store.feature_store import shard_path
+from dcasefast.data.store.workers import digest, stamp
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PER_FOLDER, MELS, STEPS = 10_000, 64, 20

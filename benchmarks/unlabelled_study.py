@@ -16,10 +16,10 @@ from comparison import hardware, versions
 from esc10_soundscapes import RATE, recordings, write_clips
 
 import dcasefast
+from dcasefast._core.files import write_json
+from dcasefast._core.tables import write_table
 from dcasefast.data.clips import Events
-from dcasefast.data.files import write_json
 from dcasefast.data.labels import read_labels
-from dcasefast.data.tables import write_table
 from dcasefast.features import LogMelSettings
 from dcasefast.inference.decoding import TimedScores, detect_all
 from dcasefast.inference.thresholds import search_decoding

@@ -16,7 +16,7 @@ _HOME_OF = {
     "check": "data.checking",
     "create_model": "models",
     "export": "inference.export",
-    "extract": "data.extraction",
+    "extract": "data.store.extraction",
     "get_num_threads": "_native",
     "import_panns": "models.panns_import",
     "load_audio": "data.audio",
@@ -25,9 +25,9 @@ _HOME_OF = {
     "pseudo_label": "inference.pseudo_labels",
     "report": "training.report",
     "set_num_threads": "_native",
-    "train": "training.job",
-    "train_chain": "tasks.chain.job",
-    "train_task": "tasks.job",
+    "train": "training.api",
+    "train_chain": "tasks.wang.stages",
+    "train_task": "tasks.runner",
     "tune": "inference.tuning",
 }
 _SUBPACKAGES = (

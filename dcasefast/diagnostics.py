@@ -18,15 +18,15 @@ from .models import create_model
 from .nn import ConvBNReLUPool, conv_chain
 from .ops.backend import kernels_for
 from .ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
-from .ops.conv_matmul import conv_matmul
+from .ops.conv.conv_matmul import conv_matmul
+from .ops.conv.pointwise import pointwise, pointwise_plain
 from .ops.foa import foa_features, foa_features_plain
 from .ops.gru import gru, gru_plain
 from .ops.logmel import logmel
 from .ops.logmel_plain import spectrogram_plain
 from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
-from .ops.pointwise import pointwise, pointwise_plain
+from .training.batches.sampling import Sampler
 from .training.recipe import Recipe
-from .training.sampling import Sampler
 
 # Of values and of gradients. One ReLU that rounding flips can move a gradient of these sizes by 1e-2.
 _TOLERANCES = np.array([1e-4, 2e-2])

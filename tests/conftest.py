@@ -7,9 +7,9 @@ from types import ModuleType
 import hypothesis
 import pytest
 import torch
-from tiny_runs import thin_models
 
 from dcasefast import _native
+from tests.support.tiny_runs import thin_models
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -50,7 +50,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     if config.getoption("--mock-card"):
-        import mock_card  # only here, as it leans on torch's private functions
+        from tests.support import mock_card  # only here, as it leans on torch's private functions
 
         mock_card.install()
     config.addinivalue_line("markers", "backends(*kinds): only 'cpu' or only 'cuda' (card or host) kernels")
@@ -75,7 +75,7 @@ def pytest_collection_modifyitems(config, items):
 def no_reports(request, monkeypatch):
     """A report takes longer than the tiny trainings here, and has tests of its own."""
     if not request.node.get_closest_marker("reports"):
-        for module in ("training.job", "tasks.job", "tasks.chain.ensembles"):
+        for module in ("training.api", "tasks.runner", "tasks.wang.ensembles"):
             monkeypatch.setattr(f"dcasefast.{module}.report_on_training", lambda *_, **__: None)
 
 

@@ -36,7 +36,7 @@ def extract(
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the features that are there.")] = False,
 ) -> None:
     """Turn recordings into log-mel features."""
-    from ..data import extraction
+    from ..data.store import extraction
 
     front_end = {
         name: context.params[name] for name in _FRONT_END_OPTIONS if context.params[name] is not None

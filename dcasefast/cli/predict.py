@@ -23,7 +23,7 @@ def predict(
 ) -> None:
     """Score recordings and find the events in them. After an interruption the same command resumes."""
     from ..inference import load_model
-    from ..inference.predictions import FAILED_FILE
+    from ..inference.results import FAILED_FILE
 
     predictor = load_model(*runs, device=device)
     with progress_bars() as progress:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..data.pseudo_sheet import MAX_LABELS, THRESHOLD
+from ..data.labels.pseudo_sheet import MAX_LABELS, THRESHOLD
 from .options import Device
 from .show import progress_bars, warn_of_files
 

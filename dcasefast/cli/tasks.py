@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from ..data.files import atomic_write
+from .._core.files import atomic_write
 from ..errors import InputError
 from .evaluate import print_report
 from .options import Device, Overrides, parse_overrides, parse_pairs
@@ -14,7 +14,7 @@ from .show import progress_bars, warn_of_files
 
 if TYPE_CHECKING:
     from ..tasks import TaskRecipe
-    from ..tasks.job import TaskResult
+    from ..tasks.runner import TaskResult
 
 
 def recipes(
@@ -91,8 +91,8 @@ def import_kong(
 
 
 def run_chain(audio: Path, out: Path, recipe: "TaskRecipe", **options: Any) -> None:
-    from ..tasks.chain.job import train_chain
-    from ..tasks.chain.table import TABLE_FILE
+    from ..tasks.wang.stages import train_chain
+    from ..tasks.wang.table import TABLE_FILE
 
     with progress_bars() as progress:
         result = train_chain(audio, out, recipe=recipe, progress=progress, **options)

@@ -117,7 +117,7 @@ def train(
             recipe, **settings | parse_overrides([f"fold={valid_fold}"] if valid_fold else [])
         )
 
-        from ..tasks.job import train_task
+        from ..tasks.runner import train_task
 
         with progress_bars() as progress:
             outcome = train_task(
@@ -136,7 +136,7 @@ def train(
         raise InputError("give --labels for your own recordings, or --recipe for a DCASE data set")
     own_recipe = Recipe.from_settings(settings)
 
-    from ..training import job
+    from ..training import api as job
 
     with progress_bars() as progress:
         result = job.train(

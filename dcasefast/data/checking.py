@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _native
+from .._core.files import PathLike
 from ..errors import InputError
 from ..features import LogMelSettings
-from . import label_checks
-from .extraction import MAX_WORKERS
-from .files import PathLike
-from .label_files import unreadable
-from .label_rows import LabelOptions, Row
-from .labels import Labels, collect_labels
+from .audio.recordings import Recordings, find_recordings
+from .audio.survey import Survey, survey
+from .labels import plausibility
+from .labels.discovery import unreadable
+from .labels.reading import Labels, collect_labels
+from .labels.rows import LabelOptions, Row
 from .problems import Problem
-from .recordings import Recordings, find_recordings
-from .survey import Survey, survey
+from .store.extraction import MAX_WORKERS
 
 # 80 dB below full scale: about three steps of 16-bit audio.
 SILENT_AMPLITUDE = 1e-4
@@ -103,7 +103,7 @@ def check(
     paths = [Path(labels)] if isinstance(labels, str | os.PathLike) else list(map(Path, labels))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"{missing[0]}: no such file or folder")
-    label_checks.refuse_unlisted_among(paths, label_options.unlisted)
+    plausibility.refuse_unlisted_among(paths, label_options.unlisted)
     recordings = find_recordings(audio)
     problems: list[Problem] = []
     sources = list(_read_all(paths, recordings, label_options, problems))
@@ -119,12 +119,12 @@ def check(
     for source in sources:
         own = [surveys[name] for name in source.table.filenames]
         seconds = np.array([np.nan if clip.failure else clip.seconds for clip in own])
-        problems += label_checks.late_events(source, seconds, np.array([bool(clip.remark) for clip in own]))
-        problems += label_checks.calls_outside_band(source, front_end)
-        problems += label_checks.unnamed_events(source)
+        problems += plausibility.late_events(source, seconds, np.array([bool(clip.remark) for clip in own]))
+        problems += plausibility.calls_outside_band(source, front_end)
+        problems += plausibility.unnamed_events(source)
     classes, first_rows = _count_classes(sources)
-    problems += label_checks.similar_classes({name: first_rows[name] for name in classes})
-    problems += label_checks.group_leaks(sources)
+    problems += plausibility.similar_classes({name: first_rows[name] for name in classes})
+    problems += plausibility.group_leaks(sources)
     problems.sort(key=lambda problem: (not problem.is_error, problem.kind))
     return CheckReport(
         problems,

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._core.files import PathLike
 from ..errors import InputError, InputWarning
-from .files import PathLike
 
 
 class Problem(NamedTuple):

@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from .._core.files import PathLike
 from ..errors import InputError
-from .files import PathLike
 from .problems import LineError, Problem
 
 MAX_SHEET_BYTES = 1 << 30

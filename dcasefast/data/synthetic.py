@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from .._core.files import PathLike, atomic_path, atomic_write
 from ..errors import InputError
-from .files import PathLike, atomic_path, atomic_write
 
 Event = tuple[float, float, str]
 _MIN_SAMPLE_RATE = 8000

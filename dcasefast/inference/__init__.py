@@ -1,7 +1,7 @@
 """Scoring recordings with trained runs."""
 
-from .output_folder import Summary
-from .predictions import Event, Predictions
 from .predictor import Predictor, load_model
+from .results import Event, Predictions
+from .saving.prediction_folder import Summary
 
 __all__ = ["Event", "Predictions", "Predictor", "Summary", "load_model"]

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..data.files import PathLike, atomic_write
-from ..data.recordings import Recordings
+from .._core.files import PathLike, atomic_write
+from ..data.audio.recordings import Recordings
 from ..errors import InputError
 from ..models.run import Run
-from .averaging import Ensemble
 from .device import convolution_search
-from .pipeline import Group, Heard, Pipeline, Progress, plan_groups
-from .predictions import nothing_readable
-from .scoring import Outcome, Sink
-from .sources import as_waveforms, waveform_blocks
-from .windows import Cutter, Piece
+from .results import nothing_readable
+from .streaming.ensemble import Ensemble
+from .streaming.pipeline import Group, Heard, Pipeline, Progress, plan_groups
+from .streaming.scoring import Outcome, Sink
+from .streaming.sources import as_waveforms, waveform_blocks
+from .streaming.windows import Cutter, Piece
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,23 +9,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..data.files import PathLike
-from ..data.recordings import Recordings, find_recordings
+from .._core.files import PathLike
+from ..data.audio.recordings import Recordings, find_recordings
 from ..errors import InputError
 from ..models import DirectionCNN
 from ..models.decoding import Decoding
 from ..models.run import SETTINGS_FILE, Run, load_run, run_settings
-from .averaging import Ensemble, front_ends, mean_into, step_length
 from .decoding import Detection, decode_events
 from .device import choose_device, convolution_search
 from .embeddings import Embeddings, check_embeddings_file, embed_files, embed_waveforms
-from .ensemble_folder import read_ensemble
-from .findings import Finder, Findings
-from .output_folder import EVENT_FORMATS, Summary, predicted_into
-from .pipeline import Group, Heard, Pipeline, Progress, plan_groups
-from .predictions import Predictions, check_output_folder, nothing_readable
-from .scoring import Collector, Scores, score_features
-from .sources import as_waveforms, waveform_blocks
+from .results import Predictions, check_output_folder, nothing_readable
+from .saving.ensemble_folder import read_ensemble
+from .saving.group_results import Finder, Findings
+from .saving.prediction_folder import EVENT_FORMATS, Summary, predicted_into
+from .streaming.ensemble import Ensemble, front_ends, mean_into, step_length
+from .streaming.pipeline import Group, Heard, Pipeline, Progress, plan_groups
+from .streaming.scoring import Collector, Scores, score_features
+from .streaming.sources import as_waveforms, waveform_blocks
 
 Audio = PathLike | Iterable[PathLike]
 _NO_RATE = "a waveform needs its sample_rate"

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from .. import distributed
-from ..data.files import PathLike, whole_digest
-from ..data.known_clips import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, clips_of_runs, screen
-from ..data.pseudo_sheet import (
+from .._core.files import PathLike, whole_digest
+from ..data.audio.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings, find_recordings
+from ..data.labels.pseudo_sheet import (
     MAX_LABELS,
     THRESHOLD,
     open_pseudo_labels,
@@ -22,12 +22,12 @@ from ..data.pseudo_sheet import (
     write_pseudo_labels,
     write_receipt,
 )
-from ..data.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings, find_recordings
+from ..data.leaks import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, clips_of_runs, screen
 from ..data.sheets import read_file_list
 from ..errors import InputError
-from .journal import Journal, keeping_finished_work
-from .pipeline import Progress
 from .predictor import load_model, members_of
+from .saving.journal import Journal, keeping_finished_work
+from .streaming.pipeline import Progress
 
 _SHOWN_DIGITS = 12
 

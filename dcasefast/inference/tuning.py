@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..data.files import PathLike, require_empty
+from .._core.files import PathLike, require_empty
 from ..data.labels import read_labels
 from ..data.splits import hold_out
 from ..errors import InputError
 from ..metrics.events import COLLAR
 from ..models.decoding import Decoding
 from .decoding import TimedScores
-from .ensemble_folder import save_ensemble
-from .pipeline import Progress
 from .predictor import load_model, members_of
+from .saving.ensemble_folder import save_ensemble
+from .streaming.pipeline import Progress
 from .thresholds import default_collar, search_decoding
 
 

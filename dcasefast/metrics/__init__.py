@@ -1,10 +1,8 @@
 """Scores, and readers for the files that they compare. Nothing here imports torch."""
 
 from ..data.clips import Events
-from .evaluation import TASKS, evaluate
-from .events import DESED_CLASSES, DetectionScores, event_report, event_scores, segment_scores
-from .intersection import SCENARIO_1, SCENARIO_2, Scenario, intersection_scores, psds, psds_report
-from .readers import (
+from .evaluation.evaluator import TASKS, evaluate
+from .evaluation.task_tables import (
     SonycAnnotations,
     read_durations,
     read_seld_events,
@@ -12,7 +10,9 @@ from .readers import (
     read_sonyc_annotations,
     read_sonyc_taxonomy,
 )
-from .report import Report
+from .events import DESED_CLASSES, DetectionScores, event_report, event_scores, segment_scores
+from .figures import Report
+from .intersection import SCENARIO_1, SCENARIO_2, Scenario, intersection_scores, psds, psds_report
 from .scenes import SCENE_CLASSES, device_of, scene_report
 from .seld import SELD_CLASSES, SeldEvents, seld_report
 from .sonyc import sonyc_report

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..data.clips import Events
 from ..errors import InputError
+from .figures import Report, by_class, defined_mean, note_on, ratio, rules_name
 from .intervals import ROUNDING, checked_events, cut_at_ends, expand_ranges, sort_key, tracks
 from .matching import first_come, match, most_pairs
-from .report import Report, by_class, defined_mean, note_on, ratio, rules_name
 
 COLLAR, OFFSET_SHARE, SEGMENT = 0.2, 0.2, 1.0
 DESED_CLASSES = (

@@ -9,6 +9,7 @@ import numpy as np
 from ..data.clips import Events
 from ..errors import InputError
 from .events import DetectionScores
+from .figures import Report, by_class, note_on, ratio, rules_name
 from .intervals import (
     ROUNDING,
     checked_events,
@@ -18,7 +19,6 @@ from .intervals import (
     sort_key,
     tracks,
 )
-from .report import Report, by_class, note_on, ratio, rules_name
 
 
 class Scenario(NamedTuple):

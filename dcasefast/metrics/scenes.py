@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import InputError
-from .report import Report, by_class, defined_mean, ratio, rules_name
+from .figures import Report, by_class, defined_mean, ratio, rules_name
 
 UNKNOWN = "unknown"
 SCENE_CLASSES = (

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from ..data.clips import Events
 from ..errors import InputError
 from .events import segment_scores, segments_covered
+from .figures import Report, by_class, ratio, rules_name
 from .intervals import expand_ranges
-from .report import Report, by_class, ratio, rules_name
 
 SELD_CLASSES = (
     *("knock", "drawer", "clearthroat", "phone", "keysDrop", "speech"),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
-from .report import Report, ratio
+from .figures import Report, ratio
 from .tagging import checked_scores
 
 # 5-3_siren is fine, 5-X_other-unknown-alert-signal is of unknown subtype, and 5_alert-signal is coarse.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
-from .report import Report, by_class, defined_mean, note_on, ratio, rules_name
+from .figures import Report, by_class, defined_mean, note_on, ratio, rules_name
 
 
 class Lwlrap(NamedTuple):

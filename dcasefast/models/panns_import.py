@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.files import PathLike, require_empty
+from .._core.files import PathLike, require_empty
 from ..data.sheets import read_sheet
 from ..errors import InputError
 from ..features import LogMelSettings

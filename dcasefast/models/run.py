@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from ..data.files import PathLike, atomic_write, parse_versioned, write_json
+from .._core.files import PathLike, atomic_write, parse_versioned, write_json
 from ..errors import InputError
 from ..features import LogMelSettings
 from ..features.foa import count_maps

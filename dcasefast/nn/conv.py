@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..ops.batch_norm import can_use_kernels, channels_last, is_unhooked, pool_plain
 from ..ops.bn_relu_pool import bn_relu_pool
-from ..ops.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
-from ..ops.first_layer import first_layer, is_first_layer
-from ..ops.training_chain import try_training_chain
-from ..ops.winograd import Unit, chain_length, winograd_chain
+from ..ops.conv.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
+from ..ops.conv.first_layer import first_layer, is_first_layer
+from ..ops.conv.training_chain import try_training_chain
+from ..ops.conv.winograd import Unit, chain_length, winograd_chain
 
 
 def conv_unit(

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from ..data.audio import AudioError, AudioReader, resample_blocks
+from ..data.audio import AudioError, AudioReader
+from ..data.audio.reader import resample_blocks
 from ..features import LogMelSettings, logmel
 
 _LONGEST_SECONDS, _LONGEST_PLAYING_SECONDS = 10.0, 20.0

@@ -12,10 +12,10 @@ import jinja2
 import numpy as np
 
 from .. import __version__
+from .._core.files import atomic_write
 from ..data.audio import AudioError
-from ..data.files import atomic_write
 from ..inference.predictor import Predictor
-from ..metrics.report import ratio
+from ..metrics.figures import ratio
 from . import charts
 from .excerpts import Excerpt, make_excerpt, picture_url, slowdown
 from .findings import Example, Findings

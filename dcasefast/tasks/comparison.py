@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..data.files import PathLike
+from .._core.files import PathLike
 from ..errors import InputError
 from ..models import list_models
-from ..training.job import Progress
+from ..training.api import Progress
 from . import published
 from .comparison_report import Line, Table, write_report
-from .job import staged, train_task
-from .recipe import TASKS, TaskRecipe, list_recipes, load_recipe
+from .runner import staged, train_task
+from .task_recipe import TASKS, TaskRecipe, list_recipes, load_recipe
 
 _MARKER = ".dcasefast-comparison"
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.files import atomic_path, atomic_write
-from ..data.tables import text_cell, write_table
+from .._core.files import atomic_path, atomic_write
+from .._core.tables import text_cell, write_table
 from .published import BASELINE, Row
 
 TABLES_FILE, FIGURES_FILE, CHART_FILE = "tables.md", "figures.csv", "chart.png"

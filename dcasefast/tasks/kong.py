@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..data.files import PathLike, require_empty
+from .._core.files import PathLike, require_empty
 from ..errors import InputError
 from ..inference.device import choose_device
 from ..models.checkpoint_files import check_fit, read_weights
 from ..models.run import save_run
-from ..training.job import Progress
+from ..training.api import Progress
 from ..training.setup import new_run, seeded_model
-from .job import TaskResult, score_runs
-from .recipe import TaskRecipe
+from .runner import TaskResult, score_runs
+from .task_recipe import TaskRecipe
 
 
 def import_kong(

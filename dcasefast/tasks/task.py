@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
-from ..data.recordings import Recordings
 from ..errors import InputError
 from ..metrics import Report
 from ..training.recipe import Recipe

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..data.files import parse_versioned
+from .._core.files import parse_versioned
 from ..errors import InputError
 from ..models.run import load_tensors, save_tensors
-from ..ops import kernel_choice
+from ..ops.conv import kernel_choice
 from .step import TrainingStep
 
 FORMAT, VERSION = "dcasefast-checkpoint", 1

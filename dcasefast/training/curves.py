@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.files import atomic_path
+from .._core.files import atomic_path
 
 _MOST_POINTS = 1000
 _SMOOTHED_POINTS = 50

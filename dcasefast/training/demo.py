@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from .._core.files import PathLike, atomic_path
 from ..data.clips import ClipTable
-from ..data.file_features import file_features
-from ..data.files import PathLike, atomic_path
 from ..data.labels import read_labels
+from ..data.store.file_features import file_features
 from ..data.synthetic import write_soundscapes
 from ..errors import InputError
 from ..inference import Predictions, Predictor, load_model
-from .job import Progress, TrainingResult, train
+from .api import Progress, TrainingResult, train
 from .recipe import DEMO_STEPS, Recipe
 
 _CLIPS, _FOLD = 120, 4

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
+from .._core.files import PathLike
+from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
-from ..data.files import PathLike
-from ..data.known_clips import clips_of_runs
 from ..data.labels import read_labels
-from ..data.recordings import Recordings
+from ..data.leaks import clips_of_runs
 from ..data.splits import hold_out
 from ..errors import InputError, InputWarning
-from ..inference.predictions import nothing_readable
 from ..inference.predictor import Scored, load_model, members_of
+from ..inference.results import nothing_readable
 from ..metrics.events import COLLAR, check_collar
 from ..reporting.findings import Findings
 from ..reporting.page import Checked, write_page
-from .folder import TrainingFolder
+from .run_folder import TrainingFolder
 
 REPORT_FILE = "report.html"
 REPORTED_ERRORS, MOST_REPORTED_ERRORS = 12, 200

@@ -11,17 +11,17 @@ from ..errors import InputError
 from ..models import Model, create_model
 from ..models.decoding import Decoding
 from ..models.run import Run
-from .banks import make_batches, store_scaler
-from .batches import own_count
+from .batches.banks import make_batches, store_scaler
+from .batches.feeding import own_count
+from .batches.noise import WithNoise
+from .batches.pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
+from .batches.remix import Remix, unaugmented
+from .batches.waveforms import WaveformBatches
 from .losses import LOSSES, event_and_tag_loss
-from .noise import WithNoise
-from .pools import Pools, as_distributions, by_pool, pool_recipes, quotas, step_count
 from .recipe import Recipe
-from .remix import Remix, unaugmented
 from .starting import Start
 from .step import BatchSource, TrainingStep
 from .teacher import MeanTeacher
-from .waveforms import WaveformBatches
 
 _WINDOW_SECONDS = 10.0
 # Scores over time flicker when the model has seen no times.

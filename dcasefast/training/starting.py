@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
+from .._core.files import whole_digest
+from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
-from ..data.files import whole_digest
-from ..data.known_clips import clips_of_runs, refuse_trained_on
-from ..data.recordings import Recordings
+from ..data.leaks import clips_of_runs, refuse_trained_on
 from ..errors import InputError
 from ..features import LogMelSettings
 from ..models import Model, create_model

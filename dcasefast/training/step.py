@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from .. import distributed
 from ..inference.device import autocast, convolution_search
 from ..ops.mixup_batch import Batch
-from .averaging import Averaging
 from .losses import Examples, Loss
+from .rank_averaging import Averaging
 from .recipe import Recipe
 from .teacher import MeanTeacher
 from .waiting import WaitClock

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.clips import ClipTable
-from ..data.extraction import Report, extract
-from ..data.label_checks import LATE_EVENT_SECONDS
+from ..data.labels.plausibility import LATE_EVENT_SECONDS
 from ..data.store import FeatureStore
+from ..data.store.extraction import Report, extract
 from ..errors import InputError
-from .pools import MODEL_POOLS, without_files
+from .batches.pools import MODEL_POOLS, without_files
 from .recipe import Recipe
 
 _SAMPLES_FOLDER = ".samples"

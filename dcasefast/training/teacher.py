@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..models import Outputs
 from ..models.run import Run
+from .batches.remix import Remix, identity_scaler
 from .losses import Examples
 from .recipe import Recipe
-from .remix import Remix, identity_scaler
 
 
 class MeanTeacher:

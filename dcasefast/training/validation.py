@@ -7,11 +7,11 @@ import numpy as np
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
 from ..inference.decoding import TimedScores, detect_all
-from ..inference.scoring import score_features
+from ..inference.streaming.scoring import score_features
 from ..metrics.events import COLLAR, DetectionScores, event_scores
 from ..metrics.tagging import average_precision
 from ..models.run import Run
-from .targets import frame_targets
+from .batches.targets import frame_targets
 
 _FRAMES_AT_ONCE = 1 << 18
 

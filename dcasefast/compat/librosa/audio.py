@@ -25,7 +25,8 @@ def load(
     res_type: str = "soxr_hq",
 ) -> tuple[np.ndarray, float]:
     """A recording's samples and their rate. `path` may also be an open binary file."""
-    from ...data.audio import AudioReader, resample_blocks
+    from ...data.audio import AudioReader
+    from ...data.audio.reader import resample_blocks
 
     if res_type not in _SOXR_TYPES + _SCIPY_TYPES:
         raise InputError(f"res_type must be one of {', '.join(_SOXR_TYPES + _SCIPY_TYPES)}, got {res_type!r}")

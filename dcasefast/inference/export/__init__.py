@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...data.files import atomic_write
+from ..._core.files import atomic_write
 from ...errors import InputError
 from ..predictor import load_model
 
@@ -29,7 +29,7 @@ def export(
     try:
         import onnxruntime
 
-        from .checks import largest_difference, probes
+        from .verification import largest_difference, probes
         from .whole import to_onnx
     except ImportError as error:
         raise InputError(

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ...data.file_features import silent_frame
+from ...data.store.file_features import silent_frame
 from ...models.base import Model
 from ...models.run import Run
-from ..scoring import apply_heads
-from ..windows import window_steps
+from ..streaming.scoring import apply_heads
+from ..streaming.windows import window_steps
 from .graph import RowByRow, ceil_divide, pick, positions, size
 
 # The most frames in one pass through a CNN, apart from their context.

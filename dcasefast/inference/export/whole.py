@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ... import __version__
 from ...errors import InputError
-from ..averaging import front_ends, step_length
 from ..predictor import Predictor
+from ..streaming.ensemble import front_ends, step_length
 from .front_end import FrontEnd
 from .graph import Signature, pick, positions, size, trace
 from .scorer import Scorer

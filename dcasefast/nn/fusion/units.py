@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.bn_relu_pool import bn_relu_pool
-from ...ops.conv_matmul import conv_matmul, is_conv_matmul
-from ...ops.convolution import convolution_dtype
-from ...ops.pointwise import pointwise
-from ...ops.training_chain import try_training_chain
+from ...ops.conv.conv_matmul import conv_matmul, is_conv_matmul
+from ...ops.conv.convolution import convolution_dtype
+from ...ops.conv.pointwise import pointwise
+from ...ops.conv.training_chain import try_training_chain
 from ..conv import conv_chain, conv_unit
 
 Unit = tuple[int, int, str]

@@ -1,0 +1,73 @@
+"""Audacity's label tracks: a start, an end and a text on a line, and frequencies after a backslash."""
+
+import csv
+import re
+from pathlib import Path
+
+from ..problems import Problem
+from ..sheets import Sheet, with_stray_quotes_escaped
+from .cells import Numbers, labels_in
+from .clip_sheet import labelled_rows
+from .rows import UNNAMED, LabelFile, LabelOptions, Row
+
+_TITLES = ["onset", "offset", "label"]
+_TIME = r"[-+]?[.,]?\d[\d.,:'\u2019\u066b\u066c\xa0\u202f\uff0e]*(?:e[-+]?\d+)?(?: ?s)?"
+_QUOTED_TIME = rf' *"? *{_TIME} *"? *'
+# Audacity writes tabs. The others come from a spreadsheet or a keyboard.
+_FIRST_LABELS = {
+    "\t": rf"{_QUOTED_TIME}\t{_QUOTED_TIME}(\t|$)",
+    ";": rf"{_QUOTED_TIME};{_QUOTED_TIME}(;|$)",
+    "|": rf"{_QUOTED_TIME}\|{_QUOTED_TIME}(\||$)",
+    " ": rf" *{_TIME}(?<!,) +{_TIME}( |$)",
+    ",": rf"{_QUOTED_TIME},{_QUOTED_TIME}(,|$)",
+}
+_PATTERNS = {separator: re.compile(pattern, re.IGNORECASE) for separator, pattern in _FIRST_LABELS.items()}
+_MAX_TITLE_LINES = 5
+_NO_OPTIONS = LabelOptions()
+
+
+def find_track(text: str) -> tuple[int, str] | None:
+    """How many lines lie above the first label, and its separator. A line with a time in it is no title."""
+    for above, line in enumerate(text.split("\n", _MAX_TITLE_LINES + 1)[: _MAX_TITLE_LINES + 1]):
+        for separator, pattern in _PATTERNS.items():
+            if pattern.match(line):
+                return above, separator
+        if re.match(rf"{_QUOTED_TIME}[\t;|]|.*\t{_QUOTED_TIME}\t", line):
+            # A label with a bad time, unless the file starts with a sheet's row.
+            return (above, "\t") if above or re.match(rf"{_QUOTED_TIME}\t.*\t", line) else None
+    return None
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split(None, 2)
+    if '"' not in line:
+        return list(map(str.strip, line.split(separator)))
+    cells = next(csv.reader([with_stray_quotes_escaped(line)], delimiter=separator, skipinitialspace=True))
+    return list(map(str.strip, cells))
+
+
+def audacity_labels(path: Path, text: str, above: int, separator: str, problems: list[Problem]) -> LabelFile:
+    sheet = Sheet(path, _TITLES, [], separator)
+    bands: dict[int, list[str]] = {}
+    for line, content in enumerate(text.split("\n")[above:], above + 1):
+        if not content.strip(f' \t"{separator}`'):
+            continue
+        if len(content) > csv.field_size_limit():
+            raise sheet.error(line, "the line is too long for a label")
+        start, end, label, *others = (*_cells(content, separator), "", "")
+        if start != "\\":
+            if any(others):
+                cause = "there is more than a start, an end and a text; give the columns a header"
+                problems.append(Problem("unreadable labels", path, line, cause))
+            sheet.rows.append((line, [start, end, label]))
+        elif sheet.rows:
+            # Audacity keeps further lines of this kind for later versions.
+            bands.setdefault(len(sheet.rows) - 1, [end, label])
+    labels = [labels_in(cells[2], False) or (UNNAMED,) for _, cells in sheet.rows]
+    rows = labelled_rows(sheet, [""] * len(labels), labels, (0, 1), _NO_OPTIONS, problems).rows
+    if bands:
+        read = Numbers([text for band in bands.values() for text in band], separator).read
+        for row, (low, high) in bands.items():
+            rows[row] = rows[row]._replace(low=read(low), high=read(high))
+    return LabelFile(path, "Audacity", True, rows or [Row(path, None, "")])

@@ -1,0 +1,136 @@
+"""Raven's selection tables, for one recording or for a sequence of them."""
+
+import dataclasses
+import itertools
+import math
+import re
+
+from ...errors import InputError
+from ..problems import Problem
+from ..sheets import Sheet, title_key
+from .cells import Numbers, labels_in
+from .clip_sheet import labelled_rows
+from .rows import LABEL_COLUMNS, UNNAMED, LabelFile, LabelOptions, Row
+
+RAVEN_TITLES = ("selection", "beginfile", "beginpath", "fileoffsets")
+_LABEL_COLUMNS = tuple(
+    dict.fromkeys(("label", "class", "species", "commonname", "annotation", *LABEL_COLUMNS))
+)
+_NO_LABELS = re.compile(r"view|(begin|end).*|notes?|comments?|remarks?")
+# Raven rounds times to 0.1 ms.
+_ROUNDING_SECONDS = 1e-3
+_DECIMALS = 9
+
+
+def is_raven(sheet: Sheet) -> bool:
+    return sheet.has(RAVEN_TITLES) and sheet.has(("begintimes", "fileoffsets"))
+
+
+def raven_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -> LabelFile:
+    if not sheet.rows:  # nobody adds a column of labels to a table without selections
+        return LabelFile(sheet.path, "Raven", True, [Row(sheet.path, None, "")])
+    begin, end = options.column(sheet, "onset"), options.column(sheet, "offset")
+    if begin is None or end is None:
+        raise InputError(f"{sheet.path} needs Raven's columns 'Begin Time (s)' and 'End Time (s)'")
+    own_file = options.column(sheet, "file")
+    raven_file = None if options.title("file") else sheet.column(("beginpath", "beginfile"))
+    file = own_file if raven_file is None else raven_file
+    label = _label_column(sheet, options, file)
+    labels = [labels_in(cell, False) or (UNNAMED,) for cell in sheet.cells(label)]
+    # A row with no times lists a recording without events.
+    for row, (_, cells) in enumerate(sheet.rows):
+        if not (cells[begin] or cells[end] or (label is not None and cells[label])):
+            labels[row] = ()
+    found = labelled_rows(sheet, sheet.cells(file), labels, (begin, end), options, problems)
+    sheet, rows = _once_each(sheet, found.rows, problems)
+    if len(names := {row.name for row in rows}) > 1 and "" in names:
+        raise sheet.error(next(row.line or 0 for row in rows if not row.name), "the file name is empty")
+    if (offsets := sheet.column(("fileoffsets",))) is not None and not options.title("onset"):
+        rows = _in_their_files(sheet, rows, offsets, problems)
+    elif raven_file is not None and not options.title("onset") and (later := _may_run_on(rows)):
+        raise sheet.error(
+            later.line or 0,
+            f"the times of {later.name!r} may count from an earlier file; add Raven's measurement "
+            f"'File Offset (s)', or pass --column 'onset={sheet.titles[begin]}' if each file starts at 0",
+        )
+    return found._replace(format="Raven", rows=rows)
+
+
+def _label_column(sheet: Sheet, options: LabelOptions, file: int | None) -> int | None:
+    """The first of the usual columns that is filled in. With no text anywhere, selections have no class."""
+    if options.title("label"):
+        return options.column(sheet, "label")
+    keys = list(map(title_key, sheet.titles))
+    for name in _LABEL_COLUMNS:
+        if name in keys and any(sheet.cells(column := sheet.column((name,)))):
+            return column
+    others = file, *(options.column(sheet, role) for role in ("file", "fold", "group"))
+    for column, (title, key) in enumerate(zip(sheet.titles, keys, strict=True)):
+        may_be_labels = column not in others and not _NO_LABELS.fullmatch(key) and "(" not in title
+        if may_be_labels and any(re.match(r"[^\W\d]", cell) for cell in sheet.cells(column)):
+            raise InputError(
+                f"{sheet.path} has nothing under 'Annotation' or 'Species'; say which column holds the "
+                f"labels, as in --column 'label={title}', or pass --column label=none"
+            )
+    return None
+
+
+def _once_each(sheet: Sheet, rows: list[Row], problems: list[Problem]) -> tuple[Sheet, list[Row]]:
+    """Raven lists a selection for each view and channel. A spectrogram's row has the frequencies."""
+    numbers, views = (sheet.cells(sheet.column((title,))) for title in ("selection", "view"))
+    kept: dict[object, tuple[int, Row]] = {}
+    for index, (row, number, view) in enumerate(zip(rows, numbers, views, strict=True)):
+        key = number or row.labels, row.name, row.onset, row.offset
+        first, known = kept.setdefault(key, (index, row))
+        if known is row:
+            continue
+        if len(named := {known.labels, row.labels} - {(UNNAMED,), ()}) > 1:
+            cause = (
+                f"selection {number} is {row.labels[0]!r} here, but {known.labels[0]!r} {known.place(row)}"
+            )
+            problems.append(Problem("two labels", row.path, row.line, cause))
+        else:
+            boxed = row if view.lower().startswith("spectro") else known
+            kept[key] = first, boxed._replace(labels=named.pop() if named else known.labels)
+    if len(kept) < len(rows):
+        sheet = dataclasses.replace(sheet, rows=[sheet.rows[index] for index, _ in kept.values()])
+    return sheet, [row for _, row in kept.values()]
+
+
+def _may_run_on(rows: list[Row]) -> Row | None:
+    """The second file's first selection, unless the files' times interleave, as no sequence's do."""
+    events = sorted((row for row in rows if row.labels), key=lambda row: row.onset)
+    firsts = [next(run) for _, run in itertools.groupby(events, lambda row: row.name)]
+    return firsts[1] if 1 < len(firsts) == len({row.name for row in firsts}) else None
+
+
+def _in_their_files(sheet: Sheet, rows: list[Row], column: int, problems: list[Problem]) -> list[Row]:
+    """Begin and end times run on through a sequence. A selection that crosses into a listed file is split."""
+    texts = sheet.cells(column)
+    numbers = Numbers(texts, sheet.separator)
+    offsets = list(map(numbers.read, texts))
+    starts = {row.name: row.onset - offset for row, offset in zip(rows, offsets, strict=True) if row.labels}
+    order = sorted((name for name in starts if not math.isnan(starts[name])), key=starts.__getitem__)
+    following = dict(itertools.pairwise(order))
+    # Tables that were joined end to end have no common clock.
+    if any(
+        row.onset >= starts[following[row.name]] + _ROUNDING_SECONDS for row in rows if row.name in following
+    ):
+        following = {}
+    placed = []
+    for row, offset, text in zip(rows, offsets, texts, strict=True):
+        if row.labels and math.isnan(offset):
+            problems.append(Problem("impossible time", row.path, row.line, numbers.why_no_event(text, text)))
+            row = row._replace(labels=())
+        name, start, end = row.name, row.onset - offset, row.offset
+        while (later := following.get(name)) and start + _ROUNDING_SECONDS < starts[
+            later
+        ] < end - _ROUNDING_SECONDS:
+            placed.append(
+                row._replace(name=name, onset=offset, offset=round(starts[later] - start, _DECIMALS))
+            )
+            name, start, offset = later, starts[later], 0.0
+        placed.append(
+            row._replace(name=name, onset=offset, offset=max(offset, round(end - start, _DECIMALS)))
+        )
+    return placed

@@ -1,0 +1,283 @@
+"""Reads labels in any format into the clip table."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core.files import PathLike
+from ..._core.tables import path_from_cell
+from ...errors import InputError
+from ..audio.recordings import NameMatcher, Recordings, find_recordings, in_other_folders
+from ..clips import ClipTable, Events, fold_name
+from ..problems import Problem, raise_or_warn
+from ..splits import groups_from_names
+from .cells import group_name, label_key
+from .discovery import read_label_file, read_label_folder
+from .names import LabelNames
+from .rows import BlankLabels, LabelFile, LabelOptions, Row
+
+__all__ = ["BlankLabels", "LabelOptions", "Labels", "assemble", "collect_labels", "read_labels"]
+
+MAX_TARGET_CELLS = 1 << 31
+
+
+class Labels(NamedTuple):
+    """A clip table, and where each thing in it was written."""
+
+    table: ClipTable
+    clip_rows: list[Row]  # each clip's first
+    class_rows: list[Row]  # each class's first
+    event_rows: list[Row]
+    files: list[LabelFile]
+
+
+def read_labels(
+    sheet_path: PathLike,
+    audio_folder: PathLike | None = None,
+    blank_labels: BlankLabels | None = None,
+    **options: Any,
+) -> ClipTable:
+    """The clips of a sheet, a Raven or Audacity file, a folder of such files or a folder of class folders.
+
+    With `audio_folder`, each name is replaced by that of its recording there. `blank_labels` says what an
+    empty label means in a sheet without times. In a sheet with times it means a clip without events.
+    The further `options` are those of LabelOptions: `columns`, `group_by`, `unlisted` and `encoding`.
+    """
+    recordings = None if audio_folder is None else find_recordings(audio_folder)
+    problems: list[Problem] = []
+    table = collect_labels(
+        Path(sheet_path), recordings, LabelOptions(blank_labels, **options), problems
+    ).table
+    raise_or_warn(problems)
+    if not len(table):
+        raise InputError(f"{sheet_path} has a header but no rows")
+    return table
+
+
+def collect_labels(
+    path: Path, recordings: Recordings | None, options: LabelOptions, problems: list[Problem]
+) -> Labels:
+    """All that can be read. What is wrong with a row, or with a file in a folder, is added to `problems`."""
+    matcher = recordings and NameMatcher(recordings)
+    if path.is_dir():
+        files = read_label_folder(path, matcher, options, problems)
+    else:
+        files = {path.name: read_label_file(path, options, problems)}
+    return assemble(path, files, options, problems, matcher)
+
+
+def assemble(
+    path: Path,
+    files: Mapping[str, LabelFile],
+    options: LabelOptions,
+    problems: list[Problem],
+    matcher: NameMatcher | None = None,
+) -> Labels:
+    """One table from label files, by their paths within `path`."""
+    has_times = _has_times(files)
+    filenames, clip_rows, rows, clip_of_row = _clips(path, files, matcher, problems)
+    listed = len(filenames)
+    if options.unlisted == "negative":
+        if matcher is None:
+            raise InputError("unlisted recordings can only be negatives where the audio folder is given")
+        unlisted = sorted({*matcher.recordings.filenames} - {*filenames})
+        clip_rows += (Row(matcher.recordings.root / name, None, name) for name in unlisted)
+        filenames += unlisted
+
+    first_rows = _classes(rows, problems)
+    classes = sorted(first_rows)
+    if len(filenames) * len(classes) > MAX_TARGET_CELLS:
+        raise InputError(f"{path}: {len(filenames)} clips of {len(classes)} classes are too many")
+    position = {name: index for index, name in enumerate(classes)}
+    clip = np.repeat(clip_of_row, np.array([len(row.labels) for row in rows], np.int64))
+    label = np.array([position[name] for row in rows for name in row.labels], np.int64)
+    targets = np.zeros((len(filenames), len(classes)), np.float32)
+    targets[clip, label] = 1
+
+    annotated = np.ones(len(filenames), bool)
+    if not has_times:
+        annotated[_blank_clips(np.flatnonzero(~targets[:listed].any(1)), clip_rows, options, problems)] = (
+            False
+        )
+    folds = groups = None
+    if any(file.has_folds for file in files.values()):
+        folds = _per_clip("fold", fold_name, rows, clip_of_row, len(filenames), problems)
+    if any(file.has_groups for file in files.values()):
+        groups = _per_clip("group", group_name, rows, clip_of_row, len(filenames), problems)
+    else:
+        groups = _named_groups(path, filenames, clip_rows, options, problems)
+    table = ClipTable(filenames, classes, targets, annotated, None, folds, groups)
+    event_rows: list[Row] = []
+    if has_times:
+        event_rows = [row for row in rows if row.labels]
+        table, event_rows = _with_events(table, clip, label, event_rows, len(files) > 1)
+    return Labels(table, clip_rows, [first_rows[name] for name in classes], event_rows, list(files.values()))
+
+
+def _has_times(files: Mapping[str, LabelFile]) -> bool:
+    examples = {file.has_times: file.path for file in files.values() if any(row.line for row in file.rows)}
+    if len(examples) > 1:
+        raise InputError(
+            f"{examples[True]} has times and {examples[False]} has none; keep them in two folders"
+        )
+    return True in examples if examples else any(file.has_times for file in files.values())
+
+
+class _Clips:
+    """Numbers the distinct recordings that the rows of label files mean."""
+
+    def __init__(self, path: Path, matcher: NameMatcher | None, problems: list[Problem]) -> None:
+        self._path, self._matcher, self._problems = path, matcher, problems
+        self.numbers: dict[str, int] = {}
+        self.first_rows: list[Row] = []
+        self._longest_names: list[str] = []
+
+    def of_rows(self, relative: str, rows: list[Row]) -> list[int]:
+        """Each row's clip, or -1. A folder of class folders has no path within itself."""
+        names = LabelNames(relative, all(row.name == rows[0].name for row in rows)) if relative else None
+        known: dict[str, int] = {}
+        for row in rows:
+            if row.name not in known:
+                known[row.name] = self._clip_of(row, names)
+        return [known[row.name] for row in rows]
+
+    def _clip_of(self, row: Row, names: LabelNames | None) -> int:
+        name, matcher = path_from_cell(row.name), self._matcher
+        shown = names.best(name.replace("\\", "/")) if names else name
+        found = [shown]
+        if matcher:
+            found = names.find(matcher, name) if names else _in_folder(matcher, self._path, name)
+        if matcher and not found:
+            hint = "" if name else "; labels without file names must be named after their recording"
+            cause = f"{name or shown!r} is not in {matcher.recordings.root}{hint}"
+            return self._refuse("missing audio", row, cause)
+        if len(found) > 1:
+            cause = f"{shown!r} may be {found[0]!r} or {found[1]!r}; give its full path"
+            return self._refuse("unclear name", row, cause)
+        if (clip := self.numbers.setdefault(found[0], len(self.numbers))) == len(self.first_rows):
+            self.first_rows.append(row)
+            self._longest_names.append(shown)
+            return clip
+        if in_other_folders(shown, other := self._longest_names[clip]):
+            cause = f"{shown!r} and {other!r} differ, but both fit only {found[0]!r}"
+            return self._refuse("unclear name", row, cause)
+        self._longest_names[clip] = max(other, shown, key=len)
+        if (first := self.first_rows[clip].path) != row.path:
+            cause = f"{found[0]!r} is also labelled in {first}; the labels of both are used"
+            self._problems.append(Problem("labelled twice", row.path, row.line, cause, is_error=False))
+        return clip
+
+    def _refuse(self, kind: str, row: Row, cause: str) -> int:
+        self._problems.append(Problem(kind, row.path, row.line if row.name else None, cause))
+        return -1
+
+
+def _clips(
+    path: Path, files: Mapping[str, LabelFile], matcher: NameMatcher | None, problems: list[Problem]
+) -> tuple[list[str], list[Row], list[Row], np.ndarray]:
+    """The distinct recordings and their first rows; the rows that have a recording, and which that is."""
+    clips = _Clips(path, matcher, problems)
+    numbers = itertools.chain.from_iterable(clips.of_rows(name, file.rows) for name, file in files.items())
+    clip_of_row = np.fromiter(numbers, np.int64)
+    rows = itertools.chain.from_iterable(file.rows for file in files.values())
+    kept = list(itertools.compress(rows, (clip_of_row >= 0).tolist()))
+    return list(clips.numbers), clips.first_rows, kept, clip_of_row[clip_of_row >= 0]
+
+
+def _in_folder(matcher: NameMatcher, folder: Path, name: str) -> list[str]:
+    """A recording in a class's folder, which may lie within the audio folder or be a copy of it."""
+    within = os.path.relpath(folder / name, matcher.recordings.root)
+    return matcher.candidates(f"/{name}" if within.startswith("../") else within)
+
+
+def _classes(rows: list[Row], problems: list[Problem]) -> dict[str, Row]:
+    """Each class's first row."""
+    firsts = {row.labels: row for row in reversed(rows)}
+    first_rows: dict[str, Row] = {}
+    for labels in dict.fromkeys(row.labels for row in rows):
+        for name in labels:
+            first_rows.setdefault(name, firsts[labels])
+    spellings: dict[str, str] = {}
+    for name, row in first_rows.items():
+        if re.search(r"[\x00-\x1f]", name):
+            cause = f"the label {name!r} holds a control character"
+            problems.append(Problem("class name", row.path, row.line, cause))
+        elif (other := spellings.setdefault(label_key(name), name)) != name:
+            cause = f"{name!r} is spelled {other!r} {first_rows[other].place(row)}; use one spelling"
+            problems.append(Problem("class name", row.path, row.line, cause))
+    return first_rows
+
+
+def _blank_clips(
+    blank: np.ndarray, clip_rows: list[Row], options: LabelOptions, problems: list[Problem]
+) -> np.ndarray:
+    """Of the clips with no label in a table without times, those that are not annotated."""
+    cause = (
+        "the label is empty; say what that means with --blank-labels negative (the clip has none of the "
+        "classes) or --blank-labels unlabelled"
+    )
+    if options.blank_labels is None:
+        rows = (clip_rows[clip] for clip in blank.tolist())
+        problems += (Problem("empty label", row.path, row.line, cause) for row in rows)
+    return blank[:0] if options.blank_labels == "negative" else blank
+
+
+def _per_clip(
+    field: str,
+    spelling: Callable[[str], str],
+    rows: list[Row],
+    clip_of_row: np.ndarray,
+    clips: int,
+    problems: list[Problem],
+) -> np.ndarray:
+    """A column whose value belongs to the clip. It is enough to give it on one of the clip's rows."""
+    texts = [getattr(row, field) for row in rows]
+    spelled = {text: spelling(text) for text in set(texts)}
+    values = [""] * clips
+    for row, text, clip in zip(rows, texts, clip_of_row.tolist(), strict=True):
+        if not values[clip]:
+            values[clip] = spelled[text]
+        elif text and spelled[text] != values[clip]:
+            cause = f"the file has {field} {spelled[text]!r} here, but {values[clip]!r} further up"
+            problems.append(Problem(f"two {field}s", row.path, row.line, cause))
+    return np.array(values, str)
+
+
+def _named_groups(
+    path: Path, filenames: list[str], clip_rows: list[Row], options: LabelOptions, problems: list[Problem]
+) -> np.ndarray | None:
+    groups = groups_from_names(filenames, options.group_by)
+    if groups is None and options.title("group") not in (None, "none"):
+        raise InputError(
+            f"{path} has no column {options.title('group')!r}; --group-by also takes 'folder', or a pattern "
+            r"with the group in parentheses, such as 'site(\d+)'"
+        )
+    for clip in () if groups is None else np.flatnonzero(groups == "").tolist():
+        cause = f"--group-by {options.group_by} finds no group in {filenames[clip]!r}"
+        problems.append(Problem("no group", clip_rows[clip].path, clip_rows[clip].line, cause))
+    return groups
+
+
+def _with_events(
+    table: ClipTable, clip: np.ndarray, label: np.ndarray, rows: list[Row], several_files: bool
+) -> tuple[ClipTable, list[Row]]:
+    """An event that two files give alike counts once."""
+    if several_files:
+        first_paths: dict[tuple[int, float, float, int], Path] = {}
+        is_first = [
+            first_paths.setdefault((number, row.onset, row.offset, index), row.path) is row.path
+            for row, number, index in zip(rows, clip.tolist(), label.tolist(), strict=True)
+        ]
+        kept = np.array(is_first, bool)
+        clip, label, rows = clip[kept], label[kept], list(itertools.compress(rows, is_first))
+    events = Events(
+        clip, np.array([row.onset for row in rows]), np.array([row.offset for row in rows]), label
+    )
+    bands = np.stack([[row.low for row in rows], [row.high for row in rows]], 1)
+    return dataclasses.replace(table, events=events, bands=None if np.isnan(bands).all() else bands), rows

@@ -1,0 +1,195 @@
+"""The clips that people labelled for a run and those that it held out, told again under any name or root."""
+
+import collections
+import dataclasses
+import filecmp
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._core.files import parse_versioned, whole_digest, write_json
+from ..errors import InputError
+from .audio import AudioError, AudioReader
+from .audio.recordings import Recordings
+from .splits import groups_from_names
+from .store.workers import digest
+
+FORMAT, VERSION = "dcasefast-clips", 1
+CLIPS_FILE = "clips.json"
+HELD_OUT, LABELLED = "held out", "labelled"
+_OUTLINE_RATE, _OUTLINE_BLOCK, _OUTLINE_BLOCKS = 8000, 200, 400
+_LEAST_LIKENESS = 0.9
+
+
+class Groups(NamedTuple):
+    """Held-out groups that `group_by` finds in the names of recordings under `folder`."""
+
+    folder: str
+    group_by: str
+    names: list[str]
+
+    def hold(self, recordings: Recordings) -> np.ndarray:
+        root, own = os.path.realpath(recordings.root), os.path.join(self.folder, "")
+        paths = [os.path.join(root, filename) for filename in recordings.filenames]
+        names = [
+            path.removeprefix(own) if path.startswith(own) else filename
+            for path, filename in zip(paths, recordings.filenames, strict=True)
+        ]
+        found = groups_from_names(names, self.group_by)
+        held = np.zeros(len(names), bool) if found is None else np.isin(found, self.names)
+        if self.group_by == "folder":  # under another root, a group's folder may be at any depth
+            groups = set(self.names)
+            for row, path in enumerate(paths):
+                if not path.startswith(own):
+                    held[row] = not groups.isdisjoint(path.casefold().split("/")[:-1])
+        return held
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownClips:
+    root: str
+    held_out: dict[str, int]  # each file's digest, by its path from the root
+    labelled: dict[str, int]
+    groups: Groups | None = None
+
+    @classmethod
+    def of(
+        cls, root: Path, held_out: Iterable[str], labelled: Iterable[str] = (), groups: Groups | None = None
+    ) -> Self:
+        folder = os.path.realpath(root)
+        digests = (
+            {name: digest(os.path.join(folder, name)) for name in part} for part in (held_out, labelled)
+        )
+        return cls(folder, next(digests), next(digests), groups)
+
+    def trained_on(self, recordings: Recordings) -> list[str]:
+        """Those of `recordings` that are labelled clips or their copies, and were not held out."""
+        originals, held_out = collections.defaultdict(list), {-1, *self.held_out.values()}
+        for name, content in self.labelled.items():
+            if content not in held_out:
+                originals[content].append(os.path.join(self.root, name))
+        paths = {filename: os.path.join(recordings.root, filename) for filename in recordings.filenames}
+        return [
+            filename
+            for filename, path in paths.items()
+            if any(_is_copy(path, original) for original in originals.get(digest(path), ()))
+        ]
+
+    def copies_of_held_out(self) -> list[str]:
+        """The labelled clips that have the bytes of a held-out one. Only a shared digest costs a read."""
+        shared = {*self.held_out.values()} & {*self.labelled.values()} - {-1}
+        held_out, labelled = (
+            {name: whole_digest(Path(self.root, name)) for name in part if part[name] in shared}
+            for part in (self.held_out, self.labelled)
+        )
+        contents = set(held_out.values())
+        return [name for name, content in labelled.items() if content in contents]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"groups": self.groups and self.groups._asdict()}
+
+    def save(self, run: Path) -> None:
+        write_json(run / CLIPS_FILE, {"format": FORMAT, "version": VERSION, **self.to_dict()})
+
+    @classmethod
+    def load(cls, run: Path) -> Self:
+        path = run / CLIPS_FILE
+        return cls.from_dict(parse_versioned(path.read_bytes(), path, FORMAT, VERSION), path)
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any], path: Path) -> Self:
+        try:
+            groups = content["groups"] and Groups(**content["groups"])
+            return cls(content["root"], dict(content["held_out"]), dict(content["labelled"]), groups)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {error!r}") from error
+
+
+def clips_of_runs(runs: Iterable[Path]) -> list[KnownClips]:
+    """A run that was imported, or trained by version 0.1.0, has no list."""
+    return [KnownClips.load(run) for run in runs if (run / CLIPS_FILE).exists()]
+
+
+def refuse_trained_on(validation: Recordings, known: Iterable[KnownClips], model: object) -> None:
+    """What a model has learnt from a clip reaches all that is built on it, through weights or labels."""
+    if seen := sorted({filename for clips in known for filename in clips.trained_on(validation)}):
+        raise InputError(
+            f"{model} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
+            "validate on clips that it has not seen, or on none"
+        )
+
+
+def _is_copy(path: str, original: str) -> bool:
+    """Of two files with one digest. Among tens of thousands, some have that by chance."""
+    if os.path.exists(original):
+        return os.path.samefile(path, original) or filecmp.cmp(path, original, shallow=False)
+    return _stem(path) == _stem(original)
+
+
+def screen(recordings: Recordings, known: Sequence[KnownClips]) -> dict[str, str]:
+    """HELD_OUT or LABELLED for each of `recordings` that a model must not label, by file name.
+
+    Those are the known files, their copies, the files of a held-out group, and files that have the name of a
+    held-out one, whatever the suffix, and sound like it.
+    """
+    by_identity: dict[str | int, str] = {}
+    namesakes = collections.defaultdict(set)
+    for reason in (LABELLED, HELD_OUT):
+        for clips in known:
+            for name, content in (clips.held_out if reason == HELD_OUT else clips.labelled).items():
+                by_identity[os.path.normpath(os.path.join(clips.root, name))] = by_identity[content] = reason
+                if reason == HELD_OUT:
+                    namesakes[_stem(name)].add((clips.root, name))
+    by_identity.pop(-1, None)  # the digest of every unreadable file
+    in_group = np.zeros(len(recordings.filenames), bool)
+    for clips in known:
+        in_group |= clips.groups.hold(recordings) if clips.groups else False
+
+    root, outline_of = os.path.realpath(recordings.root), functools.cache(_outline)
+    reasons = {}
+    for filename, is_in_group in zip(recordings.filenames, in_group.tolist(), strict=True):
+        path = os.path.join(root, filename)
+        if found := HELD_OUT if is_in_group else by_identity.get(path) or by_identity.get(digest(path)):
+            reasons[filename] = found
+        elif (others := namesakes.get(_stem(filename))) and (own := _outline(path)) is not None:
+            for folder, name in others:
+                theirs = outline_of(os.path.join(folder, name))
+                # Where the original is gone, its folders are all there is to go by.
+                if _ends_alike(path, name) if theirs is None else _sound_alike(own, theirs):
+                    reasons[filename] = HELD_OUT
+    return reasons
+
+
+def _stem(filename: str) -> str:
+    return filename.rpartition("/")[2].rpartition(".")[0].casefold()
+
+
+def _ends_alike(path: str, name: str) -> bool:
+    return path.casefold().rpartition(".")[0].endswith("/" + name.casefold().rpartition(".")[0].lstrip("/"))
+
+
+def _outline(path: str) -> np.ndarray | None:
+    """The amplitude over the first ten seconds, which survives another rate, level or codec."""
+    blocks, wanted = [], _OUTLINE_BLOCK * _OUTLINE_BLOCKS
+    try:
+        with AudioReader(path, _OUTLINE_RATE) as reader:
+            for block in reader.blocks():
+                blocks.append(block[:wanted])
+                if not (wanted := wanted - len(blocks[-1])):
+                    break
+    except AudioError:
+        return None
+    wave = np.concatenate(blocks).astype(np.float64)
+    return wave[: len(wave) // _OUTLINE_BLOCK * _OUTLINE_BLOCK].reshape(-1, _OUTLINE_BLOCK).std(1)
+
+
+def _sound_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    if not (count := min(len(first), len(second))):
+        return len(first) == len(second)
+    first, second = (outline[:count] - outline[:count].mean() for outline in (first, second))
+    scale = np.linalg.norm(first) * np.linalg.norm(second)
+    return bool(first @ second > _LEAST_LIKENESS * scale or not (first.any() or second.any()))

@@ -1,0 +1,5 @@
+"""Extracting features into a store, and reading it."""
+
+from .feature_store import FeatureStore
+
+__all__ = ["FeatureStore"]

@@ -1,0 +1,115 @@
+"""The manifest and index of a folder of features: which recordings are done, and where their features lie.
+
+Each writer keeps an index file of its own and replaces it atomically, so writers need no lock.
+docs/data.md describes the format.
+"""
+
+import os
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core.files import atomic_write, parse_versioned, write_json
+from ...errors import InputError
+
+MANIFEST = "store.json"
+INDEX_FOLDER = "index"
+_FORMAT = "dcasefast-features"
+_VERSION = 1
+
+
+class Entry(NamedTuple):
+    offset: int = 0  # bytes into the shard
+    frames: int = -1  # -1 withdraws the recording's earlier entries
+    channels: int = 0
+    bands: int = 0
+    source_samples: int = 0
+    source_rate: int = 0
+    source_channels: int = 0
+    source_bytes: int = 0
+    source_mtime_ns: int = 0
+    source_ctime_ns: int = 0
+    source_digest: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.frames, self.channels, self.bands
+
+
+_ENTRY_TYPE = np.dtype([(field, "<i8") for field in Entry._fields])
+
+
+def write_manifest(folder: Path, description: dict[str, Any]) -> None:
+    write_json(folder / MANIFEST, {"format": _FORMAT, "version": _VERSION, **description})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = parse_versioned(path.read_bytes(), path, _FORMAT, _VERSION)
+    except OSError as error:
+        raise InputError(f"{folder} is not a feature store: {MANIFEST}: {error.strerror}") from error
+    del manifest["format"], manifest["version"]
+    return manifest
+
+
+def _pack(texts: list[str]) -> np.ndarray:
+    return np.frombuffer("\0".join(texts).encode("utf-8", "surrogateescape"), np.uint8)
+
+
+def _unpack(packed: np.ndarray) -> list[str]:
+    return packed.tobytes().decode("utf-8", "surrogateescape").split("\0")
+
+
+def write_index(folder: Path, shard: str, root: str, rows: list[tuple[str, Entry, str]]) -> None:
+    """Publishes a shard's (filename, entry, remark) rows, for recordings under `root`."""
+    filenames, entries, remarks = (list(column) for column in zip(*rows, strict=True))
+    with atomic_write(folder / INDEX_FOLDER / f"{shard}.npz") as file:
+        table = np.array(entries, _ENTRY_TYPE)
+        np.savez(file, root=_pack([root]), filenames=_pack(filenames), entries=table, remarks=_pack(remarks))
+
+
+def index_files(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((folder / INDEX_FOLDER).glob("[0-9]*-*.npz"))
+
+
+def new_shard_name(generation: int) -> str:
+    return f"{generation:08d}-{os.urandom(8).hex()}"
+
+
+class Catalog:
+    """All the index files of a folder as one table. A recording's latest entry is the one that counts."""
+
+    def __init__(self, folder: Path) -> None:
+        self.shards: list[str] = []
+        self.roots: list[str] = []
+        self.remarks: list[str] = []
+        filenames: list[str] = []
+        tables = []
+        for path in index_files(folder):
+            try:
+                with np.load(path) as index:
+                    tables.append(index["entries"].astype(_ENTRY_TYPE, casting="no", copy=False))
+                    filenames += _unpack(index["filenames"])
+                    self.remarks += _unpack(index["remarks"])
+                    self.roots += _unpack(index["root"])
+            except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                raise InputError(f"{path} is damaged; delete it and extract again") from error
+            self.shards.append(path.stem)
+        self.entries = np.concatenate([np.empty(0, _ENTRY_TYPE), *tables])
+        self.shard_of_row = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+        self.row_of = dict(zip(filenames, range(len(filenames)), strict=True))
+        for row in np.flatnonzero(self.entries["frames"] < 0).tolist():
+            if self.row_of.get(filenames[row]) == row:
+                del self.row_of[filenames[row]]
+
+    @property
+    def next_generation(self) -> int:
+        """The number that makes a new shard's entries replace all of these."""
+        return int(self.shards[-1].partition("-")[0]) + 1 if self.shards else 0
+
+    def entry(self, row: int) -> Entry:
+        return Entry(*self.entries[row].item())

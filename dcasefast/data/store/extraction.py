@@ -1,0 +1,238 @@
+"""Features for a folder of recordings: on every core, resumable, and undeterred by a bad file."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ... import _native, distributed
+from ..._core.files import PathLike
+from ...errors import InputError
+from ...features import PRESETS, LogMelSettings, make_settings
+from ...features.foa import check_foa_settings
+from ..audio.recordings import Recordings, find_recordings
+from .catalog import MANIFEST, Catalog, Entry
+from .file_features import file_features
+from .workers import Batch, ProcessWorker, Task, Worker, digest, stamp
+from .writers import WRITERS, prepared_folder
+
+__all__ = ["Report", "extract", "file_features"]
+
+Progress = Callable[[float, int], None]
+MAX_WORKERS = 1024
+_PROGRESS_SECONDS = 0.1
+# Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
+_FEWEST_FOR_PROCESSES, _FEWEST_SMALL_FOR_PROCESSES = 2000, 250
+_SMALL_FILE_BYTES = 1 << 19
+# This many workers stay threads, and work while the processes start.
+_THREADS_AMONG_PROCESSES = 1
+_BATCH = 16
+_FEWEST_TURNS, _LONGEST_TURN = 16, 256
+
+
+@dataclasses.dataclass
+class Report:
+    """What became of the recordings. Each is extracted, reused from an earlier run, or failed."""
+
+    extracted: int = 0
+    reused: int = 0
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)  # the cause, by file name
+    remarks: dict[str, str] = dataclasses.field(default_factory=dict)  # faults in files that were read
+    seconds: float = 0.0  # of audio, extracted or reused
+    # How many recordings have each (sample rate, channels).
+    formats: collections.Counter[tuple[int, int]] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def total(self) -> int:
+        return self.extracted + self.reused + len(self.failed)
+
+    def _tally(self, filename: str, entry: Entry, remark: str) -> None:
+        self.seconds += entry.source_samples / entry.source_rate
+        self.formats[entry.source_rate, entry.source_channels] += 1
+        if remark:
+            self.remarks[filename] = remark
+
+    def _add(self, other: "Report") -> None:
+        self.extracted += other.extracted
+        self.seconds += other.seconds
+        self.formats += other.formats
+        self.failed = dict(sorted((self.failed | other.failed).items()))
+        self.remarks = dict(sorted((self.remarks | other.remarks).items()))
+
+
+def extract(
+    audio: PathLike | Iterable[PathLike],
+    out: PathLike,
+    settings: LogMelSettings | None = None,
+    *,
+    filenames: Iterable[str] | None = None,
+    mono: bool = True,
+    intensity: bool = False,
+    layout: str = "store",
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Writes the log-mel features of a folder, a file or a list of recordings to the folder `out`.
+
+    Give `settings`, or the keyword `options` of dcasefast.logmel (the sample rate defaults to 32 kHz).
+    `filenames` picks recordings within the folder `audio`. `layout` is "store", for FeatureStore and
+    training, "npy", or "samples": a store of waveforms, for mixing them in training.
+    Unchanged recordings that `out` already holds are skipped; `overwrite` discards
+    what it holds first. `progress(done, total)` is called on this thread, and counts recordings.
+    `intensity` keeps the four channels of first-order Ambisonics, and adds their intensity vectors.
+    The ranks of a job share the recordings, and each gets the report of them all.
+    """
+    if settings is not None and options:
+        raise InputError(f"give either settings or {next(iter(options))}, not both")
+    settings = settings or make_settings(**{"sample_rate": _default_rate(options.get("preset")), **options})
+    if layout not in WRITERS:
+        raise InputError(f"the layout must be 'store', 'npy' or 'samples', got {layout!r}")
+    workers = _native.get_num_threads() if workers is None else workers
+    if not 1 <= workers <= MAX_WORKERS:
+        raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
+    folder, mono = Path(out), mono and not intensity
+    description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
+    if intensity:
+        check_foa_settings(settings)
+        description["intensity"] = True
+
+    claim = contextlib.ExitStack()
+
+    def plan() -> tuple[Task, Batch, Report]:
+        root, names = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
+        claim.enter_context(prepared_folder(folder, description, names, overwrite))
+        catalog, report = Catalog(folder), Report()
+        task = Task(
+            os.path.realpath(root), folder, layout, catalog.next_generation, settings, mono, intensity
+        )
+        due = [(name, name in catalog.row_of) for name in names if not _reuse(name, catalog, task, report)]
+        return task, due, report
+
+    try:
+        task, due, report = distributed.on_leader(plan)
+        if not (folder / MANIFEST).exists():
+            raise InputError(f"this rank cannot see {folder}; the ranks need a shared file system")
+        job = _Job(_own_part(due), task)
+        tell, reused, total = progress or (lambda done, total: None), report.reused, report.reused + len(due)
+        with distributed.orderly_stop():
+            job.run(workers, lambda share: tell(reused + share * len(due), total))
+        parts = distributed.gather(job.report)
+    except OSError as error:
+        raise InputError(
+            f"extracting to {folder} stopped: {error.strerror}; finished work is kept"
+        ) from error
+    finally:
+        claim.close()
+    for part in parts:
+        report._add(part)
+    tell(total, total)
+    return report
+
+
+def _own_part(due: Batch) -> Batch:
+    """Ranks take turns at stretches of names, which keeps neighbours together in the store."""
+    size = min(_LONGEST_TURN, len(due) // (_FEWEST_TURNS * distributed.world_size()) + 1)
+    return [
+        item for first in distributed.share(range(0, len(due), size)) for item in due[first : first + size]
+    ]
+
+
+def _default_rate(preset: str | None) -> int:
+    return int(PRESETS.get(preset or "", {}).get("sample_rate", 32000))
+
+
+def _chosen(audio: PathLike | Iterable[PathLike], filenames: Iterable[str]) -> Recordings:
+    root = Path(audio) if isinstance(audio, str | os.PathLike) and Path(audio).is_dir() else None
+    names = sorted(set(filenames))
+    if outside := [name for name in names if os.path.isabs(name) or ".." in name.split("/")]:
+        raise InputError(f"filenames must lie within the audio folder, got {outside[0]!r}")
+    return Recordings(root or find_recordings(audio).root, names)
+
+
+def _reuse(filename: str, catalog: Catalog, task: Task, report: Report) -> bool:
+    """Whether the folder holds this recording's features as it is now. If so, `report` counts it."""
+    if (row := catalog.row_of.get(filename)) is None:
+        return False
+    entry, shard = catalog.entry(row), catalog.shard_of_row[row]
+    path, namesake = os.path.join(task.root, filename), os.path.join(catalog.roots[shard], filename)
+    size, modified, changed = stamp(path)
+    is_alike = (size, modified) == (entry.source_bytes, entry.source_mtime_ns)
+    # Clips of one length from one archive or script share their size and time; their bytes tell.
+    if not (is_alike and path == namesake and changed == entry.source_ctime_ns):
+        has_same_bytes = digest(path) == entry.source_digest
+        if not has_same_bytes and path != namesake and os.path.exists(namesake):
+            raise InputError(
+                f"{task.folder} holds the features of {namesake}, which those of another {filename!r} "
+                "would replace; choose another folder, or discard them with extract --overwrite"
+            )
+        if not (is_alike and has_same_bytes):
+            return False
+    if not WRITERS[task.layout].is_intact(task.folder, catalog.shards[shard], filename, entry):
+        return False
+    report.reused += 1
+    report._tally(filename, entry, catalog.remarks[row])
+    return True
+
+
+class _Job:
+    """The recordings that this process extracts."""
+
+    def __init__(self, due: Batch, task: Task) -> None:
+        self.report = Report()
+        self._task, self._total, self._waiting = task, len(due), collections.deque(due)
+        self._lock = threading.Lock()
+
+    def run(self, count: int, progress: Callable[[float], None]) -> None:
+        """`progress` gets the share that is done."""
+        count = min(count, len(self._waiting))
+        threads = _THREADS_AMONG_PROCESSES if count > 1 and self._suits_processes() else count
+        workers: list[Worker | ProcessWorker] = []
+        running = set()
+        with concurrent.futures.ThreadPoolExecutor(max(count, 1), "extract") as pool:
+            try:
+                for kind in [ProcessWorker] * (count - threads) + [Worker] * threads:
+                    workers.append(kind(self._task))
+                    running.add(pool.submit(self._feed, workers[-1], 1 if kind is Worker else _BATCH, count))
+                while running:
+                    progress((self.report.total + sum(each.fraction_done for each in workers)) / self._total)
+                    finished, running = concurrent.futures.wait(running, _PROGRESS_SECONDS, "FIRST_EXCEPTION")
+                    for future in finished:
+                        future.result()
+            finally:
+                with self._lock:
+                    self._waiting.clear()
+                for worker in workers:
+                    worker.stop()
+
+    def _suits_processes(self) -> bool:
+        if not _FEWEST_SMALL_FOR_PROCESSES <= len(self._waiting) < _FEWEST_FOR_PROCESSES:
+            return len(self._waiting) >= _FEWEST_FOR_PROCESSES
+        sizes = [stamp(os.path.join(self._task.root, name))[0] for name, _ in list(self._waiting)[::32]]
+        return sum(sizes) < _SMALL_FILE_BYTES * len(sizes)
+
+    def _feed(self, worker: Worker | ProcessWorker, largest_batch: int, workers: int) -> None:
+        with contextlib.closing(worker):
+            worker.run([])  # a process takes no files until it has started
+            while True:
+                with self._lock:
+                    # Batches shrink towards the end, so that the workers finish together.
+                    size = min(largest_batch, math.ceil(len(self._waiting) / (4 * workers)))
+                    batch = [self._waiting.popleft() for _ in range(size)]
+                if not batch:
+                    return
+                outcomes = worker.run(batch)
+                with self._lock:
+                    for (filename, _), (entry, note) in zip(batch, outcomes, strict=True):
+                        if entry is None:
+                            self.report.failed[filename] = note
+                        else:
+                            self.report.extracted += 1
+                            self.report._tally(filename, entry, note)

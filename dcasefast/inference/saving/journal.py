@@ -1,0 +1,177 @@
+"""Scoring that survives being killed, and that ranks can share: each finished group of files is kept on disk.
+
+A group's result depends only on the model, the decoding and its own files, and its name is a digest of
+those. So whichever process finds it may use it, and a resumed job ends with the bits of an unbroken one.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from ... import distributed
+from ..._core.files import PathLike, atomic_write, locked_folder, parse_versioned, write_json
+from ...data.audio.recordings import Recordings
+from ...errors import InputError
+from ..results import Predictions, nothing_readable
+from ..streaming.pipeline import Group, Pipeline, Progress, plan_groups
+from .group_results import Findings
+
+if TYPE_CHECKING:
+    from ..predictor import Predictor
+
+FORMAT, VERSION = "dcasefast-journal", 1
+_JOB_FILE, _PART_SUFFIX = "job.json", ".part"
+
+
+class Journal:
+    """The job of scoring `recordings`, kept in `folder`. Every rank enters it and calls `score`.
+
+    A folder with the work of another model, decoding or audio folder is refused, unless `overwrite` discards
+    that. Without `events` only clip scores are kept. Messages name `shown_as` in place of the folder.
+    """
+
+    def __init__(
+        self,
+        predictor: "Predictor",
+        recordings: Recordings,
+        folder: PathLike,
+        *,
+        events: bool = True,
+        threshold: float | None = None,
+        overwrite: bool = False,
+        shown_as: PathLike | None = None,
+    ) -> None:
+        self.folder, self._shown = Path(folder), Path(shown_as or folder)
+        self._predictor, self._recordings, self._overwrite = predictor, recordings, overwrite
+        self._decoding = predictor.decoding.with_threshold(threshold) if events else None
+        self._pipeline = Pipeline(predictor.runs, recordings.root)
+        self._job = {
+            "model": predictor.identity,
+            "decoding": self._decoding.to_dict() if self._decoding else None,
+            "audio": os.path.realpath(recordings.root),
+        }
+        self._job_digest = _digest(self._job)
+
+    def __enter__(self) -> Self:
+        if len(set(distributed.gather(self._job_digest))) > 1:
+            raise InputError("the ranks must be given the same runs, settings and audio folder")
+        with contextlib.ExitStack() as self._held, keeping_finished_work(self._shown):
+            self._groups, self._pending = distributed.on_leader(self._open)
+            self._held = self._held.pop_all()
+        self.digest = _digest([self._job_digest, *(group.key for group in self._groups)])
+        self.total = sum(len(group.filenames) for group in self._groups)
+        self.reused = self.total - sum(len(group.filenames) for group in self._pending)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._held.close()
+
+    def _open(self) -> tuple[list[Group], list[Group]]:
+        self._held.enter_context(locked_folder(self.folder, "predicting"))
+        self._remove(*self.folder.glob(".partial-*"))
+        if self._stored() and (difference := self._difference()):
+            if not self._overwrite:
+                raise InputError(
+                    f"{self._shown} holds {difference}; choose another folder, or pass --overwrite"
+                )
+            self._remove(*self._stored())
+        write_json(self.folder / _JOB_FILE, {"format": FORMAT, "version": VERSION, **self._job})
+        groups = plan_groups(self._recordings)
+        # Large ones first, so that no core or rank is left with one at the end.
+        return groups, sorted((one for one in groups if not self._is_done(one)), key=lambda one: -one.size)
+
+    def _difference(self) -> str | None:
+        path = self.folder / _JOB_FILE
+        try:
+            theirs = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
+        except (FileNotFoundError, InputError):
+            return "results of unknown origin"
+        differences = {
+            "model": "the results of another model",
+            "decoding": "results with other thresholds or filters",
+            "audio": f"the results for {theirs.get('audio')}",
+        }
+        return next((text for name, text in differences.items() if theirs.get(name) != self._job[name]), None)
+
+    def _is_done(self, group: Group) -> bool:
+        """A file that failed is tried again: its disk may have been away."""
+        found = self._read(group)
+        return found is not None and all(self._pipeline.cause(name) for name in found.failed)
+
+    def score(self, progress: Progress | None = None) -> None:
+        """Returns when all the ranks are done. Fails if no recording at all can be read."""
+
+        def report(done: float, own: int) -> None:
+            if progress and done < own:  # the other ranks are taken to keep pace
+                progress(self.reused + done * (self.total - self.reused) / own, self.total)
+
+        with keeping_finished_work(self._shown):
+            for _ in self._pipeline.map(self._work, distributed.share(self._pending), report):
+                pass
+            distributed.barrier()
+            distributed.on_leader(self._close)
+        if progress:
+            progress(self.total, self.total)
+
+    def _work(self, group: Group) -> None:
+        found = Findings.of(*self._pipeline.hear(group, lambda: self._predictor.finder(self._decoding)))
+        with atomic_write(self._path(group)) as file:
+            file.write(found.to_bytes())
+
+    def _close(self) -> None:
+        if self._groups and not any(self._load(group).filenames for group in self._groups):
+            failed = self._load(self._groups[0]).failed
+            self._remove(*map(self._path, self._groups))
+            raise nothing_readable(self._recordings, failed)
+        self._remove(*self._stored().difference(map(self._path, self._groups)))
+
+    def parts(self) -> Iterator[Predictions]:
+        """After `score`: the results in the recordings' order, a little at a time.
+
+        A recording's events come in the parts that follow its scores.
+        """
+        for group in self._groups:
+            yield from self._load(group).predictions(self._predictor.classes)
+
+    def _path(self, group: Group) -> Path:
+        return self.folder / (_digest([self._job_digest, group.key]) + _PART_SUFFIX)
+
+    def _stored(self) -> set[Path]:
+        return set(self.folder.glob(f"*{_PART_SUFFIX}"))
+
+    def _read(self, group: Group) -> Findings | None:
+        try:
+            return Findings.from_bytes(self._path(group).read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def _load(self, group: Group) -> Findings:
+        if (found := self._read(group)) is None:
+            raise InputError(
+                f"{self._path(group)} is missing or damaged; the ranks need a file system in common"
+            )
+        return found
+
+    @staticmethod
+    def _remove(*paths: Path) -> None:
+        for path in paths:
+            path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def keeping_finished_work(folder: Path) -> Iterator[None]:
+    """Tells of a full disk, or another fault of the file system, in one line."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"writing to {folder} stopped: {error.strerror}; finished work is kept for the next attempt"
+        ) from error
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

@@ -1,0 +1,201 @@
+"""The folder that `predict` writes: what may be replaced in it, and its files from a finished journal."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ... import distributed
+from ..._core.files import parse_versioned, write_json
+from ...data.audio.recordings import Recordings
+from ...errors import InputError, InputWarning
+from ..results import (
+    JOURNAL_FOLDER,
+    RECORD_FILE,
+    SCORES_FILE,
+    TABLES,
+    Predictions,
+    check_output_folder,
+    write_tables,
+)
+from ..streaming.pipeline import Progress
+from .event_files import LABEL_FORMATS, label_paths, write_label_files
+from .journal import Journal, keeping_finished_work
+
+if TYPE_CHECKING:
+    from ..predictor import Predictor
+
+FORMAT, VERSION = "dcasefast-predictions", 1
+EVENT_FORMATS = ("tsv", *LABEL_FORMATS)
+_LONGEST_NAME = 255  # bytes
+
+
+@dataclasses.dataclass
+class Summary:
+    """What became of the recordings. Each is scored or failed."""
+
+    scored: int = 0
+    events: int = 0
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)  # the cause, by file name
+    remarks: dict[str, str] = dataclasses.field(default_factory=dict)  # faults in files that were scored
+    reused: int = 0  # how many of all the recordings an earlier call had finished
+
+    @property
+    def total(self) -> int:
+        return self.scored + len(self.failed)
+
+
+@contextlib.contextmanager
+def predicted_into(
+    out: Path,
+    predictor: "Predictor",
+    recordings: Recordings,
+    event_format: str,
+    threshold: float | None,
+    overwrite: bool,
+    progress: Progress | None,
+) -> Iterator[tuple[Journal, Summary]]:
+    """Brings `out` to its finished state, and holds it for the block."""
+    folder = _Folder(out, predictor, recordings, event_format, overwrite)
+    discards = distributed.on_leader(folder.check_before_starting)
+    with Journal(
+        predictor, recordings, out / JOURNAL_FOLDER, threshold=threshold, overwrite=discards, shown_as=out
+    ) as journal:
+        due = distributed.on_leader(lambda: folder.due_formats(journal))
+        journal.score(progress)
+        with keeping_finished_work(out):
+            summary = distributed.on_leader(lambda: folder.write(journal, due))
+        yield journal, summary
+
+
+class _Folder:
+    """Its record gives, for each format, the digest of the job that wrote it, or None while it is written."""
+
+    def __init__(
+        self, out: Path, predictor: "Predictor", recordings: Recordings, event_format: str, overwrite: bool
+    ) -> None:
+        self._out, self._predictor, self._recordings = out, predictor, recordings
+        self._format, self._overwrite = event_format, overwrite
+        self._record_file = out / RECORD_FILE
+
+    def _read_record(self) -> dict[str, str | None]:
+        if not self._record_file.exists():
+            return {}
+        return parse_versioned(self._record_file.read_bytes(), self._record_file, FORMAT, VERSION)["written"]
+
+    def _write_record(self, written: dict[str, str | None]) -> None:
+        write_json(self._record_file, {"format": FORMAT, "version": VERSION, "written": written})
+
+    def _paths(self, kind: str) -> list[Path]:
+        return [self._out / name for name in (TABLES if kind == "tsv" else [kind])]
+
+    def _listing(self, kind: str) -> Path:
+        """It has the checksum of each label file that was written here, or None while that goes on."""
+        return self._out / JOURNAL_FOLDER / f"{kind}.json"
+
+    def check_before_starting(self) -> bool:
+        """Whether the journal's work for another job may be discarded."""
+        if not (self._out / JOURNAL_FOLDER).exists():
+            check_output_folder(self._out, self._overwrite)
+        if self._format in LABEL_FORMATS:
+            folder, is_own = self._out / self._format, self._listing(self._format).exists()
+            for filename, path in label_paths(self._recordings.filenames, self._format).items():
+                if len(os.fsencode(os.path.basename(path))) > _LONGEST_NAME:
+                    raise InputError(f"{filename}: the name is too long for a label file; shorten it")
+                if not is_own and (folder / path).exists():
+                    raise InputError(
+                        f"{folder / path} exists, and may hold your own labels; choose another folder, "
+                        f"or move {folder} away"
+                    )
+        return self._overwrite or self._was_emptied()
+
+    def _was_emptied(self) -> bool:
+        """Whoever deletes the results of a finished job does not know of its hidden journal."""
+        written = self._read_record()
+        is_finished = bool(written) and all(written.values())
+        return is_finished and not any(path.exists() for kind in written for path in self._paths(kind))
+
+    def due_formats(self, journal: Journal) -> list[str]:
+        """Those to write. What an earlier call wrote in another format is never left behind out of date."""
+        written, due = self._read_record(), []
+        if self._was_emptied():
+            self._record_file.unlink()  # from here on the journal holds unfinished work
+        for kind in reversed(EVENT_FORMATS):
+            present = [path for path in self._paths(kind) if path.exists()]
+            if kind not in ("tsv", self._format) and not (present and kind in written):
+                continue
+            if present and not self._overwrite and written.get(kind, "") is not None:
+                is_current = written.get(kind) == journal.digest and journal.reused == journal.total
+                if is_current and present == self._paths(kind):
+                    continue
+                if is_current or kind not in written:
+                    raise InputError(f"{present[0]} exists; choose another folder, or pass --overwrite")
+                raise InputError(
+                    f"the recordings have changed since {present[0]} was written; choose another folder, "
+                    "or pass --overwrite, which scores only what has changed"
+                )
+            due.append(kind)
+        return due
+
+    def write(self, journal: Journal, due: list[str]) -> Summary:
+        """The tables come last, so a folder with scores.csv is complete."""
+        summary, written = Summary(reused=journal.reused), self._read_record()
+        parts = _counted(journal.parts(), summary)
+        if due:
+            self._write_record(written | dict.fromkeys(due))
+            if "tsv" in due:
+                (self._out / SCORES_FILE).unlink(missing_ok=True)
+            for kind in due:
+                if kind == "tsv":
+                    write_tables(
+                        self._out, self._predictor.classes, self._predictor.locates, parts, sole_writer=True
+                    )
+                else:
+                    self._write_labels(journal, kind)
+            self._write_record(written | dict.fromkeys(due, journal.digest))
+        for _ in parts:
+            pass
+        return summary
+
+    def _write_labels(self, journal: Journal, kind: str) -> None:
+        """Replaces only what an earlier call wrote. People review these files, in place or in a copy."""
+        listing, paths = self._listing(kind), label_paths(self._recordings.filenames, kind)
+        folder = self._out / kind
+        earlier = json.loads(listing.read_bytes()) if listing.exists() else {}
+        for path, checksum in earlier.items():
+            is_inside = Path(os.path.normpath(folder / path)).is_relative_to(os.path.normpath(folder))
+            if is_inside and (checksum is None or checksum == _checksum(folder / path)):
+                (folder / path).unlink(missing_ok=True)
+        own = {filename: path for filename, path in paths.items() if not (folder / path).exists()}
+        write_json(listing, dict.fromkeys(own.values()))
+        write_label_files(folder, kind, own, journal.parts, self._predictor.front_end)
+        write_json(listing, {path: _checksum(folder / path) for path in own.values()})
+        if edited := [path for filename, path in paths.items() if filename not in own]:
+            others = f", as are {len(edited) - 1} more" * (len(edited) > 1)
+            warnings.warn(
+                f"{folder / edited[0]} was edited, and is left as it is{others}; to get the model's events "
+                "there, move it away and repeat the command",
+                InputWarning,
+                stacklevel=2,
+            )
+
+
+def _checksum(path: Path) -> int:
+    try:
+        return zlib.crc32(path.read_bytes())
+    except FileNotFoundError:
+        return -1
+
+
+def _counted(parts: Iterator[Predictions], summary: Summary) -> Iterator[Predictions]:
+    for part in parts:
+        summary.scored += len(part.filenames)
+        summary.events += len(part.events)
+        summary.failed |= part.failed
+        summary.remarks |= part.remarks
+        yield part

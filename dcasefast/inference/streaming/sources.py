@@ -1,0 +1,83 @@
+"""Features for one or more front ends, from a file that is decoded once or from waveforms."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from ...data.audio import AudioReader
+from ...data.audio.reader import check_sample_rate, resample_blocks
+from ...data.store.file_features import feature_blocks, waveform_features
+from ...errors import InputError
+from .ensemble import FrontEnd
+
+Blocks = Iterator[tuple[int, np.ndarray]]  # (frames, channels, mels), with the index of their front end
+
+
+def file_blocks(reader: AudioReader, front_ends: Sequence[FrontEnd]) -> Blocks:
+    """The front end that is furthest behind goes next, so that little audio waits for it."""
+    rates = collections.Counter(one.settings.sample_rate for one in front_ends)
+    samples = {
+        rate: _branches(reader.resampled(source, rate), rates[rate])
+        for rate, source in zip(rates, _branches(reader.source_blocks(), len(rates)), strict=True)
+    }
+    streams = [feature_blocks(reader, *one, samples[one.settings.sample_rate].pop()) for one in front_ends]
+    seconds = dict.fromkeys(range(len(streams)), 0.0)
+    while seconds:
+        index = min(seconds, key=seconds.__getitem__)
+        if (features := next(streams[index], None)) is None:
+            del seconds[index]
+        else:
+            seconds[index] += len(features) / front_ends[index].settings.frame_rate
+            yield index, features
+
+
+def _branches(blocks: Iterator[np.ndarray], count: int) -> list[Iterator[np.ndarray]]:
+    """As itertools.tee, which frees its items only 57 at a time."""
+    queues: list[collections.deque[np.ndarray | None]] = [collections.deque() for _ in range(count)]
+
+    def branch(own: collections.deque[np.ndarray | None]) -> Iterator[np.ndarray]:
+        while True:
+            if not own:
+                block = next(blocks, None)
+                for queue in queues:
+                    queue.append(block)
+            if (block := own.popleft()) is None:
+                return
+            yield block
+
+    return list(map(branch, queues)) if count > 1 else [blocks]
+
+
+def as_waveforms(audio: np.ndarray | torch.Tensor, channels: int) -> np.ndarray:
+    """(batch, channels, samples) of floats or int16."""
+    if isinstance(audio, torch.Tensor) and audio.is_floating_point():
+        audio = audio.float()  # NumPy has no bfloat16
+    waves = np.atleast_2d(audio.numpy(force=True) if isinstance(audio, torch.Tensor) else audio)
+    if channels > 1:
+        if waves.ndim > 3 or waves.shape[-2] != channels or not waves.size:
+            shape = f"({channels}, samples) or (batch, {channels}, samples)"
+            raise InputError(f"this run's waveforms must be {shape}, got {tuple(audio.shape)}")
+    elif waves.ndim != 2 or not 0 < len(waves) < waves.shape[1]:
+        raise InputError(f"waveforms must be (samples,) or (batch, samples), got {tuple(audio.shape)}")
+    if waves.dtype.kind != "f" and waves.dtype != np.int16:
+        raise InputError(f"waveforms must be floats or int16, got {waves.dtype}")
+    return waves.reshape(-1, channels, waves.shape[-1])
+
+
+def waveform_blocks(wave: np.ndarray, sample_rate: int, front_ends: Sequence[FrontEnd], name: str) -> Blocks:
+    """For one of `as_waveforms`."""
+    check_sample_rate(sample_rate)
+    wave = wave.astype(np.float32) / (2**15 if wave.dtype == np.int16 else 1)
+    if not np.isfinite(wave).all():
+        raise InputError(f"waveform {name} holds NaN or infinity")
+    for index, (settings, intensity) in enumerate(front_ends):
+        blocks = resample_blocks([np.ascontiguousarray(wave.T)], sample_rate, settings.sample_rate)
+        resampled = np.concatenate(list(blocks)).T
+        if not settings.frame_count(resampled.shape[1]):
+            raise InputError(f"waveform {name} is shorter than one frame")
+        features = waveform_features(resampled if len(wave) > 1 else resampled[0], settings, intensity)
+        if not np.isfinite(features).all():
+            raise InputError(f"waveform {name} has samples so large that their power overflows")
+        yield index, features

@@ -1,0 +1,1 @@
+"""`evaluate`: reads both sides, aligns them, and scores them."""

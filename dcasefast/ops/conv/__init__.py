@@ -1,0 +1,1 @@
+"""The convolutions, and the choice of a kernel for each."""

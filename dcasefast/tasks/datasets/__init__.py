@@ -1,0 +1,1 @@
+"""The DCASE tasks' readers, scorers and submission writers."""

@@ -1,0 +1,1 @@
+"""From a feature store to augmented batches on the device."""

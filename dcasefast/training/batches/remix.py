@@ -1,0 +1,62 @@
+"""Augments a batch that is already on the device, by giving it to the batch kernel as a bank."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import distributed
+from ...ops.mixup_batch import EXAMPLE, Bank, mixup_batch, plan_tensor
+from ..losses import Examples
+from ..recipe import Recipe
+from .sampling import augment, mixup_weights
+
+_REMIX_STREAM = 100
+
+
+class Remix:
+    """Scales each example of a batch, shifts its level and masks it.
+
+    `count` is this rank's examples. The last `mixed` are also rolled in time and mixed with each other, and
+    so are their targets.
+    `prepare(step)` is the host's part; a CUDA graph can replay the call.
+    """
+
+    def __init__(self, recipe: Recipe, frames: int, scaler: Tensor, count: int, mixed: int = 0) -> None:
+        self._recipe, self._frames, self._scaler, self._mels = recipe, frames, scaler, scaler.shape[2]
+        self._count, self._first_mixed = count, count - mixed
+        starts = torch.arange(self._count, device=scaler.device) * self._frames
+        self._spans = torch.stack([starts, torch.full_like(starts, self._frames)], 1)
+        self._plan = plan_tensor(self.examples(0)).to(scaler.device)
+
+    def examples(self, step: int) -> np.ndarray:
+        recipe, examples = self._recipe, np.zeros(self._count, EXAMPLE)
+        rng = np.random.default_rng([recipe.seed, _REMIX_STREAM, step, distributed.rank()])
+        examples["clips"], examples["weight"] = np.arange(self._count)[:, None], 1
+        augment(rng, examples, recipe, self._frames, self._mels)
+        mixed = examples[self._first_mixed :]
+        mixed["clips"][:, 1] = np.roll(mixed["clips"][:, 0], 1)
+        mixed["offsets"] = rng.integers(self._frames, size=(len(mixed), 2))
+        mixed["weight"] = mixup_weights(rng, recipe, len(mixed))
+        return examples
+
+    def prepare(self, step: int) -> None:
+        plan = plan_tensor(self.examples(step))
+        self._plan.copy_(plan.pin_memory() if self._plan.is_cuda else plan, non_blocking=True)
+
+    def __call__(self, batch: Examples) -> Examples:
+        rows = batch.inputs.transpose(1, 2).contiguous().flatten(0, 1)
+        of_rows = batch.frame_targets.contiguous().flatten(0, 1) if batch.frame_targets.shape[1] else None
+        bank = Bank(rows, self._spans, self._scaler, batch.clip_targets.contiguous(), of_rows)
+        lengths = batch.lengths
+        if lengths is not None:  # a rolled example has its padding anywhere
+            lengths = torch.cat([lengths[: self._first_mixed], self._spans[self._first_mixed :, 1]])
+        return Examples(*mixup_batch(bank, self._plan, self._frames), lengths)
+
+
+def unaugmented(recipe: Recipe) -> Recipe:
+    """The recipe for batches that `Remix` will finish."""
+    return recipe.replace(time_mask=0, mel_mask=0, level_shift=0)
+
+
+def identity_scaler(channels: int, mels: int) -> Tensor:
+    return torch.stack([torch.zeros(channels, mels), torch.ones(channels, mels)])

@@ -1,0 +1,128 @@
+"""The README's and the docs' examples work: each page's `python` and `sh` blocks, in order, in one folder."""
+
+import ast
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from dcasefast.cli import app, main
+from dcasefast.diagnostics import time_kernels
+from dcasefast.training.recipe import Recipe
+from tests.support import docs_inputs
+from tests.support.tiny_runs import thin_models
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# Which positional argument of these functions names what they write.
+OUTPUT_POSITION = {"train": 2, "train_task": 2, "extract": 1}
+STEPS, BATCH_SIZE = 2, 4
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def short_training(monkeypatch):
+    check = Recipe.__post_init__
+
+    def check_and_shorten(recipe):
+        check(recipe)
+        vars(recipe).update(steps=STEPS, batch_size=min(recipe.batch_size, BATCH_SIZE))
+
+    monkeypatch.setattr(Recipe, "__post_init__", check_and_shorten)
+    thin_models(monkeypatch)
+    monkeypatch.setattr("dcasefast.training.trainer.VALIDATIONS", 1)
+    monkeypatch.setattr("dcasefast.training.api.draw_curves", lambda *_: None)
+    monkeypatch.setattr("dcasefast.training.demo._CLIPS", 16)
+    monkeypatch.setattr("dcasefast.diagnostics._TIMED_FRAMES", 32)
+    monkeypatch.setattr("dcasefast.diagnostics.time_kernels", lambda device, *_: time_kernels(device, 1, 0))
+
+
+def blocks(page):
+    """Each block's kind and text, after as many empty lines as put it at its place in the page."""
+    text = page.read_text()
+    return [
+        (found[1], "\n" * text.count("\n", 0, found.start(2)) + found[2]) for found in BLOCK.finditer(text)
+    ]
+
+
+def commands(text):
+    return list(filter(None, (shlex.split(line, True) for line in text.replace("\\\n", " ").splitlines())))
+
+
+def make_inputs(words, outputs):
+    for path in (path for word in words for path in (word, word.partition("=")[2])):
+        if (name := path.partition("/")[0]) not in outputs:
+            docs_inputs.make(name)
+
+
+def run_command(words):
+    assert words[0] == "dcasefast", f"{shlex.join(words)} belongs in a `shell` block"
+    make_inputs(words, {words[index + 1] for index, word in enumerate(words) if word == "--out"})
+    with pytest.raises(SystemExit) as end:
+        main(words[1:])
+    assert not end.value.code, shlex.join(words)
+
+
+def run_python(text, page, namespace):
+    for statement in ast.parse(text).body:
+        nodes, outputs = list(ast.walk(statement)), []
+        for call in (node for node in nodes if isinstance(node, ast.Call)):
+            outputs += [keyword.value for keyword in call.keywords if keyword.arg == "out"]
+            if position := OUTPUT_POSITION.get(ast.unparse(call.func).rpartition(".")[2]):
+                outputs += call.args[position : position + 1]
+        make_inputs(strings(nodes), strings(outputs))
+        exec(compile(ast.Module([statement], []), page, "exec"), namespace)
+
+
+def strings(nodes):
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if {"python", "sh"} & dict(blocks(page)).keys()],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, tmp_path, monkeypatch, short_training):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for kind, text in blocks(page):
+        if kind == "python":
+            for module in set(re.findall(r"^(?:import|from) (\w+)", text, re.MULTILINE)):
+                pytest.importorskip(module)
+            run_python(text, page, namespace)
+        elif kind == "sh":
+            for words in commands(text):
+                run_command(words)
+
+
+@each_page
+def test_every_block_says_whether_it_runs(page):
+    assert {kind for kind, _ in blocks(page)} <= {"python", "sh", "shell", "text", "toml", "json"}
+    assert not re.findall(r"\n\n    \S.*|\n +```", BLOCK.sub("", page.read_text())), "fence it, at the margin"
+
+
+@each_page
+def test_commands_that_are_not_run_have_real_flags(page):
+    known = typer.main.get_command(app).commands
+    for words in (words for kind, text in blocks(page) if kind == "shell" for words in commands(text)):
+        if "dcasefast" in words[:-1]:
+            command, *rest = words[words.index("dcasefast") + 1 :]
+            flags = {flag for one in known[command].params for flag in (*one.opts, *one.secondary_opts)}
+            assert {word.partition("=")[0] for word in rest if word.startswith("--")} <= flags
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", BLOCK.sub("", target.read_text()), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                name
+            )

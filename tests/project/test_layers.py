@@ -1,0 +1,29 @@
+"""The layers of docs/architecture.md import only from those before them."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[2] / "dcasefast"
+LAYERS = [
+    *("_core", "features", "data", "metrics", "ops", "nn", "compat", "models"),
+    *("inference", "reporting", "training", "tasks", "cli"),
+]
+
+
+def imports(path):
+    package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_no_layer_imports_a_later_one_and_the_first_four_no_torch():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+    for place, layer in enumerate(LAYERS):
+        barred = [["dcasefast", later] for later in LAYERS[place + 1 :]] + [["torch"]] * (place < 4)
+        for path in (PACKAGE / layer).rglob("*.py"):
+            assert not [name for name in imports(path) if name[:1] in barred or name[:2] in barred], path
