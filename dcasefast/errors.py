@@ -1,4 +1,7 @@
-"""The error that users can fix themselves."""
+"""The errors that users can fix themselves, and how their messages name an option."""
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 
 class InputError(ValueError):
@@ -7,3 +10,32 @@ class InputError(ValueError):
 
 class InputWarning(UserWarning):
     """Something in the user's data that is probably a mistake, but does not stop the job."""
+
+
+Spelling = Callable[[str, object], str]
+
+
+def _as_keyword(keyword: str, value: object) -> str:
+    if value is None:
+        return keyword
+    return f"{keyword}={value!r}"
+
+
+# Not a context variable: the threads of a command raise errors too.
+_spelling: Spelling = _as_keyword
+
+
+def option(keyword: str, value: object = None) -> str:
+    """An option as the caller would write it: `overwrite=True` in Python, `--overwrite` in a command."""
+    return _spelling(keyword, value)
+
+
+@contextlib.contextmanager
+def spelling_options(spelling: Spelling) -> Iterator[None]:
+    """Within the block, `option` gives what `spelling` makes of a keyword and its value."""
+    global _spelling
+    before, _spelling = _spelling, spelling
+    try:
+        yield
+    finally:
+        _spelling = before

@@ -1,12 +1,13 @@
 """The `dcasefast` command. Each subcommand imports torch only when it runs, so that help comes at once."""
 
+import functools
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .. import __version__
-from ..errors import InputError
+from ..errors import InputError, spelling_options
 from .bench import bench
 from .check import check
 from .demo import demo
@@ -14,6 +15,7 @@ from .doctor import doctor
 from .evaluate import evaluate
 from .export import export
 from .extract import extract
+from .flags import as_flag
 from .predict import predict
 from .pretrained import embed, import_panns
 from .pseudo_label import pseudo_label
@@ -57,11 +59,16 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Fast audio features, sound classifiers and sound event detectors."""
+    group: Any = context.command
+    command = group.commands[context.invoked_subcommand]
+    flags = {flag for parameter in command.params for flag in parameter.opts}
+    context.with_resource(spelling_options(functools.partial(as_flag, command_flags=flags)))
 
 
 def main(arguments: list[str] | None = None) -> None:

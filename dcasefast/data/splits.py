@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, option
 from .clips import ClipTable, fold_name
 
 DEFAULT_FOLDS = 5
@@ -31,7 +31,7 @@ def groups_from_names(filenames: Sequence[str], group_by: str | None) -> np.ndar
     try:
         pattern = re.compile(group_by)
     except re.error as error:
-        raise InputError(f"--group-by {group_by} is not a regular expression: {error}") from error
+        raise InputError(f"{option('group_by', group_by)} is not a regular expression: {error}") from error
     matches = map(pattern.search, filenames)
     return np.array([" ".join(filter(None, m.groups())).casefold() if m else "" for m in matches], str)
 
@@ -56,7 +56,7 @@ def assign_folds(table: ClipTable, count: int = DEFAULT_FOLDS) -> np.ndarray:
         raise InputError(f"the number of folds must be from 2 to {MAX_FOLDS}, got {count}")
     if (available := count_groups(table)) < count:
         kind = "recordings" if table.groups is None else "groups"
-        hint = f"; pass --folds {available}" if available > 1 else ""
+        hint = f"; pass {option('folds', available)}" if available > 1 else ""
         raise InputError(f"{count} folds need as many annotated {kind}, but there are {available}" + hint)
     names = _group_names(table)
     # Names often follow the date or the place, which a fold should not.
@@ -123,7 +123,9 @@ def hold_out(
     is_number = fold_name(str(valid_fold)).isdecimal()
     if not is_number or not (is_test | np.isin(folds, ("", *TRAINING_FOLDS))).all():
         if count is not None:
-            raise InputError("--folds needs a fold that is a number, and labels without folds of their own")
+            raise InputError(
+                f"{option('folds')} needs a fold that is a number, and labels without folds of their own"
+            )
         return np.zeros(len(table), bool) if valid_fold is None else table.fold_mask(valid_fold), is_test
     dealt, usual_count = table.select(~is_test), DEFAULT_FOLDS
     if dealt.groups is None and group_by is None and (dealt := _with_sites(dealt)).groups is not None:
@@ -149,5 +151,5 @@ def refuse_leaks(training: ClipTable, validation: ClipTable, origin: object) -> 
         if group in trained:
             raise InputError(
                 f"{origin}: the group {group!r} would be both trained on ({trained[group]}) and held out "
-                f"({filename}); keep each group in one fold, or pass --group-by none"
+                f"({filename}); keep each group in one fold, or pass {option('group_by', 'none')}"
             )

@@ -77,6 +77,6 @@ def test_folds_are_made_only_where_the_labels_have_none():
     assert (held_out[:8].sum(), held_out.sum(), is_test.sum()) == (0, 6, 8)
     own = dataclasses.replace(table, folds=np.repeat(["1", "2"], 10))
     assert hold_out(own, 2)[0].tolist() == [False] * 10 + [True] * 10
-    for arguments, message in {(table, 6): "folds 1 to 5", (own, 1, 3): "--folds needs"}.items():
+    for arguments, message in {(table, 6): "folds 1 to 5", (own, 1, 3): "folds needs"}.items():
         with pytest.raises(InputError, match=message):
             hold_out(*arguments)

@@ -40,7 +40,7 @@ def test_a_leaking_fold_is_refused_unless_the_run_has_begun(tones, tmp_path, hel
     header, *rows = tones[1].read_text().replace(",3\n", f",{held_out}\n").splitlines()
     tones[1].write_text("\n".join([f"{header},site", *(f"{row},pond" for row in rows)]))
     settings = QUICK | {"steps": 3, "valid_fold": 3 if held_out == "3" else None, "checkpoint_seconds": 0}
-    with pytest.raises(InputError, match=r"the group 'pond' would be both trained on .* --group-by none"):
+    with pytest.raises(InputError, match=r"the group 'pond' would be both trained on .* group_by='none'"):
         dcasefast.train(*tones, tmp_path / "run", **settings)
     with pytest.raises(Stopped):
         dcasefast.train(*tones, tmp_path / "run", **settings, group_by="none", progress=stop_after(2))
