@@ -6,7 +6,7 @@ from typing import Any
 
 # Python started in the checkout imports the sources there; this lets them find the installed kernels.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 _HOME_OF = {
     "InputError": "errors",
