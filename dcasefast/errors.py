@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A bad file or setting. The message is one line that names it and the cause."""
 
 
+class DamagedFile(InputError):
+    """A file that dcasefast wrote is cut short, has changed since, or holds values that cannot be."""
+
+
 class InputWarning(UserWarning):
     """Something in the user's data that is probably a mistake, but does not stop the job."""
 
