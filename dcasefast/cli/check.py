@@ -6,12 +6,12 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
-from ..features import PRESETS
-from ..training.recipe import Recipe
+from ..features import FRONT_END_SETTINGS, front_end_from
+from .flags import with_setting_flags
 from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
 from .show import formats_text, print_table, progress_bars
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _MOST_OF_A_KIND = 10
 
 
+@with_setting_flags(FRONT_END_SETTINGS[name] for name in ("preset", "sample_rate", "fmin", "fmax"))
 def check(
     context: Context,
     audio: Annotated[Path, Argument(metavar="AUDIO", help="A folder of recordings, or a list of them.")],
@@ -30,27 +31,22 @@ def check(
     blank_labels: Blank = None,
     unlisted: Unlisted = None,
     encoding: Encoding = "utf-8",
-    preset: Annotated[str | None, Option(help=f"The model's front end: {', '.join(PRESETS)}.")] = None,
-    sample_rate: Annotated[int | None, Option(help="The model's sample rate.")] = None,
-    fmin: Annotated[float | None, Option(help="The model's lowest frequency.")] = None,
-    fmax: Annotated[float | None, Option(help="The model's highest frequency.")] = None,
     workers: Annotated[int | None, Option(help="Recordings read at once.  [default: one per core]")] = None,
     show_all: Annotated[
         bool, Option("--all", help=f"List more than {_MOST_OF_A_KIND} problems of a kind.")
     ] = False,
     strict: Annotated[bool, Option("--strict", help="Exit with status 1 after warnings too.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every problem.")] = False,
+    **front_end: Any,
 ) -> None:
     """Report what is wrong with recordings and their labels. The exit status is 1 if there are errors."""
     from ..data import checking
 
-    band = {"preset": preset, "sample_rate": sample_rate, "fmin": fmin, "fmax": fmax}
-    recipe = Recipe.from_settings({name: value for name, value in band.items() if value is not None})
     with progress_bars() as progress:
         report = checking.check(
             audio,
             labels or (),
-            front_end=recipe.front_end,
+            front_end=front_end_from(**front_end),
             workers=workers,
             progress=functools.partial(progress, "Reading"),
             **label_keywords(context.params),

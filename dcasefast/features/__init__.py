@@ -4,11 +4,12 @@ from .arrays import logmel
 from .filters import make_window, mel_filters
 from .foa import FoaStream, foa_features
 from .plan import Log, Plan
-from .presets import PRESETS, make_settings
+from .presets import FRONT_END_SETTINGS, PRESETS, front_end_from, make_settings
 from .settings import LogMelSettings
 from .streaming import LogMelStream
 
 __all__ = [
+    "FRONT_END_SETTINGS",
     "PRESETS",
     "FoaStream",
     "Log",
@@ -16,6 +17,7 @@ __all__ = [
     "LogMelStream",
     "Plan",
     "foa_features",
+    "front_end_from",
     "logmel",
     "make_settings",
     "make_window",

@@ -1,9 +1,11 @@
 """The front ends of published systems."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+from .._core.settings import Setting, settings_of
 from ..errors import InputError
 from .settings import LogMelSettings
 
@@ -38,6 +40,26 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
         "bias": 1,
     },
 }
+DEFAULT_SAMPLE_RATE = 32000
+# What chooses the front end of a job on recordings, which are resampled to its rate.
+FRONT_END_SETTINGS = {
+    "preset": Setting("preset", str, None, "A published front end.", choices=tuple(PRESETS), flag=True),
+    **settings_of(LogMelSettings),
+}
+FRONT_END_SETTINGS["sample_rate"] = dataclasses.replace(
+    FRONT_END_SETTINGS["sample_rate"],
+    default=DEFAULT_SAMPLE_RATE,
+    help="The rate that audio is resampled to.",
+)
+
+
+def front_end_from(
+    sample_rate: int | None = None, preset: str | None = None, **options: Any
+) -> LogMelSettings:
+    """`make_settings`, where the rate defaults to the preset's, or else to 32 kHz."""
+    if sample_rate is None:
+        sample_rate = PRESETS.get(preset or "", {}).get("sample_rate", DEFAULT_SAMPLE_RATE)
+    return make_settings(sample_rate, preset, **options)
 
 
 def make_settings(sample_rate: int, preset: str | None = None, **options: Any) -> LogMelSettings:

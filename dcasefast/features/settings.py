@@ -3,75 +3,81 @@
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from .._core.settings import check_settings, refuse_unknown, setting, settings_of
 from ..errors import InputError
 from .filters import make_window, mel_filters
 from .plan import MAX_FFT_SIZE, PAD_MODES, Log, Plan
 
 MAX_MELS = 4096
 _DEFAULT_FMAX = 14000.0
-_INTEGER_RANGES = {
-    "sample_rate": (1, 10**9),
-    "n_fft": (2, MAX_FFT_SIZE),
-    "hop_length": (1, 10**9),
-    "n_mels": (1, MAX_MELS),
-    "win_length": (1, MAX_FFT_SIZE),
-    "delta_width": (3, 999),
-}
-_NON_NEGATIVE = ("fmin", "log_offset", "top_db")
-_POSITIVE = ("fmax", "power", "floor", "ceiling", "gain")
-_CHOICES = {
-    "pad_mode": PAD_MODES,
-    "mel_scale": ("slaney", "htk"),
-    "mel_norm": ("slaney", None),
-    "log": ("db", "ln", None),
-    "periodic": (True, False),
-    "center": (True, False),
-    "drop_last_frame": (True, False),
-    "deltas": (True, False),
-}
+_NOT_NEGATIVE = (0, math.inf)
 _LOG_OPTIONS = ("floor", "ceiling", "log_offset", "gain", "bias")
+
+
+def _checked_window(window: Any) -> str | tuple[float, ...]:
+    if isinstance(window, str):
+        return window
+    taps = np.asarray(window.tolist() if hasattr(window, "tolist") else window)
+    if taps.ndim != 1 or taps.size == 0 or taps.dtype.kind not in "fiu" or not np.isfinite(taps).all():
+        raise InputError("window must be a name or a one-dimensional array of finite numbers")
+    return tuple(taps.astype(np.float64).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
 class LogMelSettings:
     """The keyword arguments of dcasefast.logmel. docs/features.md describes each."""
 
-    sample_rate: int
-    n_fft: int = 1024
-    hop_length: int = 500
-    n_mels: int = 64
-    fmin: float = 50.0
-    fmax: float | None = None
-    win_length: int | None = None
-    window: str | tuple[float, ...] = "hann"
-    periodic: bool = True
-    center: bool = True
-    pad_mode: str = "reflect"
-    drop_last_frame: bool = False
-    mel_scale: str = "slaney"
-    mel_norm: str | None = "slaney"
-    power: float = 2.0
-    log: str | None = "db"
-    floor: float | None = None
-    ceiling: float | None = None
-    log_offset: float = 0.0
-    top_db: float | None = None
-    gain: float = 1.0
-    bias: float = 0.0
-    deltas: bool = False
-    delta_width: int = 9
+    sample_rate: int = setting(dataclasses.MISSING, "Samples in a second.", within=(1, 10**9), flag=True)
+    n_fft: int = setting(1024, "Samples in a frame.", within=(2, MAX_FFT_SIZE), flag=True)
+    hop_length: int = setting(500, "Samples between frames.", within=(1, 10**9), flag=True)
+    n_mels: int = setting(64, "Mel bands.", within=(1, MAX_MELS), flag=True)
+    fmin: float = setting(50.0, "The lowest frequency, in Hz.", within=_NOT_NEGATIVE, flag=True)
+    fmax: float | None = setting(
+        None, "The highest frequency, in Hz.", above=0, default_text="14000 or Nyquist", flag=True
+    )
+    win_length: int | None = setting(
+        None,
+        "Samples in the window, which is centred in the frame.",
+        within=(1, MAX_FFT_SIZE),
+        default_text="n_fft",
+    )
+    window: str | tuple[float, ...] = setting(
+        "hann", "A name that scipy.signal.get_window knows, or an array.", convert=_checked_window
+    )
+    periodic: bool = setting(True, "False gives the symmetric form of a named window.")
+    center: bool = setting(True, "Pad half a frame at each end.")
+    pad_mode: str = setting("reflect", "What the padding holds, as in numpy.pad.", choices=PAD_MODES)
+    drop_last_frame: bool = setting(False, "Give one frame fewer.")
+    mel_scale: str = setting("slaney", "The formula of the mel scale.", choices=("slaney", "htk"))
+    mel_norm: str | None = setting(
+        "slaney", "Triangles of unit area, or with none of peak 1.", choices=("slaney", None)
+    )
+    power: float = setting(2.0, "The exponent of the magnitude.", above=0)
+    log: str | None = setting(
+        "db", "The logarithm. Decibels are 20 / power * log10.", choices=("db", "ln", None)
+    )
+    floor: float | None = setting(
+        None, "The lower limit of the logarithm's argument.", above=0, default_text="1e-5 ** power"
+    )
+    ceiling: float | None = setting(None, "The upper limit of the logarithm's argument.", above=0)
+    log_offset: float = setting(0.0, "Added before the logarithm.", within=_NOT_NEGATIVE)
+    top_db: float | None = setting(
+        None,
+        "Raise values to at most this far below their own clip's and channel's peak.",
+        within=_NOT_NEGATIVE,
+    )
+    gain: float = setting(1.0, "Multiplies the logarithm, after top_db.", above=0)
+    bias: float = setting(0.0, "Added to the logarithm, after gain.")
+    deltas: bool = setting(False, "Add the first and second deltas as channels.", flag=True)
+    delta_width: int = setting(9, "Frames in a delta's least-squares slope, an odd number.", within=(3, 999))
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, _checked(field.name, value))
+        check_settings(self)
         self._check_combinations()
         self.plan  # noqa: B018  (building it finds the remaining faults now, not at the first clip)
 
@@ -168,37 +174,7 @@ class LogMelSettings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "LogMelSettings":
-        names = [field.name for field in dataclasses.fields(cls)]
-        if unknown := [name for name in values if name not in names]:
-            raise InputError(f"{unknown[0]!r} is not a log-mel setting; they are {', '.join(names)}")
+        refuse_unknown(values, settings_of(cls))
         if "sample_rate" not in values:
             raise InputError("the log-mel settings need a sample_rate")
         return cls(**values)
-
-
-def _checked(name: str, value: Any) -> Any:
-    """`value` as the plain Python type that the setting is stored in."""
-    if name == "window":
-        return value if isinstance(value, str) else _checked_window(value)
-    if name in _CHOICES:
-        if value not in _CHOICES[name]:
-            raise InputError(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, got {value!r}")
-        return _CHOICES[name][_CHOICES[name].index(value)]
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise InputError(f"{name} must be a finite number, got {value!r}")
-    number = float(value)
-    if name in _INTEGER_RANGES:
-        lowest, highest = _INTEGER_RANGES[name]
-        if not number.is_integer() or not lowest <= number <= highest:
-            raise InputError(f"{name} must be a whole number from {lowest} to {highest}, got {value}")
-        return int(number)
-    if (name in _POSITIVE and number <= 0) or (name in _NON_NEGATIVE and number < 0):
-        raise InputError(f"{name} must be {'positive' if name in _POSITIVE else 'at least 0'}, got {value}")
-    return number
-
-
-def _checked_window(window: Any) -> tuple[float, ...]:
-    taps = np.asarray(window.tolist() if hasattr(window, "tolist") else window)
-    if taps.ndim != 1 or taps.size == 0 or taps.dtype.kind not in "fiu" or not np.isfinite(taps).all():
-        raise InputError("window must be a name or a one-dimensional array of finite numbers")
-    return tuple(taps.astype(np.float64).tolist())

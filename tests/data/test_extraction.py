@@ -170,7 +170,7 @@ def test_memory_does_not_grow_with_the_recording(tmp_path, layout):
 SLOW_RUN = """
 import json, sys, time
 from dcasefast.cli import main
-from dcasefast.data import extraction, workers, writers
+from dcasefast.data.store import extraction, workers, writers
 writers._COMMIT_SECONDS = 0
 read = workers.feature_blocks
 def hang_in_the_middle(reader, *settings):

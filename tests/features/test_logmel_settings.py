@@ -53,7 +53,7 @@ def test_settings_survive_json_and_pickle(options):
         ({"floor": 1, "log": None}, "floor"),
         ({"floor": 1, "ceiling": 0.5}, "ceiling"),
         ({"delta_width": 4}, "delta_width"),
-        ({"hop": 160}, "'hop' is not a log-mel setting"),
+        ({"hop": 160}, "'hop' is not a setting"),
         ({"preset": "kong"}, "32000 Hz, but sample_rate is 16000"),
         ({"preset": "nonesuch"}, "preset must be one of"),
         ({"lengths": [2001, 5]}, "lengths"),

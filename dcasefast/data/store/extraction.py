@@ -14,7 +14,7 @@ from typing import Any
 from ... import _native, distributed
 from ..._core.files import PathLike
 from ...errors import InputError
-from ...features import PRESETS, LogMelSettings, make_settings
+from ...features import LogMelSettings, front_end_from
 from ...features.foa import check_foa_settings
 from ..audio.recordings import Recordings, find_recordings
 from .catalog import MANIFEST, Catalog, Entry
@@ -92,7 +92,7 @@ def extract(
     """
     if settings is not None and options:
         raise InputError(f"give either settings or {next(iter(options))}, not both")
-    settings = settings or make_settings(**{"sample_rate": _default_rate(options.get("preset")), **options})
+    settings = settings or front_end_from(**options)
     if layout not in WRITERS:
         raise InputError(f"the layout must be 'store', 'npy' or 'samples', got {layout!r}")
     workers = _native.get_num_threads() if workers is None else workers
@@ -143,10 +143,6 @@ def _own_part(due: Batch) -> Batch:
     return [
         item for first in distributed.share(range(0, len(due), size)) for item in due[first : first + size]
     ]
-
-
-def _default_rate(preset: str | None) -> int:
-    return int(PRESETS.get(preset or "", {}).get("sample_rate", 32000))
 
 
 def _chosen(audio: PathLike | Iterable[PathLike], filenames: Iterable[str]) -> Recordings:
