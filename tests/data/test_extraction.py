@@ -16,6 +16,7 @@ import soundfile
 
 import dcasefast
 from dcasefast import InputError, load_audio
+from dcasefast._core import pool
 from dcasefast.cli import main
 from dcasefast.data.store import FeatureStore, extraction, file_features, writers
 from dcasefast.data.store import feature_store as store
@@ -215,7 +216,7 @@ def test_workers_in_processes(audio, tmp_path, monkeypatch, layout):
 def test_many_small_files_go_to_a_thread_and_a_process(audio, tmp_path, monkeypatch, small_bytes, processes):
     monkeypatch.setattr(extraction, "_FEWEST_SMALL_FOR_PROCESSES", 3)
     monkeypatch.setattr(extraction, "_SMALL_FILE_BYTES", small_bytes)
-    with mock.patch.object(extraction, "ProcessWorker", wraps=extraction.ProcessWorker) as started:
+    with mock.patch.object(pool, "ChildProcess", wraps=pool.ChildProcess) as started:
         assert dcasefast.extract(audio, tmp_path / "out", SETTINGS, workers=2).extracted == 3
     assert started.call_count == processes
     assert_current(audio, tmp_path / "out", "a.wav", "a.flac", "site 2/ä.ogg")
@@ -264,8 +265,8 @@ def test_many_writers_make_one_store(tmp_path, monkeypatch, memory_limit):
     def extract_share(rank):
         return dcasefast.extract(tmp_path, tmp_path / "out", SETTINGS, filenames=names[rank::3], workers=1)
 
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert [report.extracted for report in pool.map(extract_share, range(3))] == [4, 4, 4]
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        assert [report.extracted for report in threads.map(extract_share, range(3))] == [4, 4, 4]
     features = FeatureStore(tmp_path / "out")
     assert (features.filenames, len(features), features.settings) == (names, 12, SETTINGS)
     assert features.durations(names[:2]).tolist() == [0.125, 0.25]

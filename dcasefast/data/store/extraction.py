@@ -1,38 +1,32 @@
 """Features for a folder of recordings: on every core, resumable, and undeterred by a bad file."""
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
-import math
+import functools
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ... import _native, distributed
 from ..._core.files import PathLike
+from ..._core.pool import run_workers
+from ..._core.progress import Progress
 from ...errors import InputError
 from ...features import LogMelSettings, front_end_from
 from ...features.foa import check_foa_settings
 from ..audio.recordings import Recordings, find_recordings
 from .catalog import MANIFEST, Catalog, Entry
-from .file_features import file_features
-from .workers import Batch, ProcessWorker, Task, Worker, digest, stamp
+from .workers import Batch, Outcome, Task, Worker, digest, stamp
 from .writers import WRITERS, prepared_folder
 
-__all__ = ["Report", "extract", "file_features"]
-
-Progress = Callable[[float, int], None]
 MAX_WORKERS = 1024
-_PROGRESS_SECONDS = 0.1
 # Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
 _FEWEST_FOR_PROCESSES, _FEWEST_SMALL_FOR_PROCESSES = 2000, 250
 _SMALL_FILE_BYTES = 1 << 19
 # This many workers stay threads, and work while the processes start.
 _THREADS_AMONG_PROCESSES = 1
-_BATCH = 16
 _FEWEST_TURNS, _LONGEST_TURN = 16, 256
 
 
@@ -120,11 +114,12 @@ def extract(
         task, due, report = distributed.on_leader(plan)
         if not (folder / MANIFEST).exists():
             raise InputError(f"this rank cannot see {folder}; the ranks need a shared file system")
-        job = _Job(_own_part(due), task)
         tell, reused, total = progress or (lambda done, total: None), report.reused, report.reused + len(due)
         with distributed.orderly_stop():
-            job.run(workers, lambda share: tell(reused + share * len(due), total))
-        parts = distributed.gather(job.report)
+            own = _run(
+                _own_part(due), task, workers, lambda done, of: tell(reused + done / of * len(due), total)
+            )
+        parts = distributed.gather(own)
     except OSError as error:
         raise InputError(
             f"extracting to {folder} stopped: {error.strerror}; finished work is kept"
@@ -178,57 +173,27 @@ def _reuse(filename: str, catalog: Catalog, task: Task, report: Report) -> bool:
     return True
 
 
-class _Job:
-    """The recordings that this process extracts."""
+def _run(due: Batch, task: Task, workers: int, progress: Progress) -> Report:
+    """Extracts this rank's recordings."""
+    report = Report()
 
-    def __init__(self, due: Batch, task: Task) -> None:
-        self.report = Report()
-        self._task, self._total, self._waiting = task, len(due), collections.deque(due)
-        self._lock = threading.Lock()
+    def take(item: tuple[str, bool], outcome: Outcome) -> None:
+        (filename, _), (entry, note) = item, outcome
+        if entry is None:
+            report.failed[filename] = note
+        else:
+            report.extracted += 1
+            report._tally(filename, entry, note)
 
-    def run(self, count: int, progress: Callable[[float], None]) -> None:
-        """`progress` gets the share that is done."""
-        count = min(count, len(self._waiting))
-        threads = _THREADS_AMONG_PROCESSES if count > 1 and self._suits_processes() else count
-        workers: list[Worker | ProcessWorker] = []
-        running = set()
-        with concurrent.futures.ThreadPoolExecutor(max(count, 1), "extract") as pool:
-            try:
-                for kind in [ProcessWorker] * (count - threads) + [Worker] * threads:
-                    workers.append(kind(self._task))
-                    running.add(pool.submit(self._feed, workers[-1], 1 if kind is Worker else _BATCH, count))
-                while running:
-                    progress((self.report.total + sum(each.fraction_done for each in workers)) / self._total)
-                    finished, running = concurrent.futures.wait(running, _PROGRESS_SECONDS, "FIRST_EXCEPTION")
-                    for future in finished:
-                        future.result()
-            finally:
-                with self._lock:
-                    self._waiting.clear()
-                for worker in workers:
-                    worker.stop()
+    workers, processes = min(workers, len(due)), 0
+    if workers > 1 and _suits_processes(due, task.root):
+        processes = workers - _THREADS_AMONG_PROCESSES
+    run_workers(functools.partial(Worker, task), due, take, workers, processes, progress)
+    return report
 
-    def _suits_processes(self) -> bool:
-        if not _FEWEST_SMALL_FOR_PROCESSES <= len(self._waiting) < _FEWEST_FOR_PROCESSES:
-            return len(self._waiting) >= _FEWEST_FOR_PROCESSES
-        sizes = [stamp(os.path.join(self._task.root, name))[0] for name, _ in list(self._waiting)[::32]]
-        return sum(sizes) < _SMALL_FILE_BYTES * len(sizes)
 
-    def _feed(self, worker: Worker | ProcessWorker, largest_batch: int, workers: int) -> None:
-        with contextlib.closing(worker):
-            worker.run([])  # a process takes no files until it has started
-            while True:
-                with self._lock:
-                    # Batches shrink towards the end, so that the workers finish together.
-                    size = min(largest_batch, math.ceil(len(self._waiting) / (4 * workers)))
-                    batch = [self._waiting.popleft() for _ in range(size)]
-                if not batch:
-                    return
-                outcomes = worker.run(batch)
-                with self._lock:
-                    for (filename, _), (entry, note) in zip(batch, outcomes, strict=True):
-                        if entry is None:
-                            self.report.failed[filename] = note
-                        else:
-                            self.report.extracted += 1
-                            self.report._tally(filename, entry, note)
+def _suits_processes(due: Batch, root: str) -> bool:
+    if not _FEWEST_SMALL_FOR_PROCESSES <= len(due) < _FEWEST_FOR_PROCESSES:
+        return len(due) >= _FEWEST_FOR_PROCESSES
+    sizes = [stamp(os.path.join(root, name))[0] for name, _ in due[::32]]
+    return sum(sizes) < _SMALL_FILE_BYTES * len(sizes)

@@ -1,20 +1,15 @@
 """The workers of `extract`. Each turns batches of recordings into features, through a writer of its own."""
 
-import contextlib
 import os
-import pickle
-import signal
-import sys
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ... import _native
+from ..._core import pool
 from ..._core.files import sampled_digest
-from ..._core.pool import ChildProcess
 from ...features import LogMelSettings
 from ..audio import AudioError, AudioReader
 from .catalog import Entry
@@ -53,25 +48,22 @@ def digest(path: str) -> int:
         return -1
 
 
-class Worker:
+class Worker(pool.Worker):
     """Works on the calling thread. Decoding, resampling, the kernel and writing all release the GIL."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
         self._writer = WRITERS[task.layout](task.folder, task.root, task.generation)
-        self._stopping = False
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it hands
         # each recording's buffers back to the system, and the page faults add a third to the time.
         np.empty(16 << 20, np.uint8)
-        self.fraction_done = 0.0  # of the recording in hand
 
     def run(self, batch: Batch) -> list[Outcome]:
         _native.set_num_threads(1)
-        return [self._extract(*item) for item in batch]
+        return super().run(batch)
 
-    def stop(self) -> None:
-        """Makes `run` raise CancelledError soon. For other threads to call."""
-        self._stopping = True
+    def work(self, item: tuple[str, bool]) -> Outcome:
+        return self._extract(*item)
 
     def close(self) -> None:
         self._writer.close()
@@ -102,48 +94,7 @@ class Worker:
         else:
             blocks = feature_blocks(reader, task.settings, task.intensity)
         for block in blocks:
-            if self._is_cancelled():
-                raise CancelledError
+            self.check_stop()
             self.fraction_done = reader.fraction_read
             self._writer.commit_if_due()
             yield block
-
-    def _is_cancelled(self) -> bool:
-        return self._stopping
-
-
-class ProcessWorker(ChildProcess):
-    """A Worker in a child process."""
-
-    fraction_done = 0.0
-
-    def __init__(self, task: Task) -> None:
-        super().__init__(serve)
-        self.send((task, os.getpid()))
-
-
-class _ChildWorker(Worker):
-    def __init__(self, task: Task, parent: int) -> None:
-        super().__init__(task)
-        self._parent = parent
-        signal.signal(signal.SIGTERM, lambda *_: self.stop())
-
-    def _is_cancelled(self) -> bool:
-        return self._stopping or os.getppid() != self._parent
-
-
-def serve() -> None:
-    """A ProcessWorker's child: answers each batch, and publishes its work after None or when orphaned."""
-    with contextlib.suppress(EOFError, BrokenPipeError), open(1, "wb") as replies:
-        worker = _ChildWorker(*pickle.load(sys.stdin.buffer))
-        with contextlib.closing(worker):
-            while True:
-                batch = pickle.load(sys.stdin.buffer)
-                try:
-                    reply: object = worker.run(batch or [])
-                    if batch is None:
-                        worker.close()
-                except Exception as error:
-                    reply = error
-                pickle.dump(reply, replies)
-                replies.flush()
