@@ -32,6 +32,7 @@ class ClipTable:
     groups: np.ndarray | None = None  # text (clips,): the recording or site that a clip comes from
     directions: np.ndarray | None = None  # (events, 2): azimuth and elevation in degrees
     bands: np.ndarray | None = None  # (events, 2): the lowest and highest frequency in Hz, or NaN
+    groups_are_guessed: bool = False  # they come from a column such as 'site', which nobody asked for
 
     def __len__(self) -> int:
         return len(self.filenames)
@@ -117,10 +118,12 @@ def join_tables(tables: Sequence[ClipTable]) -> ClipTable:
                 for table, own in zip(tables, events, strict=True)
             ]
         )
+    grouped = [table for table in tables if table.groups is not None and (table.groups != "").any()]
     return ClipTable(
         [filename for table in tables for filename in table.filenames],
         tables[0].classes,
         events=Events(*map(np.concatenate, zip(*events, strict=True))) if events else None,
+        groups_are_guessed=all(table.groups_are_guessed for table in grouped) and bool(grouped),
         **columns,
     )
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from dcasefast import InputError, load_audio
+from dcasefast.data.clips import join_tables
 from dcasefast.data.labels import read_labels
 from dcasefast.data.synthetic import CLASSES, write_soundscapes
 from tests.support.clip_tables import events_of
@@ -131,6 +132,15 @@ def test_another_folders_namesake_lends_no_label(read, tmp_path):
 def test_a_missing_fold_names_the_others(read):
     with pytest.raises(InputError, match="has folds 1, 2"):
         read("file,label,fold\na,x,1\nb,y,2").fold_mask(4)
+
+
+def test_the_table_says_whether_its_groups_were_asked_for(read):
+    text = "file,label,site\na,x,pond\nb,y,hill"
+    guessed = read(text)
+    assert guessed.groups_are_guessed and join_tables([guessed.select([0]), guessed]).groups_are_guessed
+    for options in ({"group_by": "site"}, {"columns": {"group": "site"}}, {"group_by": "(.)"}):
+        asked = read(text, **options)
+        assert not asked.groups_are_guessed and not join_tables([guessed, asked]).groups_are_guessed
 
 
 def test_real_sheets(real_data):

@@ -108,11 +108,15 @@ def assemble(
     folds = groups = None
     if any(file.has_folds for file in files.values()):
         folds = _per_clip("fold", fold_name, rows, clip_of_row, len(filenames), problems)
+    is_guessed = False
     if any(file.has_groups for file in files.values()):
+        is_guessed = options.title("group") is None
         groups = _per_clip("group", group_name, rows, clip_of_row, len(filenames), problems)
     else:
         groups = _named_groups(path, filenames, clip_rows, options, problems)
-    table = ClipTable(filenames, classes, targets, annotated, None, folds, groups)
+    table = ClipTable(
+        filenames, classes, targets, annotated, None, folds, groups, groups_are_guessed=is_guessed
+    )
     event_rows: list[Row] = []
     if has_times:
         event_rows = [row for row in rows if row.labels]
