@@ -1,12 +1,18 @@
-"""Drop-ins for librosa, torchaudio and torchlibrosa. The librosa one does not import torch."""
+"""Drop-ins for librosa, torchaudio and torchlibrosa, and `patch`, which speeds up the installed ones.
+
+Importing this imports none of them, and the librosa drop-in does not import torch.
+"""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
-__all__ = ["librosa", "torchaudio", "torchlibrosa"]
+from .patching import patch, unpatch
+
+_DROP_INS = ("librosa", "torchaudio", "torchlibrosa")
+__all__ = ["librosa", "patch", "torchaudio", "torchlibrosa", "unpatch"]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f".{name}", __name__)
+def __getattr__(name: str) -> Any:
+    if name in _DROP_INS:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,6 +18,7 @@ from ..ops.backend import has_kernels, is_exporting
 from ..ops.logmel import spectrogram
 from ..ops.operator import operator
 from .librosa.transform import padded_window
+from .peers import Unsupported
 from .snapshot import Snapshot, identity
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -50,6 +51,14 @@ def can_run(waveform: Tensor, options: Options, *tables: Tensor) -> bool:
         and (waveform.is_cpu or has_kernels(waveform.device))
         and not (torch.jit.is_tracing() or is_exporting())
     )
+
+
+def require_plain_call(waveform: Tensor) -> None:
+    """Under `patch`, leaves to the peer the calls where a program could tell the kernel from it."""
+    if waveform.requires_grad and torch.is_grad_enabled():
+        raise Unsupported("the samples require a gradient, and the kernel has no second derivative")
+    if torch.is_autocast_enabled("cpu" if waveform.is_cpu else "cuda"):
+        raise Unsupported("autocast is on, and the kernel stays in float32")
 
 
 def run(waveform: Tensor, window: Tensor, filters: Tensor | None, options: Options) -> Tensor:

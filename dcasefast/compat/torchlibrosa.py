@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..features.plan import MAX_FFT_SIZE
 from . import kernel
 from .librosa import filters
 from .librosa.transform import padded_window
+from .peers import Unsupported, hand_on
 from .snapshot import Snapshot, identity
 
 __all__ = ["LogmelFilterBank", "Spectrogram", "stft"]
+__getattr__ = hand_on(__name__)
 
 # The original has its classes in torchlibrosa.stft as well as at the top.
 stft = sys.modules.setdefault(f"{__name__}.stft", sys.modules[__name__])
@@ -33,42 +35,15 @@ def _fourier_weights(window: np.ndarray) -> tuple[Tensor, Tensor]:
     return torch.tensor(real[:, None]), torch.tensor(imaginary[:, None])
 
 
-class _STFT(nn.Module):
-    """Holds the original's convolutions, so that checkpoints load in both directions."""
+class _FourierCheck:
+    """Remembers whether two convolutions are a windowed Fourier transform."""
 
+    n_fft: int
+    conv_real: nn.Conv1d
+    conv_imag: nn.Conv1d
+    is_fourier = True
+    _checked: Any = None
     _snapshot = Snapshot()
-
-    @torch.inference_mode(False)
-    def __init__(
-        self,
-        n_fft: int,
-        hop_length: int | None,
-        win_length: int | None,
-        window: Any,
-        center: bool,
-        pad_mode: str,
-    ) -> None:
-        super().__init__()
-        self.n_fft, self.window, self.center, self.pad_mode = n_fft, window, center, pad_mode
-        self.win_length = n_fft if win_length is None else win_length
-        self.hop_length = self.win_length // 4 if hop_length is None else hop_length
-        if pad_mode not in ("constant", "reflect"):
-            raise InputError(f"pad_mode must be 'constant' or 'reflect', got {pad_mode!r}")
-        if self.hop_length < 1:
-            raise InputError(f"hop_length must be at least 1, got {self.hop_length}")
-        if n_fft > MAX_FFT_SIZE:
-            raise InputError(f"n_fft must be at most {MAX_FFT_SIZE}, got {n_fft}")
-        weights = _fourier_weights(padded_window(window, self.win_length, n_fft))
-        # Made as the original makes them, so that a seed gives the layers after these the same weights.
-        self.conv_real, self.conv_imag = (
-            nn.Conv1d(1, n_fft // 2 + 1, n_fft, self.hop_length, bias=False) for _ in range(2)
-        )
-        self.conv_real.weight, self.conv_imag.weight = (
-            nn.Parameter(part, requires_grad=False) for part in weights
-        )
-        self._checked: Any = None
-        self.is_fourier = True
-        self.register_load_state_dict_post_hook(_STFT.check_weights)
 
     def check_weights(self, *_: Any) -> None:
         """Sets `is_fourier`: a checkpoint may hold filters that were learnt, which no FFT computes."""
@@ -89,6 +64,38 @@ class _STFT(nn.Module):
             parts = [part.detach()[:, 0] for part in (real, imaginary)]
             self._snapshot = Snapshot(view for part in parts for view in (part[:2], part[:, middle]))
         self._checked = state
+
+
+class _STFT(_FourierCheck, nn.Module):
+    """Holds the original's convolutions, so that checkpoints load in both directions."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        n_fft: int,
+        hop_length: int | None,
+        win_length: int | None,
+        window: Any,
+        center: bool,
+        pad_mode: str,
+    ) -> None:
+        super().__init__()
+        self.n_fft, self.window, self.center, self.pad_mode = n_fft, window, center, pad_mode
+        self.win_length = n_fft if win_length is None else win_length
+        self.hop_length = self.win_length // 4 if hop_length is None else hop_length
+        if pad_mode not in ("constant", "reflect"):
+            raise InputError(f"pad_mode must be 'constant' or 'reflect', got {pad_mode!r}")
+        if self.hop_length < 1:
+            raise InputError(f"hop_length must be at least 1, got {self.hop_length}")
+        weights = _fourier_weights(padded_window(window, self.win_length, n_fft))
+        # Made as the original makes them, so that a seed gives the layers after these the same weights.
+        self.conv_real, self.conv_imag = (
+            nn.Conv1d(1, n_fft // 2 + 1, n_fft, self.hop_length, bias=False) for _ in range(2)
+        )
+        self.conv_real.weight, self.conv_imag.weight = (
+            nn.Parameter(part, requires_grad=False) for part in weights
+        )
+        self.register_load_state_dict_post_hook(_STFT.check_weights)
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
         margin = self.n_fft // 2 if self.center else 0
@@ -111,11 +118,7 @@ class Spectrogram(nn.Module):
         freeze_parameters: bool = True,
     ) -> None:
         super().__init__()
-        if not freeze_parameters:
-            raise InputError(
-                "freeze_parameters=False has no effect in torchlibrosa's Spectrogram: leave it out for the "
-                "same results, or call requires_grad_() on the module to learn its filters"
-            )
+        # As in the original, `freeze_parameters` has no effect.
         if not power > 0:
             raise InputError(f"power must be positive, got {power}")
         self.power = power
@@ -124,20 +127,45 @@ class Spectrogram(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() != 2:
             raise InputError(f"the input must be (batch, samples), got {tuple(input.shape)}")
-        fourier = self.stft
-        real, imaginary = fourier.conv_real.weight, fourier.conv_imag.weight
-        margin = fourier.n_fft // 2 if fourier.center else 0
-        options = kernel.Options(
-            fourier.n_fft, fourier.hop_length, margin, fourier.pad_mode, float(self.power), "none", "none"
-        )
-        if kernel.can_run(input, options, real, imaginary):
-            if not torch.compiler.is_compiling():
-                fourier.check_weights()
-            if fourier.is_fourier:
-                # The first filter is the window times cos(0).
-                return kernel.run(input.unsqueeze(1), real, None, options)
-        real, imaginary = fourier(input)
+        fused = _fused(self, self.stft, input)
+        if fused is not None:
+            return fused
+        real, imaginary = self.stft(input)
         return (real.square() + imaginary.square()) ** (self.power / 2)
+
+
+def _fused(spectrogram: Any, check: _FourierCheck, input: Tensor) -> Tensor | None:
+    """The result of our Spectrogram or the original from the kernel, or None if it cannot stand in."""
+    fourier = spectrogram.stft
+    real, imaginary = fourier.conv_real.weight, fourier.conv_imag.weight
+    margin = fourier.n_fft // 2 if fourier.center else 0
+    options = kernel.Options(
+        fourier.n_fft, fourier.hop_length, margin, fourier.pad_mode, float(spectrogram.power), "none", "none"
+    )
+    if not kernel.can_run(input, options, real, imaginary):
+        return None
+    if not torch.compiler.is_compiling():
+        check.check_weights()
+    # The first filter is the window times cos(0).
+    return kernel.run(input.unsqueeze(1), real, None, options) if check.is_fourier else None
+
+
+# Kept apart from the original's modules, whose pickles must open without dcasefast.
+_checks: "weakref.WeakKeyDictionary[nn.Module, _FourierCheck]" = weakref.WeakKeyDictionary()
+
+
+def spectrogram_forward(self: Any, input: Tensor) -> Tensor:
+    """What `patch` gives to the original Spectrogram."""
+    kernel.require_plain_call(input)
+    if torch.compiler.is_compiling() or input.dim() != 2 or not self.power > 0:
+        raise Unsupported("the module is being compiled, or its input or power is out of range")
+    fourier = self.stft
+    check = _checks.setdefault(fourier, _FourierCheck())
+    check.n_fft, check.conv_real, check.conv_imag = fourier.n_fft, fourier.conv_real, fourier.conv_imag
+    fused = _fused(self, check, input)
+    if fused is None:
+        raise Unsupported("the kernel does not take this dtype, size or device, or learnt filters")
+    return fused
 
 
 class LogmelFilterBank(nn.Module):

@@ -275,12 +275,12 @@ def test_load(recordings, index, as_file, options):
         ({"fmin": 12000}, "fmin"),
     ],
 )
-def test_a_bad_argument_is_named(options, named):
+def test_a_bad_argument_is_named(without_peers, options, named):
     with pytest.raises(ours.ParameterError, match=named):
         ours.feature.mfcc(**{"y": noise(4000)} | options)
 
 
-def test_other_refusals_and_warnings(recordings):
+def test_other_refusals_and_warnings(without_peers, recordings):
     with pytest.raises(TypeError, match="n_mel"):
         ours.feature.melspectrogram(y=noise(4000), n_mel=3)
     with pytest.raises(ours.ParameterError, match="res_type"):

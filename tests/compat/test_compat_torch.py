@@ -287,8 +287,8 @@ def test_torchlibrosa_checkpoints(torchlibrosa, backend):
     peer[0].stft.conv_imag.weight[5] += 0.1
     module.load_state_dict(peer.state_dict())
     assert_same(module(waveform.to(backend.device)), peer(waveform), 1e-4)
-    with pytest.raises(InputError, match="freeze_parameters"):
-        our_torchlibrosa.Spectrogram(freeze_parameters=False)
+    for library in (our_torchlibrosa, torchlibrosa):
+        assert not library.Spectrogram(64, freeze_parameters=False).stft.conv_real.weight.requires_grad
 
 
 @pytest.mark.parametrize("part", ["conv_real", "conv_imag"])

@@ -1,8 +1,17 @@
-"""librosa 0.11's loading, spectrogram and MFCC functions, with its signatures, defaults and results."""
+"""librosa's loading, spectrogram and feature functions. Every other name is the installed librosa's."""
 
-from ...errors import InputError as ParameterError
+from typing import Any
+
+from ...errors import InputError
+from ..peers import hand_on, is_installed
 from . import feature, filters
-from .audio import load
-from .spectrum import amplitude_to_db, power_to_db, stft
+from .core import amplitude_to_db, load, power_to_db, stft
 
 __all__ = ["ParameterError", "amplitude_to_db", "feature", "filters", "load", "power_to_db", "stft"]
+_find = hand_on(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ParameterError" and not is_installed("librosa"):
+        return InputError
+    return _find(name)

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...errors import InputError
+from ..peers import drop_in
 
 _SOXR_TYPES = ("soxr_hq", "soxr_vhq", "soxr_mq", "soxr_lq", "soxr_qq")
 _SCIPY_TYPES = ("fft", "scipy", "polyphase")
 
 
+@drop_in("librosa:load")
 def load(
     path: Any,
     *,

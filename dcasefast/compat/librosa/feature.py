@@ -8,11 +8,15 @@ import numpy as np
 
 from ...errors import InputError
 from ..dct import dct_matrix
+from ..peers import drop_in, hand_on
 from . import filters
 from .spectrum import Axes, limit_range, power_to_db
 from .transform import transform_for
 
+__getattr__ = hand_on(__name__)
 
+
+@drop_in("librosa.feature:melspectrogram")
 def melspectrogram(
     *,
     y: np.ndarray | None = None,
@@ -74,6 +78,7 @@ def _liftered_dct(
     return matrix.astype(dtype)
 
 
+@drop_in("librosa.feature:mfcc")
 def mfcc(
     *,
     y: np.ndarray | None = None,
@@ -86,7 +91,7 @@ def mfcc(
     mel_norm: str | float | None = "slaney",
     ref: float | Callable[..., Any] = 1.0,
     top_db: float | None = 80.0,
-    axes: Axes = None,
+    axes: Axes = "installed",
     **kwargs: Any,
 ) -> np.ndarray:
     """(..., n_mfcc, frames) from samples `y`, or from a log-mel spectrogram `S`."""
@@ -104,6 +109,7 @@ def mfcc(
     return coefficients.astype(dtype, copy=False)
 
 
+@drop_in("librosa.feature:delta")
 def delta(
     data: np.ndarray, *, width: int = 9, order: int = 1, axis: int = -1, mode: str = "interp", **kwargs: Any
 ) -> np.ndarray:

@@ -8,8 +8,12 @@ from numpy.typing import DTypeLike
 
 from ...errors import InputError
 from ...features import mel_filters
+from ..peers import drop_in, hand_on
+
+__getattr__ = hand_on(__name__)
 
 
+@drop_in("librosa.filters:mel")
 def mel(
     *,
     sr: float,

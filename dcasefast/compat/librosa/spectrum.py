@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...errors import InputError
+from ..peers import drop_in, installed_release
 from .transform import transform_for
 
 # What a peak or a reference is taken over. librosa 0.11 always does as None does; 1.0 defaults to "auto".
-Axes = Literal["auto"] | int | tuple[int, ...] | None
+Axes = Literal["auto", "installed"] | int | tuple[int, ...] | None
 
 
+@drop_in("librosa:stft")
 def stft(
     y: np.ndarray,
     *,
@@ -56,6 +58,8 @@ def _without_phase(values: ArrayLike, function: str) -> np.ndarray:
 def _peak_axes(values: np.ndarray, axes: Axes) -> int | tuple[int, ...] | None:
     if not isinstance(axes, str):
         return axes
+    if axes == "installed":
+        return (-2, -1) if values.ndim > 2 and (installed_release("librosa") or (0, 11)) >= (1, 0) else None
     if axes != "auto":
         raise InputError(f"axes must be None, 'auto', an integer or a tuple of them, got {axes!r}")
     return (-2, -1) if values.ndim > 2 else None
@@ -77,13 +81,14 @@ def limit_range(decibels: np.ndarray, top_db: float | None, axes: Axes) -> None:
     np.maximum(decibels, peak - decibels.dtype.type(top_db), out=decibels)
 
 
+@drop_in("librosa:power_to_db")
 def power_to_db(
     S: ArrayLike,
     *,
     ref: float | Callable[..., Any] = 1.0,
     amin: float = 1e-10,
     top_db: float | None = 80.0,
-    axes: Axes = None,
+    axes: Axes = "installed",
 ) -> Any:
     """10 log10(S / ref), at most `top_db` below the whole array's peak; with axes="auto", each channel's."""
     if amin <= 0:
@@ -101,13 +106,14 @@ def power_to_db(
     return decibels[()]
 
 
+@drop_in("librosa:amplitude_to_db")
 def amplitude_to_db(
     S: ArrayLike,
     *,
     ref: float | Callable[..., Any] = 1.0,
     amin: float = 1e-05,
     top_db: float | None = 80.0,
-    axes: Axes = None,
+    axes: Axes = "installed",
 ) -> Any:
     """20 log10(|S| / ref), limited as in `power_to_db`."""
     amplitude = _without_phase(S, "amplitude_to_db")

@@ -10,6 +10,7 @@ from ...errors import InputError
 from ...features import Log, Plan, make_window
 from ...features.arrays import check_layout
 from ...features.plan import MAX_FFT_SIZE
+from ..peers import Refused
 from . import filters
 
 _KERNEL_PAD_MODES = ("constant", "reflect", "edge", "symmetric")
@@ -77,7 +78,10 @@ class Transform:
             found = f"{y.dtype} of shape {y.shape}" if isinstance(y, np.ndarray) else type(y).__name__
             raise InputError(f"y must be a NumPy array of floating-point samples, got {found}")
         if y.shape[-1] < self.n_fft:
-            check_layout(y.shape)
+            try:
+                check_layout(y.shape)
+            except InputError as error:
+                raise Refused(str(error)) from None
             self._check_short(y.shape[-1])
         if exact or self.plan is None:
             return self._with_numpy(y)

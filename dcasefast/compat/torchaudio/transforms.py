@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from ...errors import InputError
 from .. import kernel
 from ..dct import dct_matrix
+from ..peers import hand_on
 from ._plain import limit_range, mel_filters, with_negative_frequencies
 
 __all__ = ["MFCC", "AmplitudeToDB", "ComputeDeltas", "MelScale", "MelSpectrogram", "Spectrogram"]
+__getattr__ = hand_on(__name__)
 
+_PEER_MODULE = "torchaudio.transforms._transforms"
 _NORMALIZATIONS = {False: "none", True: "window", "window": "window", "frame_length": "frame_length"}
 
 
@@ -196,12 +199,14 @@ class MelSpectrogram(nn.Module):
             return None
         filters = mel_scale.fb
         fits = spectrogram.power and spectrogram.onesided and filters.shape[0] == spectrogram.n_fft // 2 + 1
-        return spectrogram._fused(waveform, filters, log) if fits else None
+        return Spectrogram._fused(spectrogram, waveform, filters, log) if fits else None
 
 
 def _is_untouched(module: nn.Module, kind: type) -> bool:
-    """A submodule that was replaced or hooked has to be called."""
-    return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)
+    """A submodule that was replaced or hooked has to be called. Under `patch`, it is torchaudio's own."""
+    found = type(module)
+    is_stock = found is kind or (found.__module__ == _PEER_MODULE and found.__name__ == kind.__name__)
+    return is_stock and not (module._forward_hooks or module._forward_pre_hooks)
 
 
 class AmplitudeToDB(nn.Module):
@@ -209,9 +214,6 @@ class AmplitudeToDB(nn.Module):
 
     def __init__(self, stype: str = "power", top_db: float | None = None) -> None:
         super().__init__()
-        # torchaudio takes any other word for magnitude; "amplitude" is in common use.
-        if stype not in ("power", "magnitude", "amplitude"):
-            raise InputError(f"stype must be 'power' or 'magnitude', got {stype!r}")
         if top_db is not None and top_db < 0:
             raise InputError(f"top_db must be at least 0, got {top_db}")
         self.stype, self.top_db = stype, None if top_db is None else float(top_db)
@@ -271,10 +273,10 @@ class MFCC(nn.Module):
         if not (_is_untouched(mel, MelSpectrogram) and _is_untouched(to_db, AmplitudeToDB)):
             return None
         if self.log_mels:
-            return mel._fused(waveform, "ln")
+            return MelSpectrogram._fused(mel, waveform, "ln")
         if (to_db.multiplier, to_db.amin, to_db.db_multiplier) != (10, 1e-10, 0):
             return None
-        levels = mel._fused(waveform, "db")
+        levels = MelSpectrogram._fused(mel, waveform, "db")
         return levels if levels is None or to_db.top_db is None else limit_range(levels, to_db.top_db)
 
 
