@@ -21,7 +21,8 @@ FilterBank filter_bank(const BankArrays& arrays) {
 // Checks the tables once, so that a launch need not. The caller keeps them alive as long as the capsule.
 py::capsule make_plan(const Array& window, const Array& twiddles, int64_t hop, int64_t padding, int pad_mode,
                       float power, const BankArrays& filters, const BankArrays& transposed,
-                      const std::optional<std::array<float, 6>>& log) {
+                      const std::optional<std::array<float, 6>>& log,
+                      const std::optional<std::tuple<int, bool, float>>& preparation) {
   require(window.size() >= 1 && window.size() <= kMaxFftSize && hop >= 1, "n_fft or hop", "is out of range");
   const int n_fft = window.size();
   const auto* roots = reinterpret_cast<const Complex<float>*>(twiddles.dense<float>("twiddles", 2 * n_fft));
@@ -34,7 +35,15 @@ py::capsule make_plan(const Array& window, const Array& twiddles, int64_t hop, i
                   power,
                   filter_bank(filters),
                   filter_bank(transposed),
+                  {},
+                  n_fft,
                   {}};
+  if (preparation) {
+    const auto [frame_length, removes_dc, preemphasis] = *preparation;
+    require(frame_length >= 1 && frame_length <= n_fft, "the frame's length", "is out of range");
+    plan.frame_length = frame_length;
+    plan.preparation = {true, removes_dc, preemphasis};
+  }
   if (log) plan.log = {true, (*log)[0], (*log)[1], (*log)[2], (*log)[3], (*log)[4], (*log)[5]};
   require(!plan.is_complex() || !(filters || log), "a complex spectrum", "takes no filters or logarithm");
   require(!filters || plan.transposed.size == plan.bins(), "filters", "do not match n_fft");

@@ -32,6 +32,29 @@ struct Logarithm {
   float at_floor;  // the result at the floor, rounded once, so that silence is exactly -100 dB
 };
 
+// What Kaldi does within each frame, before the window.
+struct Preparation {
+  bool enabled;
+  bool removes_dc;
+  float preemphasis;
+
+  // A frame's first sample stands in for the one before it.
+  template <class V>
+  DCF_INLINE V apply(V sample, V previous, float mean) const {
+    return (sample - mean) - preemphasis * (previous - mean);
+  }
+
+  // What to subtract from each sample of a frame that has this sum.
+  DCF_INLINE float mean(float sum, int count) const { return removes_dc ? sum / count : 0.0f; }
+
+  // A sample's gradient, from those of the prepared frame: its own, the next one's (zero after the last),
+  // and their `mean`. The first sample takes preemphasis * own more off.
+  template <class V>
+  DCF_INLINE V adjoint(V own, V next, float mean) const {
+    return own - preemphasis * next - (1 - preemphasis) * mean;
+  }
+};
+
 // What stays the same from call to call. The tables are in the memory of the device that runs the kernel.
 struct LogMelPlan {
   int n_fft;
@@ -44,6 +67,8 @@ struct LogMelPlan {
   FilterBank filters;              // a band of bins for each mel
   FilterBank transposed;           // a band of mels for each bin
   Logarithm log;
+  int frame_length;  // the samples of a frame: n_fft, or with a preparation fewer, followed by zeros
+  Preparation preparation;
 
   DCF_INLINE int bins() const { return n_fft / 2 + 1; }
   DCF_INLINE bool is_complex() const { return power == 0; }
@@ -76,7 +101,7 @@ struct LogMel : LogMelPlan {
 
   DCF_INLINE int64_t frames_in(int64_t length) const {
     if (!lengths) return frames;
-    const int64_t count = length + padding < n_fft ? 0 : 1 + (length + padding - n_fft) / hop;
+    const int64_t spare = length + padding - frame_length, count = spare < 0 ? 0 : 1 + spare / hop;
     return count < frames ? count : frames;
   }
 };

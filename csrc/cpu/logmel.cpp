@@ -132,7 +132,10 @@ bool run_frames(const LogMel& op, const FeatureView& out) {
     const FrameWorkspace work = workspaces.prepare(part, fft.window_scale());
     FrameReader reader(op, begin * kLanes, std::min(end * kLanes, frames), work.staging);
     Vec poison{};
-    for (FrameGroup group; reader.next(group);) poison += run_group(op, fft, group, work, out);
+    for (FrameGroup group; reader.next(group);) {
+      prepare_frames(op, group, work.prepared);
+      poison += run_group(op, fft, group, work, out);
+    }
     for (int lane = 0; lane < kLanes; ++lane) {
       if (poison[lane] != 0) finite = false;
     }

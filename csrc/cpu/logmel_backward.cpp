@@ -138,21 +138,26 @@ void logmel_backward(const LogMel& op, const FeatureView& grad_out, float* grad_
     };
     const FrameWorkspace work = workspaces.prepare(part, fft.window_scale());
     Vec *grad = work.extra, *adjoint = grad + width;
-    const int64_t repeated = std::min(begin % op.frames, (op.n_fft - 1) / op.hop);
+    const int64_t repeated = std::min(begin % op.frames, (op.frame_length - 1) / op.hop);
     for (int64_t clip = begin / op.frames; clip * op.frames < end; ++clip) {
       gradient.clear(clip, boundary(clip, begin), boundary(clip, end));
     }
     FrameReader reader(op, begin - repeated, end, work.staging);
     for (FrameGroup group; reader.next(group);) {
-      if (!op.is_complex()) fft.forward<false>(group.samples, work.window, work.spectrum, group.upcoming);
+      if (!op.is_complex()) {
+        prepare_frames(op, group, work.prepared);
+        fft.forward<false>(group.samples, work.window, work.spectrum, group.upcoming);
+      }
       read_frames(group, grad_out, op.width(), grad);
       differentiate_bins(op, fft.bin_slots(), work.spectrum, grad, adjoint);
       fft.adjoint(work.spectrum, adjoint);
       unpack_frames(fft, op.n_fft, work.window, adjoint, work.staging, pitch);
       for (int lane = 0; lane < group.count; ++lane) {
         const int64_t clip = group.clip[lane], origin = op.start + group.frame[lane] * op.hop;
+        float* row = work.staging + lane * pitch;
+        if (op.preparation.enabled) differentiate_preparation(op, row);
         gradient.add(clip, std::max(origin, boundary(clip, begin)),
-                     std::min(origin + op.n_fft, boundary(clip, end)), work.staging + lane * pitch, origin);
+                     std::min(origin + op.frame_length, boundary(clip, end)), row, origin);
       }
     }
   });

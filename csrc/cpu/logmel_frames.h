@@ -35,7 +35,8 @@ struct FrameGroup {
 // One thread's memory for a call.
 struct FrameWorkspace {
   float* window;
-  float* staging;  // frames that cannot be read where they lie: padded, strided or not float32
+  float* staging;   // frames that cannot be read where they lie: padded, strided or not float32
+  float* prepared;  // a row for each lane, if the plan has a preparation
   Vec* spectrum;
   Vec* extra;
 };
@@ -49,7 +50,7 @@ class FrameWorkspaces {
 
  private:
   const LogMel& op_;
-  int64_t frame_vectors_, spectrum_vectors_, part_vectors_;
+  int64_t frame_vectors_, prepared_vectors_, spectrum_vectors_, part_vectors_;
   Vec* memory_;
 };
 
@@ -72,6 +73,12 @@ class FrameReader {
   float* staging_;
 };
 
+// If the plan has a preparation, points the group at its prepared frames, which it writes to `rows`.
+void prepare_frames(const LogMel& op, FrameGroup& group, float* rows);
+
+// Takes a frame's gradient back through the preparation, in place. `row` has room for one more vector.
+void differentiate_preparation(const LogMel& op, float* row);
+
 // For a large result that is about to be written for the first time. Without this, page faults take longer
 // than the transforms do. NumPy asks for huge pages itself, but torch does not.
 void prefer_huge_pages(float* data, int64_t count);
@@ -84,6 +91,12 @@ void compute_features(const LogMel& op, const Slot* slots, Vec* spectrum, Vec* v
 
 // Writes `width` vectors over the group's frames. `values` has room for whole blocks.
 void write_frames(const FrameGroup& group, const Vec* values, int width, const FeatureView& out);
+
+DCF_INLINE float sum_of_lanes(Vec values) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+}
 
 // One filter of a bank over input(i).
 template <class Input>

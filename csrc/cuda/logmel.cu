@@ -1,5 +1,6 @@
 // The general forward kernel: any FFT size and any option, in one launch.
 #include "cuda/logmel_frames.cuh"
+#include "cuda/logmel_preparation.h"
 #include "cuda/logmel_registers.h"
 
 namespace dcf {
@@ -33,6 +34,7 @@ __global__ void __launch_bounds__(kFrameThreads, 2)
 }  // namespace
 
 bool logmel_forward(const LogMel& op, const FeatureView& out, const Queue& queue) {
+  if (op.preparation.enabled) return logmel_forward(on_prepared_frames(op, queue), out, queue);
   if (try_logmel_in_registers(op, out, queue)) return true;
   launch_frames(forward_kernel<false>, forward_kernel<true>, op, 0, queue, out);
   return true;

@@ -1,5 +1,6 @@
 // One kernel finds each frame's gradient. A second gathers them for each sample, so no sum needs an atomic.
 #include "cuda/logmel_frames.cuh"
+#include "cuda/logmel_preparation.h"
 
 namespace dcf {
 namespace {
@@ -105,8 +106,10 @@ void logmel_backward(const LogMel& op, const FeatureView& grad_out, float* grad_
                      const Queue& queue) {
   float* frame_gradients = queue.scratch<float>(op.clips * op.frames * op.n_fft);
   const int filter_floats = op.filters.bands ? op.filters.size + 3 : 0;
-  launch_frames(frames_kernel<false>, frames_kernel<true>, op, filter_floats, queue, grad_out,
+  launch_frames(frames_kernel<false>, frames_kernel<true>,
+                op.preparation.enabled ? on_prepared_frames(op, queue) : op, filter_floats, queue, grad_out,
                 frame_gradients);
+  if (op.preparation.enabled) differentiate_preparation(op, frame_gradients, queue);
   launch(gather_kernel, ceil_div(op.clips * op.samples, kGatherThreads), kGatherThreads, 0, queue, op,
          frame_gradients, grad_waveform);
 }
