@@ -20,7 +20,20 @@ _CLIPS_NAMED = 5
 def logmel(
     waveform: ArrayLike, settings: LogMelSettings, lengths: ArrayLike | None = None
 ) -> NDArray[np.float32]:
-    """(..., samples) to (..., frames, mels), or with deltas to (..., 3, frames, mels)."""
+    """`dcasefast.logmel` for an array, with the settings as one value.
+
+    Args:
+        waveform: (..., samples) of floats or int16.
+        settings: The front end.
+        lengths: Each clip's own number of samples in a padded batch.
+
+    Returns:
+        A float32 (..., frames, mels) array, or with deltas (..., 3, frames, mels).
+
+    Example:
+        >>> logmel(np.zeros(32000, np.float32), LogMelSettings(32000)).shape
+        (65, 64)
+    """
     samples = as_waveform(waveform)
     check_layout(samples.shape)
     plan, batch = settings.plan, samples.shape[:-1]

@@ -18,10 +18,21 @@ FOA_MAPS = FOA_CHANNELS + FOA_AXES
 
 
 def foa_features(waveform: ArrayLike, settings: LogMelSettings) -> NDArray[np.float32]:
-    """(..., 4, samples) in the order W, Y, Z, X to (..., 7, frames, mels).
+    """Log-mels and intensity vectors of first-order Ambisonics.
 
     The maps are the channels' log-mels, then the x, y and z of each bin's intensity, Re(conj(W) (X, Y, Z))
     over half the channels' summed power, through the mel filters.
+
+    Args:
+        waveform: (..., 4, samples), with the channels in the order W, Y, Z, X.
+        settings: The front end, without `deltas`, `top_db` or Kaldi's steps within a frame.
+
+    Returns:
+        A float32 (..., 7, frames, mels) array.
+
+    Example:
+        >>> foa_features(np.zeros((4, 32000), np.float32), LogMelSettings(32000)).shape
+        (7, 65, 64)
     """
     samples, plan = as_waveform(waveform), settings.plan
     check_foa_settings(settings)
@@ -29,7 +40,15 @@ def foa_features(waveform: ArrayLike, settings: LogMelSettings) -> NDArray[np.fl
 
 
 class FoaStream(LogMelStream):
-    """`foa_features` of (..., 4, samples) chunks."""
+    """`foa_features` of audio that arrives in (..., 4, samples) chunks. It is used as `LogMelStream` is.
+
+    Args:
+        settings: The front end, as for `foa_features`.
+
+    Example:
+        >>> FoaStream(LogMelSettings(32000)).push(np.zeros((4, 3200), np.float32)).shape
+        (7, 6, 64)
+    """
 
     def __init__(self, settings: LogMelSettings) -> None:
         check_foa_settings(settings)
@@ -42,6 +61,10 @@ class FoaStream(LogMelStream):
 def check_foa_settings(settings: LogMelSettings) -> None:
     if settings.deltas or settings.top_db is not None:
         raise InputError("intensity vectors cannot be combined with deltas or top_db")
+    if settings.plan.preparation:
+        raise InputError(
+            "intensity vectors cannot be combined with Kaldi's framing, remove_dc or preemphasis"
+        )
 
 
 def count_maps(settings: LogMelSettings, audio_channels: int, intensity: bool) -> int:

@@ -33,6 +33,17 @@ class Log(NamedTuple):
     bias: float = 0.0
 
 
+class Preparation(NamedTuple):
+    """What Kaldi does to a frame before the window: take its mean off, pre-emphasise, add zeros up to n_fft.
+
+    Pre-emphasis subtracts this share of the sample before. The frame's first sample stands in for its own.
+    """
+
+    frame_length: int
+    remove_dc: bool = False
+    preemphasis: float = 0.0
+
+
 class NativePlan(NamedTuple):
     handle: object
     tables: object  # the memory that the handle points into
@@ -43,6 +54,7 @@ class Plan:
 
     `window` has n_fft values. `padding` is the number of samples added before and after a clip, filled as
     numpy.pad does. `filters` is any (outputs, 1 + n_fft // 2) matrix. `power=None` keeps the complex bins.
+    A frame has n_fft samples, unless a `preparation` gives it fewer.
     """
 
     def __init__(
@@ -54,6 +66,7 @@ class Plan:
         filters: ArrayLike | None = None,
         power: float | None = 2.0,
         log: Log | None = None,
+        preparation: Preparation | None = None,
     ) -> None:
         self.window = np.array(window, dtype=np.float32)
         self.n_fft = self.window.size
@@ -63,6 +76,9 @@ class Plan:
         self.filters = None if filters is None else np.array(filters, dtype=np.float32, order="C")
         self.power = None if power is None else float(power)
         self.log = log and log._replace(floor=max(log.floor, _SMALLEST_FLOAT))
+        self.preparation = preparation
+        self.frame_length = preparation.frame_length if preparation else self.n_fft
+        self.fewest_samples = self.frame_length - sum(self.padding)  # that give a frame
         self._check()
         bins = self.n_fft // 2 + 1
         # Floats per frame of output.
@@ -78,6 +94,8 @@ class Plan:
             repr((self.n_fft, self.hop_length, self.padding, self.pad_mode, self.power, self.log)).encode()
         )
         digest.update(self.window.data)
+        if self.preparation:
+            digest.update(repr(self.preparation).encode())
         if self.filters is not None:
             digest.update(self.filters.data)
         return digest.hexdigest()[:32]
@@ -90,6 +108,8 @@ class Plan:
     def _check(self) -> None:
         if self.window.ndim != 1 or not 1 <= self.n_fft <= MAX_FFT_SIZE:
             raise InputError(f"n_fft must be between 1 and {MAX_FFT_SIZE}, got {self.n_fft}")
+        if not 1 <= self.frame_length <= self.n_fft:
+            raise InputError(f"a frame must have 1 to {self.n_fft} samples, got {self.frame_length}")
         if self.hop_length < 1:
             raise InputError(f"hop_length must be at least 1, got {self.hop_length}")
         if self.pad_mode not in PAD_MODES:
@@ -101,14 +121,14 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.hop_length, self.padding, self.pad_mode, self.filters, self.power, self.log
-        return Plan, (self.window, *options)
+        return Plan, (self.window, *options, self.preparation)
 
     def frame_count(self, samples: int) -> int:
-        return max(0, 1 + (samples + self.padding[0] + self.padding[1] - self.n_fft) // self.hop_length)
+        return max(0, 1 + (samples - self.fewest_samples) // self.hop_length)
 
     def frame_counts(self, lengths: Any) -> Any:
         """frame_count of each entry of an array or a tensor."""
-        return (1 + (lengths + (self.padding[0] + self.padding[1] - self.n_fft)) // self.hop_length).clip(0)
+        return (1 + (lengths - self.fewest_samples) // self.hop_length).clip(0)
 
     def on_host(self, kernels: ModuleType) -> NativePlan:
         if kernels not in self._on_host:
@@ -129,9 +149,8 @@ class Plan:
             scale, floor, offset, ceiling, bias = self.log
             log = scale * math.log10(2), floor, offset, ceiling, bias, scale * math.log10(floor) + bias
         framing = self.hop_length, sum(self.padding), PAD_MODES.index(self.pad_mode)
-        return NativePlan(
-            kernels.logmel_plan(*tables, *framing, self.power or 0.0, *banks, log), (tables, banks)
-        )
+        handle = kernels.logmel_plan(*tables, *framing, self.power or 0.0, *banks, log, self.preparation)
+        return NativePlan(handle, (tables, banks))
 
     def fill(
         self,
@@ -163,6 +182,12 @@ class Plan:
         if self.power is not None:
             return out
         return out.view(np.complex64).swapaxes(-1, -2) if bins_first else out.view(np.complex64)
+
+
+def kaldi_padding(frame_length: int, hop_length: int) -> tuple[int, int]:
+    """The samples before and after a clip that put each frame in the middle of its hop: no snipped edges."""
+    before = frame_length // 2 - hop_length // 2
+    return before, frame_length - (hop_length + 1) // 2 - before
 
 
 def as_waveform(waveform: ArrayLike) -> NDArray[Any]:

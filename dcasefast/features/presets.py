@@ -39,6 +39,26 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
         "gain": 1 / 40,
         "bias": 1,
     },
+    # torchaudio.compliance.kaldi.fbank(waveform, num_mel_bins=80)
+    "kaldi": {
+        "sample_rate": 16000,
+        "n_fft": 512,
+        "win_length": 400,
+        "hop_length": 160,
+        "n_mels": 80,
+        "fmin": 20,
+        "framing": "kaldi",
+        "center": False,
+        "pad_mode": "symmetric",
+        "remove_dc": True,
+        "preemphasis": 0.97,
+        "window": "povey",
+        "periodic": False,
+        "mel_scale": "kaldi",
+        "mel_norm": None,
+        "log": "ln",
+        "floor": 2.0**-23,
+    },
 }
 DEFAULT_SAMPLE_RATE = 32000
 # What chooses the front end of a job on recordings, which are resampled to its rate.
@@ -63,7 +83,20 @@ def front_end_from(
 
 
 def make_settings(sample_rate: int, preset: str | None = None, **options: Any) -> LogMelSettings:
-    """The defaults or a preset, changed by `options`. Repeated calls share one object and its tables."""
+    """The defaults or a preset, changed by `options`. Repeated calls share one object and its tables.
+
+    Args:
+        sample_rate: In Hz. It must be the preset's.
+        preset: A key of `PRESETS`, or None for the defaults.
+        **options: Fields of `LogMelSettings`.
+
+    Returns:
+        The checked settings.
+
+    Example:
+        >>> make_settings(16000, "kaldi", n_mels=128).frame_count(160000)
+        998
+    """
     try:
         return _cached_settings(sample_rate, preset, **options)
     except TypeError:  # something cannot be hashed: a window array, or a mistake that the checks will name

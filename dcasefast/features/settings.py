@@ -11,12 +11,14 @@ import numpy as np
 from .._core.settings import check_settings, refuse_unknown, setting, settings_of
 from ..errors import InputError
 from .filters import make_window, mel_filters
-from .plan import MAX_FFT_SIZE, PAD_MODES, Log, Plan
+from .plan import MAX_FFT_SIZE, PAD_MODES, Log, Plan, Preparation, kaldi_padding
 
 MAX_MELS = 4096
 _DEFAULT_FMAX = 14000.0
 _NOT_NEGATIVE = (0, math.inf)
 _LOG_OPTIONS = ("floor", "ceiling", "log_offset", "gain", "bias")
+# Stored only where they are set, so that front ends without them keep their digests.
+_SPARSELY_STORED = ("framing", "remove_dc", "preemphasis")
 
 
 def _checked_window(window: Any) -> str | tuple[float, ...]:
@@ -30,7 +32,17 @@ def _checked_window(window: Any) -> str | tuple[float, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class LogMelSettings:
-    """The keyword arguments of dcasefast.logmel. docs/features.md describes each."""
+    """The settings of `dcasefast.logmel` as one checked, hashable value.
+
+    Its fields are that function's keyword arguments. A bad one raises `InputError`, which names it.
+
+    Example:
+        >>> settings = LogMelSettings(32000, hop_length=320)
+        >>> settings.frame_rate
+        100.0
+        >>> LogMelSettings.from_dict(settings.to_dict()) == settings
+        True
+    """
 
     sample_rate: int = setting(dataclasses.MISSING, "Samples in a second.", within=(1, 10**9), flag=True)
     n_fft: int = setting(1024, "Samples in a frame.", within=(2, MAX_FFT_SIZE), flag=True)
@@ -47,13 +59,13 @@ class LogMelSettings:
         default_text="n_fft",
     )
     window: str | tuple[float, ...] = setting(
-        "hann", "A name that scipy.signal.get_window knows, or an array.", convert=_checked_window
+        "hann", "A name that scipy.signal.get_window knows, povey, or an array.", convert=_checked_window
     )
     periodic: bool = setting(True, "False gives the symmetric form of a named window.")
     center: bool = setting(True, "Pad half a frame at each end.")
     pad_mode: str = setting("reflect", "What the padding holds, as in numpy.pad.", choices=PAD_MODES)
     drop_last_frame: bool = setting(False, "Give one frame fewer.")
-    mel_scale: str = setting("slaney", "The formula of the mel scale.", choices=("slaney", "htk"))
+    mel_scale: str = setting("slaney", "The formula of the mel scale.", choices=("slaney", "htk", "kaldi"))
     mel_norm: str | None = setting(
         "slaney", "Triangles of unit area, or with none of peak 1.", choices=("slaney", None)
     )
@@ -75,6 +87,15 @@ class LogMelSettings:
     bias: float = setting(0.0, "Added to the logarithm, after gain.")
     deltas: bool = setting(False, "Add the first and second deltas as channels.", flag=True)
     delta_width: int = setting(9, "Frames in a delta's least-squares slope, an odd number.", within=(3, 999))
+    framing: str = setting(
+        "stft",
+        "With kaldi a frame is win_length samples, then zeros, and center puts it in the middle of its hop.",
+        choices=("stft", "kaldi"),
+    )
+    remove_dc: bool = setting(False, "Subtract each frame's mean from it.")
+    preemphasis: float = setting(
+        0.0, "Within a frame, subtract this share of the sample before from each.", within=(0, 1)
+    )
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -95,6 +116,11 @@ class LogMelSettings:
             raise InputError(f"win_length is {self.win_length}, but window has {len(self.window)} values")
         if self._window_length > self.n_fft:
             raise InputError(f"win_length is {self._window_length}, but must not exceed n_fft, {self.n_fft}")
+        if self._padding[0] < 0:
+            raise InputError(
+                f"hop_length is {self.hop_length}, but with Kaldi's centred frames it must not exceed "
+                f"win_length, {self._window_length}"
+            )
         if self.delta_width % 2 == 0:
             raise InputError(f"delta_width must be odd, got {self.delta_width}")
         if self.top_db is not None and self.log != "db":
@@ -137,7 +163,18 @@ class LogMelSettings:
     def _floor(self) -> float:
         return 1e-5**self.power if self.floor is None else self.floor
 
+    @property
+    def _padding(self) -> tuple[int, int]:
+        """Samples added before and after a clip."""
+        before = after = 0
+        if self.center and self.framing == "kaldi":
+            before, after = kaldi_padding(self._window_length, self.hop_length)
+        elif self.center:
+            before = after = self.n_fft // 2
+        return before, after - self.hop_length * self.drop_last_frame
+
     def frame_count(self, samples: int) -> int:
+        """The number of frames that a clip of so many samples gives."""
         return self.plan.frame_count(samples)
 
     @functools.cached_property
@@ -147,33 +184,41 @@ class LogMelSettings:
         taps = (
             make_window(self.window, length, self.periodic) if isinstance(self.window, str) else self.window
         )
-        window = np.pad(taps, ((self.n_fft - length) // 2, (self.n_fft - length + 1) // 2))
+        frame_length = length if self.framing == "kaldi" else self.n_fft
+        offset = (frame_length - length) // 2
+        window = np.pad(taps, (offset, self.n_fft - length - offset))
+        preparation: Preparation | None = Preparation(frame_length, self.remove_dc, self.preemphasis)
+        if preparation == Preparation(self.n_fft):  # it would change nothing
+            preparation = None
         mel_range = self.fmin, self.highest_frequency
         filters = mel_filters(
             self.sample_rate, self.n_fft, self.n_mels, *mel_range, self.mel_scale, self.mel_norm
         )
-        if empty := np.count_nonzero(~filters.any(axis=1)):
+        empty = np.count_nonzero(~filters.any(axis=1))
+        # AST and BEATs were trained on 128 of Kaldi's bands, of which one is empty.
+        if empty > (self.n_mels // 128 if self.mel_scale == "kaldi" else 0):
             raise InputError(
                 f"{empty} of the {self.n_mels} mel bands hold no FFT bin: lower n_mels or raise n_fft"
             )
-        margin = self.n_fft // 2 if self.center else 0
-        padding = margin, margin - self.hop_length * self.drop_last_frame
         scale = 20 / self.power if self.log == "db" else math.log(10)
         log = Log(scale * self.gain, self._floor, self.log_offset, self.ceiling or math.inf, self.bias)
-        return Plan(
-            window, self.hop_length, padding, self.pad_mode, filters, self.power, log if self.log else None
-        )
+        framing = self.hop_length, self._padding, self.pad_mode
+        return Plan(window, *framing, filters, self.power, log if self.log else None, preparation)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LogMelSettings.from_dict, (self.to_dict(),)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, ready for JSON."""
+        """The fields, ready for JSON. `framing`, `remove_dc` and `preemphasis` are left out at defaults."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name in _SPARSELY_STORED:
+            if values[name] == getattr(LogMelSettings, name):
+                del values[name]
         return values if isinstance(self.window, str) else values | {"window": list(self.window)}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "LogMelSettings":
+        """The settings that `to_dict` gave. Fields that are left out take their defaults."""
         refuse_unknown(values, settings_of(cls))
         if "sample_rate" not in values:
             raise InputError("the log-mel settings need a sample_rate")

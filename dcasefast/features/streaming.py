@@ -60,7 +60,14 @@ class LogMelStream:
         return ArrayOperations()
 
     def push(self, chunk: Any) -> Any:
-        """The frames that this chunk completes, which may be none."""
+        """Takes the next samples.
+
+        Args:
+            chunk: (..., samples), with the same leading axes each time.
+
+        Returns:
+            The frames that this chunk completes, which may be none.
+        """
         operations = self._operations_for(chunk) if self._samples is None else self._operations
         plan, samples = self.settings.plan, operations.as_samples(chunk)
         if self._samples is None:
@@ -77,7 +84,7 @@ class LogMelStream:
         ready = plan.frame_count(self._received - max(right, 0)) if self._received > left else 0
         features = self._advance(ready, is_last=False)
         # The next frame's samples, and those that the padding at the end would mirror.
-        keep = max(self._received - (ready * plan.hop_length - left), left + 1)
+        keep = max(self._received - (ready * plan.hop_length - left), max(left, right) + 1)
         self._samples = self._samples[..., -keep:]
         return features
 

@@ -33,19 +33,36 @@ def spectrogram_plain(waveform: Tensor, plan: Plan, lengths: Tensor | None = Non
         return clips[:, :0].reshape(*batch, frames, plan.width)
     own = torch.full((len(clips), 1), samples, device=device) if lengths is None else lengths.reshape(-1, 1)
     own = own.clamp(0, samples)
-    positions = torch.arange((frames - 1) * plan.hop_length + plan.n_fft, device=device) - plan.padding[0]
-    padded = F.pad(clips, (1, 0)).gather(1, 1 + padded_index(positions, own, plan.pad_mode))
-    framed = padded.unfold(1, plan.n_fft, plan.hop_length)
+    framed = frames_plain(clips, plan, own)
     is_own = torch.arange(frames, device=device) < plan.frame_counts(own)
     with contextlib.nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False):
         window = table_like(plan, "window", framed)
-        spectrum = torch.fft.rfft(torch.where(is_own[..., None], framed, 0) * window)
+        spectrum = torch.fft.rfft(prepare_plain(torch.where(is_own[..., None], framed, 0), plan) * window)
         values = (
             torch.view_as_real(spectrum).flatten(2) if plan.power is None else spectrum.abs() ** plan.power
         )
         if plan.filters is not None:
             values = values @ table_like(plan, "filters", values).T
     return log_plain(values, plan).reshape(*batch, frames, plan.width)
+
+
+def frames_plain(clips: Tensor, plan: Plan, lengths: Tensor) -> Tensor:
+    """(clips, samples) that give a frame, with their (clips, 1) lengths, to (clips, frames, frame_length)."""
+    span = (plan.frame_count(clips.shape[1]) - 1) * plan.hop_length + plan.frame_length
+    positions = torch.arange(span, device=clips.device) - plan.padding[0]
+    padded = F.pad(clips, (1, 0)).gather(1, 1 + padded_index(positions, lengths, plan.pad_mode))
+    return padded.unfold(1, plan.frame_length, plan.hop_length)
+
+
+def prepare_plain(frames: Tensor, plan: Plan) -> Tensor:
+    """(..., frame_length) to (..., n_fft), by the plan's preparation if it has one."""
+    if not (steps := plan.preparation):
+        return frames
+    if steps.remove_dc:
+        frames = frames - frames.mean(-1, keepdim=True)
+    if steps.preemphasis:
+        frames = frames - steps.preemphasis * torch.cat([frames[..., :1], frames[..., :-1]], -1)
+    return F.pad(frames, (0, plan.n_fft - plan.frame_length))
 
 
 def log_plain(values: Tensor, plan: Plan) -> Tensor:

@@ -70,7 +70,7 @@ def _spectrogram(wave: np.ndarray, front_end: LogMelSettings) -> str:
         "gain": 1,
         "bias": 0,
     }
-    framing = {"center": True, "drop_last_frame": False, "deltas": False}
+    framing = {"center": True, "drop_last_frame": False, "deltas": False, "framing": "stft"}
     settings = dataclasses.replace(front_end, **scale, **framing)  # type: ignore[arg-type]
     levels = logmel(np.pad(wave, (0, 1)), settings)
     levels = np.maximum.reduceat(levels, np.arange(0, len(levels), math.ceil(len(levels) / _MOST_COLUMNS)))

@@ -162,6 +162,8 @@ def published_front_end(name, waveform):
     if name == "whisper":
         levels = np.log10(mels(16000, 400, 160, 80)[:, :-1].clip(1e-10))
         return (levels.clip(levels.max() - 8) + 4) / 4
+    if name == "kaldi":
+        return torchaudio.compliance.kaldi.fbank(torch.from_numpy(waveform)[None], num_mel_bins=80).T.numpy()
     window = {"window_fn": torch.hamming_window, "wkwargs": {"periodic": False}}
     desed = torchaudio.transforms.MelSpectrogram(16000, 2048, hop_length=256, n_mels=128, power=1, **window)
     return (20 * desed(torch.from_numpy(waveform)).clamp(min=1e-5).log10()).clamp(-50, 80).numpy()

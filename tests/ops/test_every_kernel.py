@@ -95,6 +95,8 @@ def test_logmel(backend):
             whole_numbers = (1000 * waveform.detach()).short()
             options |= {"lengths": [700, 99], "deltas": True, "top_db": 40}
             assert_finite(dcasefast.logmel(whole_numbers, 32000, **options))
+        waveform, options = random(3, 1500), {"preset": "kaldi", "center": True, "lengths": [1500, 99, 700]}
+        assert_finite(dcasefast.logmel(waveform, 16000, **options), waveform)
         for n_fft, clips in ((256, 9000), (15625, 1)):  # blocks that loop, and frames too large to share
             waveform = random(clips, n_fft)
             assert_finite(spectrogram(waveform.detach(), Plan(make_window("hann", n_fft), 100, power=1)))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...features import LogMelSettings, Plan
 from ...ops.foa import intensity_plain
-from ...ops.logmel_plain import delta_plain, limit_range_plain, log_plain, padded_index
+from ...ops.logmel_plain import delta_plain, limit_range_plain, log_plain, padded_index, prepare_plain
 from .graph import RowByRow, ceil_divide, pick, positions, size
 
 # The spectra of so many frames stay in the L2 cache.
@@ -29,9 +29,9 @@ class FrontEnd(nn.Module):
     def forward(self, waveform: Tensor) -> Tensor:
         plan, (batch, channels) = self.plan, waveform.shape[:2]
         # What is too short for a frame gets zeros. An error would be a division by zero, which can crash.
-        missing = (max(1, plan.n_fft - sum(plan.padding)) - size(waveform, 2)).clamp(min=0)
+        missing = (max(1, plan.fewest_samples) - size(waveform, 2)).clamp(min=0)
         waveform = torch.cat([waveform, waveform.new_zeros(batch, channels, missing)], 2)  # type: ignore[call-overload]
-        frames = (size(waveform, 2) + sum(plan.padding) - plan.n_fft) // plan.hop_length + 1
+        frames = (size(waveform, 2) - plan.fewest_samples) // plan.hop_length + 1
         levels = self.levels(self._chunks(waveform, ceil_divide(frames, _CHUNK_FRAMES)).flatten(0, 1))
         maps, _, mels = levels.shape[1:]
         levels = levels.reshape(batch, -1, maps, _CHUNK_FRAMES, mels).transpose(1, 2)
@@ -62,7 +62,7 @@ class FrontEnd(nn.Module):
 
 
 def _hops_in_frame(plan: Plan) -> int:
-    return math.ceil(plan.n_fft / plan.hop_length)
+    return math.ceil(plan.frame_length / plan.hop_length)
 
 
 class _ChunkLevels(nn.Module):
@@ -98,7 +98,8 @@ class _ChunkLevels(nn.Module):
     def forward(self, hops: Tensor) -> Tensor:
         plan, channels, columns = self.plan, len(hops), self.columns
         index = torch.arange(_CHUNK_FRAMES)[:, None] + torch.arange(_hops_in_frame(plan))
-        frames = pick(hops, 1, index).flatten(2)[:, :, : plan.n_fft].transpose(1, 2) * self.window
+        frames = prepare_plain(pick(hops, 1, index).flatten(2)[:, :, : plan.frame_length], plan)
+        frames = frames.transpose(1, 2) * self.window
         halfway = self.first @ frames.reshape(channels, self.rows, -1)
         bins = self.second @ halfway.reshape(channels, -1, 2 * columns, _CHUNK_FRAMES)
         squares = bins * bins
