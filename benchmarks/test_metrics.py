@@ -5,7 +5,8 @@ import pytest
 
 from dcasefast import metrics
 from dcasefast.data.labels import read_labels
-from dcasefast.metrics.evaluation.alignment import clip_rows, events_on
+from dcasefast.metrics.evaluation.alignment import events_on
+from dcasefast.metrics.evaluation.name_matching import clip_rows
 from dcasefast.metrics.sed_eval_report import event_lists, sed_eval_scorers
 
 SCORERS = {"event": metrics.event_scores, "segment": metrics.segment_scores}

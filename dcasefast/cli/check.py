@@ -68,7 +68,7 @@ def _printable(text: object) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _print_counts(report: "CheckReport") -> None:

@@ -11,15 +11,14 @@ import numpy as np
 
 from .. import _native
 from .._core.files import PathLike
-from ..errors import InputError
+from ..errors import InputError, option
 from ..features import LogMelSettings
 from .audio.recordings import Recordings, find_recordings
 from .audio.survey import Survey, survey
 from .labels import plausibility
-from .labels.discovery import unreadable
 from .labels.reading import Labels, collect_labels
 from .labels.rows import LabelOptions, Row
-from .problems import Problem
+from .problems import FileError, Problem
 from .store.extraction import MAX_WORKERS
 
 # 80 dB below full scale: about three steps of 16-bit audio.
@@ -35,6 +34,8 @@ class ClassCount(NamedTuple):
 
 @dataclasses.dataclass
 class CheckReport:
+    """What `check` found. `errors` would stop training, and `warnings` would not."""
+
     problems: list[Problem]  # errors first, and otherwise by kind
     recordings: int
     seconds: float
@@ -92,14 +93,31 @@ def check(
     progress: Callable[[float, int], None] | None = None,
     **options: Any,
 ) -> CheckReport:
-    """Decodes every recording, and reads `labels` (one source, several or none) as `train` would.
+    """Decodes every recording, reads the labels as `train` would, and lists all that is wrong with them.
 
-    `options` are those of `read_labels`. `front_end` is the model's, whose band the calls should lie in.
+    Args:
+        audio: A folder of recordings, a file that lists them, or their paths.
+        labels: One source of labels, several, or none to check the audio alone.
+        front_end: The model's log-mel settings, in whose band the labelled calls should lie.
+        workers: How many recordings are read at once. The default is one for each core.
+        progress: Is called with the number of recordings that are done, and their total.
+        **options: Those of `read_labels`, such as `columns` and `group_by`.
+
+    Returns:
+        The `errors` and `warnings`, each with its `kind`, `path`, `line` and `cause`, and the counts of
+            recordings, classes and folds.
+
+    Example:
+        ```python
+        report = dcasefast.check("recordings", "events.tsv")
+        for problem in report.errors:
+            print(problem)
+        ```
     """
     label_options = LabelOptions(**options)
     workers = _native.get_num_threads() if workers is None else workers
     if not 1 <= workers <= MAX_WORKERS:
-        raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
+        raise InputError(f"{option('workers')} must be between 1 and {MAX_WORKERS}, got {workers}")
     paths = [Path(labels)] if isinstance(labels, str | os.PathLike) else list(map(Path, labels))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"{missing[0]}: no such file or folder")
@@ -145,8 +163,8 @@ def _read_all(
     for path in paths:
         try:
             source = collect_labels(path, recordings, options, problems)
-        except InputError as error:
-            problems.append(unreadable(path, error))
+        except FileError as error:
+            problems.append(error.problem)
             continue
         if not source.table.classes:
             problems.append(Problem("no labels", path, None, "gives none of the recordings a label"))
@@ -193,9 +211,6 @@ def _count_classes(sources: list[Labels]) -> tuple[dict[str, ClassCount], dict[s
         for index, clips in enumerate(np.count_nonzero(table.targets, 0).tolist()):
             first_rows.setdefault(name := table.classes[index], class_rows[index])
             before = counts.get(name, ClassCount())
-            counts[name] = ClassCount(
-                before.recordings + clips,
-                before.events + int(events[index]),
-                before.seconds + float(seconds[index]),
-            )
+            all_events, all_seconds = before.events + events[index], before.seconds + seconds[index]
+            counts[name] = ClassCount(before.recordings + clips, int(all_events), float(all_seconds))
     return dict(sorted(counts.items(), key=lambda item: (-item[1].events, -item[1].recordings))), first_rows

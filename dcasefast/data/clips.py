@@ -11,12 +11,24 @@ from ..errors import InputError
 
 
 class Events(NamedTuple):
-    """One entry per event. Times are float64 seconds."""
+    """Events, as four arrays with an entry for each.
 
-    clip: np.ndarray  # row of the clip table
+    Attributes:
+        clip: The row of the event's recording in the clip table.
+        onset: Float64 seconds from the start of the recording.
+        offset: The same for its end.
+        label: The position of its class.
+
+    Example:
+        ```python
+        Events(clip=np.array([0]), onset=np.array([1.5]), offset=np.array([2.0]), label=np.array([3]))
+        ```
+    """
+
+    clip: np.ndarray
     onset: np.ndarray
     offset: np.ndarray
-    label: np.ndarray  # position in the table's classes
+    label: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

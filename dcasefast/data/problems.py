@@ -20,11 +20,11 @@ class Problem(NamedTuple):
         return f"{self.path}{f', line {self.line}' if self.line else ''}: {self.cause}"
 
 
-class LineError(InputError):
-    """A line that keeps its whole file from being read."""
+class FileError(InputError):
+    """What keeps a whole file from being read."""
 
-    def __init__(self, path: PathLike, line: int, cause: str) -> None:
-        super().__init__(path, line, cause)
+    def __init__(self, path: PathLike, cause: str, line: int | None = None) -> None:
+        super().__init__(path, cause, line)
         self.problem = Problem("unreadable labels", path, line, cause)
 
     def __str__(self) -> str:

@@ -10,10 +10,11 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .._core.files import PathLike
-from ..errors import InputError
-from .problems import LineError, Problem
+from ..errors import option
+from .problems import FileError, Problem
 
 MAX_SHEET_BYTES = 1 << 30
 FILE_COLUMNS = (
@@ -30,6 +31,12 @@ _MOST_SHARED_CELLS = 1 << 12
 TitlesFor = Callable[[list[str]], Sequence[str] | None]
 
 
+class Header(NamedTuple):
+    above: int  # lines
+    separator: str
+    given_titles: Sequence[str] = ()  # for a file that starts with its first row
+
+
 @dataclasses.dataclass(frozen=True)
 class Sheet:
     path: Path
@@ -41,8 +48,8 @@ class Sheet:
     def listed_titles(self) -> str:
         return f"{', '.join(map(repr, self.titles)):.200}"
 
-    def error(self, line: int, problem: str) -> InputError:
-        return LineError(self.path, line, problem)
+    def error(self, line: int, problem: str) -> FileError:
+        return FileError(self.path, problem, line)
 
     def has(self, names: Iterable[str]) -> bool:
         return bool(_positions(tuple(self.titles), tuple(names)))
@@ -51,8 +58,11 @@ class Sheet:
         """The position of the first of `names` that is a title, whatever its case, spacing or punctuation."""
         found = _positions(tuple(self.titles), tuple(names))
         if len(found) > 1:
-            raise InputError(f"{self.path} has two columns called {self.titles[found[0]]!r}")
+            raise FileError(self.path, f"has two columns called {self.titles[found[0]]!r}")
         return found[0] if found else None
+
+    def select(self, kept: Iterable[object]) -> "Sheet":
+        return dataclasses.replace(self, rows=list(itertools.compress(self.rows, kept)))
 
     def cells(self, column: int | None) -> list[str]:
         """A column that the sheet lacks is blank."""
@@ -80,16 +90,17 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             if len(data) > size:  # compressed, or a pipe
                 data += file.read(MAX_SHEET_BYTES)
         if max(size, len(data)) > MAX_SHEET_BYTES:
-            raise InputError(f"{path} is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
+            raise FileError(path, f"is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
         text = data.decode(encoding or "utf-8")
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise InputError(f"{path} is not a whole gzip file") from error
+        raise FileError(path, "is not a whole gzip file") from error
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        raise FileError(path, str(error.strerror)) from error
     except UnicodeDecodeError as error:
         cause = f"this is not {(encoding or 'utf-8').upper()} text; save it as 'CSV UTF-8'"
-        hint = ", or name its encoding, as in --encoding cp1252 or utf-16" if encoding else ""
-        raise LineError(path, data.count(b"\n", 0, error.start) + 1, cause + hint) from error
+        if encoding:
+            cause += f", or name its encoding, as in {option('encoding', 'cp1252')} or utf-16"
+        raise FileError(path, cause, data.count(b"\n", 0, error.start) + 1) from error
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -110,7 +121,7 @@ def _records(path: Path, text: str, separator: str, skip: int = 0) -> Iterator[t
             yield line, list(map(str.strip, cells))
             line = skip + reader.line_num + 1
     except csv.Error as error:
-        raise LineError(path, line, f"{error}; is a quote left open?") from error
+        raise FileError(path, f"{error}; is a quote left open?", line) from error
 
 
 def _top_lines(path: Path, text: str) -> Iterator[tuple[int, str, list[str]]]:
@@ -120,53 +131,41 @@ def _top_lines(path: Path, text: str) -> Iterator[tuple[int, str, list[str]]]:
             yield above, separator, [cell for _, cells in _records(path, line, separator) for cell in cells]
 
 
-def first_line_header(text: str, known: tuple[str, ...]) -> tuple[int, str] | None:
-    """`find_header` for a first line that can be nothing else. It spares a folder of files the search."""
-    return _plain_header(text[: text.find("\n") + 1 or None], known)
-
-
 @functools.lru_cache(64)
-def _plain_header(line: str, known: tuple[str, ...]) -> tuple[int, str] | None:
+def plain_header(line: str, known: tuple[str, ...]) -> Header | None:
+    """`find_header` for a first line that can be nothing else. It spares a folder of files the search."""
     for separator in _SEPARATORS:
         if len({*map(title_key, line.split(separator))} & {*known}) >= _SURE_TITLES:
-            return 0, separator
+            return Header(0, separator)
     return None
 
 
-def find_header(
-    path: Path, text: str, required: Sequence[str], others: Iterable[str] = ()
-) -> tuple[int, str] | None:
-    """How many lines lie above the header, and its separator: where the most known titles stand."""
+def find_header(path: Path, text: str, required: Sequence[str], others: Iterable[str] = ()) -> Header | None:
+    """The line and the separator with the most known titles."""
     best, most, known = None, 0, {*required, *others}
     for above, separator, cells in _top_lines(path, text):
         keys = set(map(title_key, cells))
         if not keys.isdisjoint(required) and len(keys & known) > most:
-            best, most = (above, separator), len(keys & known)
+            best, most = Header(above, separator), len(keys & known)
     return best
 
 
-def find_first_row(path: Path, text: str, titles_for: TitlesFor) -> tuple[int, str, Sequence[str]] | None:
+def find_first_row(path: Path, text: str, titles_for: TitlesFor) -> Header | None:
     """Where a file without a header starts. A row that does not fit is never passed over as a title."""
     last, is_empty = _MAX_TITLE_LINES, not text.strip()
     for above, separator, cells in _top_lines(path, text):
         while cells and not cells[-1]:
             cells.pop()
         if above <= last and (cells or is_empty) and (titles := titles_for(cells)):
-            return above, separator, titles
+            return Header(above, separator, titles)
         if len(cells) > 1:
             last = min(last, above)
     return None
 
 
-def parse_sheet(
-    path: Path,
-    text: str,
-    above: int,
-    separator: str,
-    given_titles: Sequence[str] = (),
-    problems: list[Problem] | None = None,
-) -> Sheet:
+def parse_sheet(path: Path, text: str, header: Header, problems: list[Problem] | None = None) -> Sheet:
     """A row that cannot be read is an error, or is left out and added to `problems`."""
+    above, separator, given_titles = header
     records = _records(path, text, separator, above)
     last = (above + 1, list(given_titles)) if given_titles else next(records)
     titles = list(last[1])
@@ -178,12 +177,10 @@ def parse_sheet(
         line, cells = last
         if len(cells) != len(titles):
             if any(cells[len(titles) :]):
-                cause = (
-                    f"there are more cells than titles; put quotes around a value that holds {separator!r}"
-                )
+                cause = f"there are more cells than titles; put quotes around a value with {separator!r}"
                 if problems is None:
-                    raise LineError(path, line, cause)
-                problems.append(LineError(path, line, cause).problem)
+                    raise sheet.error(line, cause)
+                problems.append(sheet.error(line, cause).problem)
                 continue
             cells = cells[: len(titles)] + [""] * (len(titles) - len(cells))
         # Sheets that were joined end to end repeat their header; those copied from a chat end in a fence.
@@ -192,7 +189,7 @@ def parse_sheet(
                 shared.clear()
             sheet.rows.append((line, tuple(map(shared.setdefault, cells, cells))))
     if last[1]:
-        raise LineError(path, last[0], "a quote is opened and never closed")
+        raise sheet.error(last[0], "a quote is opened and never closed")
     return sheet
 
 
@@ -206,15 +203,15 @@ def read_sheet(
     path = Path(path)
     text = read_text(path)
     if header := find_header(path, text, required, other_titles):
-        return parse_sheet(path, text, *header)
+        return parse_sheet(path, text, header)
     if titles_for and (first_row := find_first_row(path, text, titles_for)):
-        return parse_sheet(path, text, *first_row)
-    raise InputError(missing_header(path, text, required[0]))
+        return parse_sheet(path, text, first_row)
+    raise FileError(path, missing_header(text, required[0]))
 
 
-def missing_header(path: Path, text: str, title: str) -> str:
+def missing_header(text: str, title: str) -> str:
     first_line = text.lstrip()[:80].partition("\n")[0]
-    return f"{path} needs a header with a {title!r} column; it starts with {first_line!r}"
+    return f"needs a header with a {title!r} column; it starts with {first_line!r}"
 
 
 def read_file_list(path: Path) -> list[str]:
@@ -222,11 +219,10 @@ def read_file_list(path: Path) -> list[str]:
     text = read_text(path)
     header = find_header(path, text, FILE_COLUMNS)
     # Below a path, a line such as "audio" is no header.
-    above = text.split("\n", header[0])[: header[0]] if header else []
+    above = text.split("\n", header.above)[: header.above] if header else []
     if header and not any(os.path.isfile(path.parent / line.strip()) for line in above):
-        sheet = parse_sheet(path, text, *header)
-        column = sheet.column(FILE_COLUMNS) or 0
-        names = [cells[column] for _, cells in sheet.rows]
+        sheet = parse_sheet(path, text, header)
+        names = sheet.cells(sheet.column(FILE_COLUMNS))
     else:
         names = [line.strip().strip('"') for line in text.split("\n")]
         names = [name for name in names if not name.startswith("#") or os.path.exists(path.parent / name)]

@@ -1,7 +1,8 @@
 """Scores, and readers for the files that they compare. Nothing here imports torch."""
 
 from ..data.clips import Events
-from .evaluation.evaluator import TASKS, evaluate
+from .challenge import TASKS
+from .evaluation.evaluator import evaluate
 from .evaluation.task_tables import (
     SonycAnnotations,
     read_durations,

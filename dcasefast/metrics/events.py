@@ -76,7 +76,23 @@ def event_scores(
 ) -> DetectionScores:
     """Matches as many detections as possible, one to one, with reference events of their clip and class.
 
-    Onsets may differ by `collar` seconds, and offsets by that or by `offset_share` of the reference's length.
+    Args:
+        reference: The true events.
+        detections: A system's events, with clips and classes numbered as in `reference`.
+        num_classes: How many classes there are.
+        collar: The seconds by which an onset or an offset may be off.
+        offset_share: An offset may also be off by this share of the reference event's length.
+        official: Copies sed_eval's arithmetic, and leaves out the classes that it does.
+
+    Returns:
+        The counts for each class, with `f1`, `macro_f1`, `micro_f1` and the error rates.
+
+    Example:
+        ```python
+        true = Events(clip=[0], onset=[1.0], offset=[2.0], label=[0])
+        found = Events(clip=[0], onset=[1.1], offset=[2.1], label=[0])
+        event_scores(true, found, num_classes=1).macro_f1  # 1.0
+        ```
     """
     check_collar(collar, offset_share)
     reference = checked_events(reference, num_classes, "reference")
@@ -131,7 +147,23 @@ def _pairs_in_time(
 def segment_scores(
     reference: Events, detections: Events, num_classes: int, segment: float = SEGMENT, official: bool = False
 ) -> DetectionScores:
-    """Compares which classes sound in each `segment` seconds. Long clips cost no more than short ones."""
+    """Compares which classes sound in each `segment` seconds. Long clips cost no more than short ones.
+
+    Args:
+        reference: The true events.
+        detections: A system's events, with clips and classes numbered as in `reference`.
+        num_classes: How many classes there are.
+        segment: The seconds in a segment.
+        official: Copies sed_eval's arithmetic, and leaves out the classes that it does.
+
+    Returns:
+        The counts for each class, with `f1`, `macro_f1`, `micro_f1` and the error rates.
+
+    Example:
+        ```python
+        segment_scores(true, found, num_classes=10, segment=1.0).micro_error_rate
+        ```
+    """
     if not 1e-6 <= segment < math.inf:
         raise InputError(f"the segment must be a microsecond or longer, got {segment:g} s")
     reference = checked_events(reference, num_classes, "reference")
@@ -168,7 +200,24 @@ def event_report(
     segment: float = SEGMENT,
     official: bool = False,
 ) -> Report:
-    """Event and segment scores. Both tables number their clips and classes alike."""
+    """Event-based and segment-based F1 and error rates.
+
+    Args:
+        reference: The true events.
+        detections: A system's events, with clips and classes numbered as in `reference`.
+        classes: The classes' names.
+        collar: The seconds by which an onset or an offset may be off.
+        segment: The seconds in a segment.
+        official: Copies sed_eval's arithmetic, and leaves out the classes that it does.
+
+    Returns:
+        The macro and micro figures, and those of each class.
+
+    Example:
+        ```python
+        event_report(true, found, ["cat", "dog"]).metrics["event_f1_macro"]
+        ```
+    """
     events = event_scores(reference, detections, len(classes), collar, official=official)
     segments = segment_scores(reference, detections, len(classes), segment, official)
     report = Report(

@@ -14,11 +14,26 @@ _MOST_NAMED = 5
 
 @dataclasses.dataclass
 class Report:
-    """Metrics are fractions, and angles are degrees. NaN means undefined; `notes` say why."""
+    """Figures with the settings and rules that gave them. Metrics are fractions, and angles are degrees.
+
+    Attributes:
+        rules: `"official"` if a challenge's scorer was copied, and otherwise `"plain"`.
+        metrics: The figures by name. NaN means undefined, and `notes` say why.
+        per_class: The figures by name, then by class.
+        settings: Such as the collar and the number of recordings.
+        notes: What was left out, and what else a reader of the figures should know.
+        sed_eval_report: sed_eval's own text, if it was asked for.
+
+    Example:
+        ```python
+        report = evaluate("labels.csv", "found")
+        print(report.per_class["accuracy"], report.notes)
+        ```
+    """
 
     rules: Literal["official", "plain"]
     metrics: dict[str, float]
-    per_class: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # by metric, then class
+    per_class: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     sed_eval_report: str | None = None

@@ -68,7 +68,23 @@ def _judge(
 def intersection_scores(
     reference: Events, detections: Events, num_classes: int, dtc: float = _F1_SHARE, gtc: float = _F1_SHARE
 ) -> DetectionScores:
-    """References found and false alarms by PSDS's criteria, at one threshold."""
+    """Counts found references and false alarms by PSDS's criteria, at one threshold.
+
+    Args:
+        reference: The true events.
+        detections: A system's events, with clips and classes numbered as in `reference`.
+        num_classes: How many classes there are.
+        dtc: The share of a detection that must lie on references of its class.
+        gtc: The share of a reference that such detections must cover.
+
+    Returns:
+        The counts for each class, with `f1`, `macro_f1`, `micro_f1` and the error rates.
+
+    Example:
+        ```python
+        intersection_scores(true, found, num_classes=10).macro_f1
+        ```
+    """
     reference = _disjoint(reference, num_classes, "reference")
     hits, false = _judge(reference, _disjoint(detections, num_classes, "detections"), num_classes, dtc, gtc)
     references, false_alarms = (
@@ -99,7 +115,24 @@ def psds(
     scenario: Scenario = SCENARIO_1,
     official: bool = False,
 ) -> float:
-    """The score of the detections at several thresholds. Classes without references are left out."""
+    """The polyphonic sound detection score. Classes without reference events are left out.
+
+    Args:
+        reference: The true events.
+        operating_points: The detections at each threshold.
+        num_classes: How many classes there are.
+        total_seconds: The length of all the audio.
+        scenario: The criteria and weights: `SCENARIO_1`, `SCENARIO_2` or a `Scenario` of your own.
+        official: Averages cross-triggers over all classes, as DCASE 2021 did, and not only over the others.
+
+    Returns:
+        The score, from 0 to 1. It is NaN if there is no reference event.
+
+    Example:
+        ```python
+        psds(true, [strict, lenient], num_classes=10, total_seconds=3600, scenario=SCENARIO_2)
+        ```
+    """
     if not 0 < total_seconds < math.inf:
         raise InputError(f"PSDS needs the total length of the audio, got {total_seconds:g} s")
     reference = _disjoint(reference, num_classes, "reference")
@@ -163,7 +196,23 @@ def psds_report(
     durations: np.ndarray,
     official: bool = False,
 ) -> Report:
-    """PSDS in the two scenarios of DCASE 2021 task 4. `durations` are the clips' lengths in seconds."""
+    """PSDS in the two scenarios of DCASE 2021 task 4.
+
+    Args:
+        reference: The true events.
+        operating_points: The detections at each threshold.
+        classes: The classes' names.
+        durations: Each clip's length in seconds.
+        official: Averages cross-triggers over all classes, as DCASE 2021 did, and not only over the others.
+
+    Returns:
+        A report with `psds_1` and `psds_2`.
+
+    Example:
+        ```python
+        psds_report(true, [strict, lenient], ["cat", "dog"], np.full(100, 10.0)).metrics
+        ```
+    """
     if official:  # psds_eval sees no false alarm in the padding after a short clip
         operating_points = [
             select_events(found, found.onset < durations[found.clip]) for found in operating_points

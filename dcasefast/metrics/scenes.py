@@ -29,7 +29,23 @@ def scene_report(
     open_set: bool = False,
     official: bool = False,
 ) -> Report:
-    """Each class's recall and their mean. With `open_set`, the class 'unknown' weighs as much as the rest."""
+    """The accuracy of one label for each clip.
+
+    Args:
+        true: Each clip's class.
+        predicted: The class that a system chose for each.
+        devices: Each clip's recording device, for an accuracy on each device.
+        open_set: Adds a figure in which the class `unknown` weighs as much as all the others.
+        official: Marks the report as a challenge's. The figures are the same.
+
+    Returns:
+        The accuracy, each class's recall, and their mean.
+
+    Example:
+        ```python
+        scene_report(["bus", "park"], ["bus", "tram"]).metrics["accuracy"]  # 0.5
+        ```
+    """
     if len(true) != len(predicted) or (devices is not None and len(devices) != len(true)):
         raise InputError(
             f"each of the {len(true)} clips needs one predicted label, and one device if any has"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..data.clips import Events
-from ..errors import InputError
+from ..errors import InputError, option
 from .events import COLLAR, OFFSET_SHARE, SEGMENT
 
 EventLists = list[list[dict[str, Any]]]
@@ -28,7 +28,7 @@ def sed_eval_scorers(
             from sed_eval.sound_event import EventBasedMetrics, SegmentBasedMetrics
     except ImportError as error:
         raise InputError(
-            f"--official needs sed_eval ({error}): pip install sed_eval 'setuptools<81'"
+            f"{option('sed_eval', True)} needs sed_eval ({error}): pip install sed_eval 'setuptools<81'"
         ) from error
     if collar <= 0:
         raise InputError("sed_eval needs a collar above 0")

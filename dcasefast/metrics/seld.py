@@ -107,7 +107,22 @@ def seld_report(
     official: bool = True,
     classes: Sequence[str] = SELD_CLASSES,
 ) -> Report:
-    """Scores recordings together. An output has rows of frame (50 a second), class, azimuth and elevation."""
+    """Localisation and detection figures over several recordings, as in DCASE 2019 task 3.
+
+    Args:
+        references: Each recording's true events.
+        outputs: Each recording's rows of frame (50 a second), class, azimuth and elevation in degrees.
+        official: Copies the organisers' scorer, with its 10 degree grid and its 60 s recordings.
+        classes: The classes' names.
+
+    Returns:
+        The error rate, F1, DOA error, frame recall and SELD score.
+
+    Example:
+        ```python
+        seld_report([read_seld_events("true.csv")], [read_seld_output("found.csv")]).metrics
+        ```
+    """
     if len(references) != len(outputs) or not references:
         raise InputError(f"there are {len(references)} references and {len(outputs)} outputs; each needs one")
     true = [_distinct(_true_sources(events, official), official) for events in references]

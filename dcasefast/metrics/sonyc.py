@@ -63,7 +63,21 @@ def _area(counts: np.ndarray) -> float:
 
 
 def sonyc_report(truth: ArrayLike, scores: ArrayLike, tags: Sequence[str]) -> Report:
-    """The official figures for the fine tags, the coarse tags or both. The arrays are (clips, tags)."""
+    """The official figures of DCASE 2019 task 5, for the fine tags, the coarse tags or both.
+
+    Args:
+        truth: (clips, tags), 1 where a clip has a tag and otherwise 0.
+        scores: (clips, tags), from 0 to 1.
+        tags: The tags' names, such as `5-3_siren` and `5_alert-signal`.
+
+    Returns:
+        The micro and macro areas under the precision-recall curve, and the micro F1, at each level.
+
+    Example:
+        ```python
+        sonyc_report([[1], [0]], [[0.9], [0.2]], ["5_alert-signal"]).metrics
+        ```
+    """
     truth, scores = checked_scores(truth, scores)
     if ((scores < 0) | (scores > 1)).any():
         raise InputError(f"SONYC scores must lie from 0 to 1, not from {scores.min():g} to {scores.max():g}")

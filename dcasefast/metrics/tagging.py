@@ -44,13 +44,41 @@ def _precisions(true: np.ndarray, scores: np.ndarray, break_ties: bool = False) 
 
 
 def average_precision(targets: ArrayLike, scores: ArrayLike) -> np.ndarray:
-    """Each class's area under its precision-recall steps; NaN for a class on no clip."""
+    """Each class's area under its precision-recall steps.
+
+    Args:
+        targets: (clips, classes), 1 where a clip has a class and otherwise 0.
+        scores: (clips, classes). Higher means more likely.
+
+    Returns:
+        A value for each class, which is NaN for a class on no clip.
+
+    Example:
+        ```python
+        average_precision([[1], [0], [1]], [[0.9], [0.8], [0.7]])  # [0.833]
+        ```
+    """
     true, scores = checked_scores(targets, scores)
     return ratio(_precisions(true.T, scores.T).sum(1), true.sum(0))
 
 
 def lwlrap(targets: ArrayLike, scores: ArrayLike, official: bool = False) -> Lwlrap:
-    """Tied classes all count as ranked above a label. Officially the later column of a tie ranks first."""
+    """The label-weighted label-ranking average precision.
+
+    Args:
+        targets: (clips, classes), 1 where a clip has a class and otherwise 0.
+        scores: (clips, classes). Higher means more likely.
+        official: Ranks the later column of a tie first, as DCASE 2019 task 2 does. Otherwise tied classes all
+            count as ranked above a label.
+
+    Returns:
+        The `overall` figure, that of each class, and the classes' `weights`.
+
+    Example:
+        ```python
+        lwlrap([[1, 0], [0, 1]], [[0.9, 0.1], [0.6, 0.4]]).overall  # 0.75
+        ```
+    """
     true, scores = checked_scores(targets, scores)
     sums, labels = _precisions(true, scores, official).sum(0), true.sum(0)
     overall = float(ratio(sums.sum(), labels.sum()))
@@ -60,6 +88,23 @@ def lwlrap(targets: ArrayLike, scores: ArrayLike, official: bool = False) -> Lwl
 def tag_report(
     targets: ArrayLike, scores: ArrayLike, classes: Sequence[str], official: bool = False
 ) -> Report:
+    """The mean average precision and the lwlrap of a tagger's scores.
+
+    Args:
+        targets: (clips, classes), 1 where a clip has a class and otherwise 0.
+        scores: (clips, classes). Higher means more likely.
+        classes: The classes' names.
+        official: Ranks the later column of a tie first, as DCASE 2019 task 2 does. Otherwise tied classes all
+            count as ranked above a label.
+
+    Returns:
+        Both figures, and those of each class.
+
+    Example:
+        ```python
+        tag_report([[1, 0], [0, 1]], [[0.9, 0.1], [0.6, 0.4]], ["cat", "dog"]).metrics
+        ```
+    """
     precisions, ranking = average_precision(targets, scores), lwlrap(targets, scores, official)
     clips = np.count_nonzero(targets, axis=0)
     return Report(

@@ -102,7 +102,7 @@ def test_ravens_running_times_are_never_taken_for_a_files_own(write):
 
 def test_ravens_label_column_is_not_guessed(write):
     write({"a.txt": RAVEN[:-1] + "\tCall type\tNotes\n1\tSpectrogram 1\t1\t1\t2\t0\t9\t\ttrill\tfaint\n"})
-    with pytest.raises(InputError, match="--column 'label=Call type'"):
+    with pytest.raises(InputError, match=r"columns=\{'label': 'Call type'\}"):
         read_labels("a.txt")
     assert read_labels("a.txt", columns={"label": "call type"}).classes == ["trill"]
     assert read_labels("a.txt", columns={"label": "none"}).classes == ["event"]
@@ -215,7 +215,7 @@ def test_columns_groups_and_the_encoding_can_be_named(write):
     columns = {"file": "Datei", "label": "art", "onset": "von", "offset": "bis"}
     for encoding in ("cp1252", "utf-16"):
         write({"a.csv": text}, encoding)
-        with pytest.raises(InputError, match=r"line \d: this is not UTF-8 text.*--encoding"):
+        with pytest.raises(InputError, match=r"line \d: this is not UTF-8 text.*encoding='cp1252'"):
             read_labels("a.csv", columns=columns)
         table = read_labels("a.csv", columns=columns, encoding=encoding, group_by="Ort")
         assert events_of(table)[0] == ("b_07_1.wav", 0.5, 2, "Möwe") and table.groups.tolist() == [

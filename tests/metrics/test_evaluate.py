@@ -234,11 +234,11 @@ TASK_3, TASK_5 = {"task": "dcase2019-task3"}, {"task": "dcase2019-task5"}
     ("reference", "output", "options", "cause"),
     [
         (LABELS, SCORES, {"task": "task9"}, "the tasks are dcase2019-task1a, "),
-        (LABELS, SCORES, {"collar": 0.1}, "--collar does not apply to truth.csv"),
+        (LABELS, SCORES, {"collar": 0.1}, "collar does not apply to truth.csv"),
         (LABELS, SCORES, {"task": "dcase2019-task1b"}, "'a.wav' names no device"),
         (LABELS, SCORES, {"fold": 3}, "has folds 1, 2"),
         (LABELS, SCORES.replace("0.4", "nan"), {}, "line 3: cat is 'nan'"),
-        (LABELS, SCORES.replace("0.4", '"0,4"'), {}, "line 3: cat is '0,4'"),
+        (LABELS, SCORES.replace("0.4", '"1,234"'), {}, "line 3: cat is '1,234'"),
         (LABELS, SCORES.replace("b.wav", "a.wav"), {}, "line 3: 'a.wav' is also on line 2"),
         (LABELS, SCORES.replace("cat", "cats"), {}, "no column for the reference's class 'cat'"),
         (LABELS, SCORES.replace("dog", "cat"), {}, "two columns for the class 'cat'"),

@@ -2,13 +2,13 @@
 
 import csv
 import re
-from pathlib import Path
 
 from ..problems import Problem
-from ..sheets import Sheet, with_stray_quotes_escaped
+from ..sheets import Header, Sheet, with_stray_quotes_escaped
 from .cells import Numbers, labels_in
 from .clip_sheet import labelled_rows
 from .rows import UNNAMED, LabelFile, LabelOptions, Row
+from .source import LabelSource
 
 _TITLES = ["onset", "offset", "label"]
 _TIME = r"[-+]?[.,]?\d[\d.,:'\u2019\u066b\u066c\xa0\u202f\uff0e]*(?:e[-+]?\d+)?(?: ?s)?"
@@ -26,15 +26,23 @@ _MAX_TITLE_LINES = 5
 _NO_OPTIONS = LabelOptions()
 
 
-def find_track(text: str) -> tuple[int, str] | None:
+def recognises(source: LabelSource) -> bool:
+    track = _find_track(source.text)
+    if track and not track.above:
+        return True
+    is_empty = not source.text.strip() and (source.path.suffix.lower() == ".txt" or not source.is_alone)
+    return (track is not None or is_empty) and source.header is None
+
+
+def _find_track(text: str) -> Header | None:
     """How many lines lie above the first label, and its separator. A line with a time in it is no title."""
     for above, line in enumerate(text.split("\n", _MAX_TITLE_LINES + 1)[: _MAX_TITLE_LINES + 1]):
         for separator, pattern in _PATTERNS.items():
             if pattern.match(line):
-                return above, separator
+                return Header(above, separator)
         if re.match(rf"{_QUOTED_TIME}[\t;|]|.*\t{_QUOTED_TIME}\t", line):
             # A label with a bad time, unless the file starts with a sheet's row.
-            return (above, "\t") if above or re.match(rf"{_QUOTED_TIME}\t.*\t", line) else None
+            return Header(above, "\t") if above or re.match(rf"{_QUOTED_TIME}\t.*\t", line) else None
     return None
 
 
@@ -47,10 +55,12 @@ def _cells(line: str, separator: str) -> list[str]:
     return list(map(str.strip, cells))
 
 
-def audacity_labels(path: Path, text: str, above: int, separator: str, problems: list[Problem]) -> LabelFile:
+def read(source: LabelSource) -> LabelFile:
+    path, problems = source.path, source.problems
+    above, separator, _ = _find_track(source.text) or Header(0, "\t")
     sheet = Sheet(path, _TITLES, [], separator)
     bands: dict[int, list[str]] = {}
-    for line, content in enumerate(text.split("\n")[above:], above + 1):
+    for line, content in enumerate(source.text.split("\n")[above:], above + 1):
         if not content.strip(f' \t"{separator}`'):
             continue
         if len(content) > csv.field_size_limit():
@@ -64,10 +74,10 @@ def audacity_labels(path: Path, text: str, above: int, separator: str, problems:
         elif sheet.rows:
             # Audacity keeps further lines of this kind for later versions.
             bands.setdefault(len(sheet.rows) - 1, [end, label])
-    labels = [labels_in(cells[2], False) or (UNNAMED,) for _, cells in sheet.rows]
+    labels = [labels_in(cells[2], several=False) or (UNNAMED,) for _, cells in sheet.rows]
     rows = labelled_rows(sheet, [""] * len(labels), labels, (0, 1), _NO_OPTIONS, problems).rows
     if bands:
-        read = Numbers([text for band in bands.values() for text in band], separator).read
+        numbers = Numbers([text for band in bands.values() for text in band], separator)
         for row, (low, high) in bands.items():
-            rows[row] = rows[row]._replace(low=read(low), high=read(high))
+            rows[row] = rows[row]._replace(low=numbers.read(low), high=numbers.read(high))
     return LabelFile(path, "Audacity", True, rows or [Row(path, None, "")])

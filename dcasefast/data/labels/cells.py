@@ -41,7 +41,7 @@ def group_name(text: str) -> str:
 
 
 class Numbers:
-    """Reads the times or frequencies of one file. Its `texts` tell decimal commas from thousands."""
+    """Reads the numbers of one file. Its `texts` tell decimal commas from thousands."""
 
     def __init__(self, texts: Sequence[str], separator: str) -> None:
         with_comma = [text for text in texts if "," in text]
@@ -89,6 +89,14 @@ class Numbers:
             if math.isfinite(total := 3600 * hours + 60 * minutes + seconds):
                 return total
         return math.nan
+
+    def signed(self, text: str) -> float:
+        """Any number, such as a score or an angle. NaN for anything else."""
+        sign = "-" if text.startswith(("-", "\N{MINUS SIGN}")) else ""
+        try:
+            return float(sign + self._with_point(text[len(sign) :]))
+        except ValueError:
+            return math.nan
 
     def why_no_event(self, onset: str, offset: str) -> str:
         """The cause, for two times that do not satisfy `onset <= offset`."""

@@ -1,6 +1,5 @@
 """CSV and TSV sheets of labels: a row for each clip, or for each event."""
 
-import itertools
 import json
 import math
 import re
@@ -11,43 +10,40 @@ import numpy as np
 
 from ..._core.files import PathLike
 from ..._core.tables import path_cell, text_cell, write_table
-from ...errors import InputError
-from ..audio.recordings import AUDIO_SUFFIXES
+from ...errors import option
 from ..clips import ClipTable
-from ..problems import Problem
+from ..problems import FileError, Problem
 from ..sheets import Sheet, title_key
 from .cells import Numbers, labels_in
-from .rows import LabelFile, LabelOptions, Row
-
-_EVENT_TITLES = ("filename", "onset", "offset", "event_label")
-# DCASE's layouts without a header, by number of cells. A name alone is a clip without events.
-_UNTITLED = {
-    1: _EVENT_TITLES,
-    2: ("filename", "label"),
-    4: _EVENT_TITLES,
-    5: ("filename", "scene", *_EVENT_TITLES[1:]),
-}
+from .rows import EVENT_TITLES, LabelFile, LabelOptions, Row
+from .source import LabelSource
 
 
-def dcase_titles(cells: list[str]) -> Sequence[str] | None:
-    return _UNTITLED.get(len(cells)) if cells and cells[0].lower().endswith(AUDIO_SUFFIXES) else None
+def recognises(source: LabelSource) -> bool:
+    return source.header is not None and source.sheet.has(source.file_titles + source.options.names("onset"))
+
+
+def read(source: LabelSource) -> LabelFile:
+    found = sheet_labels(source.sheet, source.options, source.problems)
+    if source.sheet.rows or (source.is_alone and source.sheet.has(source.file_titles)):
+        return found
+    # A header alone says that the recording which the file is named after has no events.
+    return found._replace(rows=[Row(source.path, None, "")])
 
 
 def sheet_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -> LabelFile:
     """A sheet without a column of file names is about the recording that it is named after."""
     file, label = options.column(sheet, "file"), options.column(sheet, "label")
     if label is None:
-        raise InputError(
-            f"{sheet.path} needs a 'label' column; it has {sheet.listed_titles}. "
-            "Name one with --column label=TITLE"
-        )
+        remedy = f"Name one with {option('columns', {'label': 'TITLE'})}"
+        raise FileError(sheet.path, f"needs a 'label' column; it has {sheet.listed_titles}. {remedy}")
     times = _time_columns(sheet, file, options)
-    labels = [labels_in(cell, not times) for cell in sheet.cells(label)]
+    labels = [labels_in(cell, several=not times) for cell in sheet.cells(label)]
     found = labelled_rows(sheet, sheet.cells(file), labels, times, options, problems)
     if file is not None and not all(row.name for row in found.rows):
         empty = (row.line for row in found.rows if not row.name)
         problems += (Problem("missing audio", sheet.path, line, "the file name is empty") for line in empty)
-        found.rows[:] = [row for row in found.rows if row.name]
+        return found._replace(rows=[row for row in found.rows if row.name])
     return found
 
 
@@ -63,9 +59,11 @@ def _time_columns(sheet: Sheet, file_column: int | None, options: LabelOptions) 
     for column, title in enumerate(sheet.titles):
         is_given = any(given) and column in (onset, offset)
         if is_given or re.match(r"(on|off)set|(start|begin|end)(time|ms|sample|$)", title_key(title)):
-            raise InputError(
-                f"{sheet.path} has a column {title!r}, but events need 'onset' and 'offset', both in "
-                "seconds; name them with --column, or pass --column onset=none for labels without times"
+            raise FileError(
+                sheet.path,
+                f"has a column {title!r}, but events need 'onset' and 'offset', both in seconds; name them "
+                f"with {option('columns')}, or pass {option('columns', {'onset': 'none'})} for labels "
+                "without times",
             )
     return None
 
@@ -79,43 +77,35 @@ def labelled_rows(
     problems: list[Problem],
 ) -> LabelFile:
     """A Row for each of the sheet's. One with bad times loses its labels, and is added to `problems`."""
-    labels = list(labels)
-    numbers = [[math.nan] * len(labels)] * 4
+    onsets = offsets = lows = highs = [math.nan] * len(labels)
     if times:
-        numbers[:2] = event_times(sheet, times, labels, problems)
-        band = options.column(sheet, "low"), options.column(sheet, "high")
-        if None not in band:
-            lows, highs = map(sheet.cells, band)
-            read = Numbers(lows + highs, sheet.separator).read
-            numbers[2:] = list(map(read, lows)), list(map(read, highs))
+        onsets, offsets = event_times(sheet, times, list(map(bool, labels)), problems)
+        labels = [
+            own if start <= end else () for own, start, end in zip(labels, onsets, offsets, strict=True)
+        ]
+        low, high = options.column(sheet, "low"), options.column(sheet, "high")
+        if low is not None and high is not None:
+            read = Numbers(sheet.cells(low) + sheet.cells(high), sheet.separator).read
+            lows, highs = list(map(read, sheet.cells(low))), list(map(read, sheet.cells(high)))
     fold, group = options.column(sheet, "fold"), options.column(sheet, "group")
-    lines = (line for line, _ in sheet.rows)
-    columns = (
-        itertools.repeat(sheet.path),
-        lines,
-        names,
-        labels,
-        *numbers,
-        sheet.cells(fold),
-        sheet.cells(group),
-    )
-    rows = list(map(Row._make, zip(*columns, strict=False)))
+    lines, folds, groups = [line for line, _ in sheet.rows], sheet.cells(fold), sheet.cells(group)
+    columns = [sheet.path] * len(lines), lines, names, labels, onsets, offsets, lows, highs, folds, groups
+    rows = list(map(Row._make, zip(*columns, strict=True)))
     return LabelFile(sheet.path, "sheet", bool(times), rows, fold is not None, group is not None)
 
 
 def event_times(
-    sheet: Sheet, columns: tuple[int, int], labels: list[tuple[str, ...]], problems: list[Problem]
+    sheet: Sheet, columns: tuple[int, int], are_labelled: Sequence[bool], problems: list[Problem]
 ) -> tuple[list[float], list[float]]:
     """Each row's onset and offset. A row with neither times nor labels is a recording without events."""
     starts, ends = map(sheet.cells, columns)
     numbers = Numbers(starts + ends, sheet.separator)
     onsets, offsets = list(map(numbers.read, starts)), list(map(numbers.read, ends))
-    for row, (names, onset, offset) in enumerate(zip(labels, onsets, offsets, strict=True)):
-        if names and not onset <= offset:
+    for row, (is_labelled, onset, offset) in enumerate(zip(are_labelled, onsets, offsets, strict=True)):
+        if is_labelled and not onset <= offset:
             cause = numbers.why_no_event(starts[row], ends[row])
             problems.append(Problem("impossible time", sheet.path, sheet.rows[row][0], cause))
-            labels[row] = ()
-        elif not names and (starts[row] or ends[row]):
+        elif not is_labelled and (starts[row] or ends[row]):
             cause = "the event has times but no label"
             problems.append(Problem("empty label", sheet.path, sheet.rows[row][0], cause))
     return onsets, offsets
@@ -139,7 +129,7 @@ def _sheet_rows(table: ClipTable) -> Iterator[Sequence[object]]:
         for name, targets in zip(names, table.targets, strict=True):
             yield name, tags_cell(tuple(table.classes[label] for label in np.flatnonzero(targets)))
         return
-    yield _EVENT_TITLES
+    yield EVENT_TITLES
     events: list[list[Sequence[object]]] = [[] for _ in names]
     for clip, onset, offset, label in zip(*(column.tolist() for column in table.events), strict=True):
         events[clip].append((names[clip], onset, offset, text_cell(table.classes[label])))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError, InputWarning
+from ...errors import InputError, InputWarning, option
 from ...features import LogMelSettings
 from ..audio.recordings import find_recordings
 from ..clips import ClipTable
@@ -26,8 +26,8 @@ _SHORTEST_MISSPELLED = 5
 _LONGEST_MISSPELLED = 100
 
 
-def _problem(kind: str, row: Row, cause: str, is_error: bool = False) -> Problem:
-    return Problem(kind, row.path, row.line, cause, is_error)
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)
 
 
 def late_events(labels: Labels, seconds: np.ndarray, is_damaged: np.ndarray) -> Iterator[Problem]:
@@ -38,12 +38,12 @@ def late_events(labels: Labels, seconds: np.ndarray, is_damaged: np.ndarray) -> 
         clip, row = events.clip[event], labels.event_rows[event]
         where = f"in {labels.table.filenames[clip]!r}, which lasts {seconds[clip]:.2f} s"
         if row.onset > seconds[clip] + LATE_EVENT_SECONDS and not is_damaged[clip]:
-            cause = (
-                f"the event starts at {row.onset:g} s {where}; times are seconds from the start of the file"
-            )
-            yield _problem("impossible time", row, cause, is_error=True)
+            cause = f"the event starts at {row.onset:g} s {where}; times are seconds from the file's start"
+            yield row.problem("impossible time", cause)
         else:
-            yield _problem("event past the end", row, f"the event ends at {row.offset:g} s {where}")
+            yield row.problem(
+                "event past the end", f"the event ends at {row.offset:g} s {where}", is_error=False
+            )
 
 
 def _outside_band(table: ClipTable, front_end: LogMelSettings) -> Iterator[tuple[int, str]]:
@@ -54,9 +54,9 @@ def _outside_band(table: ClipTable, front_end: LogMelSettings) -> Iterator[tuple
     middles = np.where(np.isnan(highs), lows, (np.nan_to_num(lows) + highs) / 2)
     is_above = (lows > 0) & (middles > front_end.highest_frequency)
     for event in np.flatnonzero(is_above | ((highs > 0) & (middles < front_end.fmin))).tolist():
-        side, remedy = (
-            ("above", "raise --sample-rate and --fmax") if is_above[event] else ("below", "lower --fmin")
-        )
+        side, remedy = "below", f"lower {option('fmin')}"
+        if is_above[event]:
+            side, remedy = "above", f"raise {option('sample_rate')} and {option('fmax')}"
         band = f"{front_end.fmin:g} to {front_end.highest_frequency:g} Hz"
         yield event, f"lies around {middles[event]:.0f} Hz, {side} the model's band of {band}; {remedy}"
 
@@ -64,34 +64,32 @@ def _outside_band(table: ClipTable, front_end: LogMelSettings) -> Iterator[tuple
 def calls_outside_band(labels: Labels, front_end: LogMelSettings) -> Iterator[Problem]:
     for event, cause in _outside_band(labels.table, front_end):
         row = labels.event_rows[event]
-        yield _problem("outside the band", row, f"this {row.labels[0]!r} {cause}")
+        yield row.problem("outside the band", f"this {row.labels[0]!r} {cause}", is_error=False)
 
 
 def warn_of_band(table: ClipTable, front_end: LogMelSettings) -> None:
     if table.events is not None and (outside := list(_outside_band(table, front_end))):
         event, cause = outside[0]
         label, filename = table.classes[table.events.label[event]], table.filenames[table.events.clip[event]]
-        warnings.warn(
+        _warn(
             f"the model will not hear {len(outside)} of {len(table.events.clip)} labelled calls: "
-            f"{label!r} in {filename} {cause}",
-            InputWarning,
-            stacklevel=2,
+            f"{label!r} in {filename} {cause}"
         )
 
 
 def refuse_unlisted_among(sources: Sequence[Path], unlisted: str | None) -> None:
     if unlisted == "negative" and len(sources) > 1:
-        raise InputError("--unlisted negative takes one --labels: what one source omits, another may label")
+        raise InputError(
+            f"{option('unlisted', 'negative')} takes one source of labels: what one omits, another may label"
+        )
 
 
 def warn_of_unlisted(table: ClipTable, audio: Path) -> None:
     filenames = find_recordings(audio).filenames
     if unlisted := sorted({*filenames} - {*table.filenames}):
-        warnings.warn(
+        _warn(
             f"{len(unlisted)} of {len(filenames)} recordings, such as {unlisted[0]}, are not annotated and "
-            "are left out; pass --unlisted negative if they hold none of the classes",
-            InputWarning,
-            stacklevel=2,
+            f"are left out; pass {option('unlisted', 'negative')} if they hold none of the classes"
         )
 
 
@@ -101,32 +99,25 @@ def warn_of_split(trained: Sequence[ClipTable], validation: ClipTable, group_by:
     for label in np.flatnonzero(is_unseen)[:1].tolist():
         others = f" (nor for {is_unseen.sum() - 1} more classes)" if is_unseen.sum() > 1 else ""
         message = f"the validation fold leaves no training clip for {validation.classes[label]!r}{others}"
-        warnings.warn(message, InputWarning, stacklevel=2)
+        _warn(message)
     if not was_dealt(validation):
         return
     folders = top_folders([name for table in (validation, *trained) for name in table.filenames])
     shares_folders = np.isin(folders[: len(validation)], folders[len(validation) :]).any()
     if validation.groups is None and group_by is None and shares_folders:
-        warnings.warn(
+        _warn(
             "the folds were dealt file by file; if several files come from one recording or site, keep them "
-            "together with --group-by",
-            InputWarning,
-            stacklevel=2,
+            f"together with {option('group_by')}"
         )
     grouped = [table for table in (*trained, validation) if table.groups is not None]
     if loose := [table.filenames[row] for table in grouped for row in np.flatnonzero(table.groups == "")]:
-        warnings.warn(
-            f"{len(loose)} recordings, such as {min(loose)}, have no group and were dealt file by file",
-            InputWarning,
-            stacklevel=2,
-        )
+        _warn(f"{len(loose)} recordings, such as {min(loose)}, have no group and were dealt file by file")
 
 
 def _lookalikes(name: str) -> set[str]:
     """Two names share one of these if they differ in marks, accents, a plural, or by one slip of the hand."""
-    words = re.findall(
-        r"[^\W_]+", re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name.casefold()))
-    )
+    without_accents = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name.casefold()))
+    words = re.findall(r"[^\W_]+", without_accents)
     letters = "".join(words)
     if len(letters) < 2:
         return set()
@@ -134,11 +125,8 @@ def _lookalikes(name: str) -> set[str]:
     for index, word in enumerate(words if len(letters) <= _LONGEST_MISSPELLED else ()):
         if len(word) >= _SHORTEST_MISSPELLED:
             before, after = "".join(words[:index]), "".join(words[index + 1 :])
-            keys.update(
-                before + word[:at] + word[at + 1 :] + after
-                for at in range(1, len(word))
-                if word[at].isalpha()
-            )
+            slips = (word[:at] + word[at + 1 :] for at in range(1, len(word)) if word[at].isalpha())
+            keys.update(before + slip + after for slip in slips)
     return keys
 
 
@@ -149,19 +137,17 @@ def similar_classes(first_rows: Mapping[str, Row]) -> Iterator[Problem]:
         others = {owners.setdefault(key, name) for key in _lookalikes(name)} - {name}
         # The reader has refused names that differ only in case.
         if other := min((other for other in others if label_key(other) != label_key(name)), default=None):
-            yield _problem(
-                "similar classes", row, f"{name!r} is much like {other!r} {first_rows[other].place(row)}"
-            )
+            cause = f"{name!r} is much like {other!r} {first_rows[other].place(row)}"
+            yield row.problem("similar classes", cause, is_error=False)
 
 
 def unnamed_events(labels: Labels) -> Iterator[Problem]:
     if len(labels.table.classes) > 1 and UNNAMED in labels.table.classes:
-        for file in labels.files:
-            for row in file.rows if file.format != "sheet" else ():
-                if row.labels == (UNNAMED,):
-                    yield _problem(
-                        "unnamed event", row, f"with no other text, this gets the class {UNNAMED!r}"
-                    )
+        rows = (row for file in labels.files if file.format != "sheet" for row in file.rows)
+        for row in rows:
+            if row.labels == (UNNAMED,):
+                cause = f"with no other text, this gets the class {UNNAMED!r}"
+                yield row.problem("unnamed event", cause, is_error=False)
 
 
 def group_leaks(sources: Sequence[Labels]) -> Iterator[Problem]:
@@ -172,16 +158,13 @@ def group_leaks(sources: Sequence[Labels]) -> Iterator[Problem]:
         if table.groups is None:
             continue
         folds = [""] * len(table) if table.folds is None else table.folds.tolist()
-        for group, fold, row, annotated in zip(
-            table.groups.tolist(), folds, rows, table.annotated, strict=True
-        ):
+        groups = table.groups.tolist()
+        for group, fold, row, annotated in zip(groups, folds, rows, table.annotated, strict=True):
             if not (group and annotated):
                 continue
             fold = "train" if fold in ("", *TRAINING_FOLDS) else fold
             other, other_row = first_folds.setdefault(group, (fold, row))
             if other != fold and (group, fold) not in reported:
                 reported.add((group, fold))
-                cause = (
-                    f"the group {group!r} is in fold {fold} here, and in fold {other} {other_row.place(row)}"
-                )
-                yield _problem("group leak", row, cause, is_error=True)
+                cause = f"the group {group!r} is in fold {fold} here, and in {other} {other_row.place(row)}"
+                yield row.problem("group leak", cause)

@@ -42,7 +42,7 @@ def open_pseudo_labels(path: Path, encoding: str | None = None) -> Sheet | None:
         return None
     text = read_text(path, encoding or "utf-8")
     if header := find_header(path, text, ("sourcemodel",), FILE_COLUMNS):
-        sheet = parse_sheet(path, text, *header)
+        sheet = parse_sheet(path, text, header)
         return None if sheet.column(("score",)) is None else sheet
     return None
 
@@ -56,9 +56,7 @@ def read_pseudo_labels(
     """
     folders = set(sheet.cells(sheet.column(("audiofolder",)))) - {""}
     if len(folders) > 1:
-        raise InputError(
-            f"{sheet.path} joins the pseudo-labels of several folders; give each a sheet of its own"
-        )
+        raise InputError(f"{sheet.path} joins the pseudo-labels of several folders; give each its own sheet")
     if folders:
         folder = Path(os.path.realpath(sheet.path.parent / path_from_cell(folders.pop())))
         if any((folder / path_from_cell(name)).exists() for name in sheet.cells(sheet.column(FILE_COLUMNS))):

@@ -5,38 +5,45 @@ import itertools
 import math
 import re
 
-from ...errors import InputError
-from ..problems import Problem
-from ..sheets import Sheet, title_key
+from ...errors import option
+from ..problems import FileError, Problem
+from ..sheets import Sheet, parse_sheet, title_key, with_stray_quotes_escaped
 from .cells import Numbers, labels_in
 from .clip_sheet import labelled_rows
-from .rows import LABEL_COLUMNS, UNNAMED, LabelFile, LabelOptions, Row
+from .rows import LABEL_COLUMNS, RAVEN_TITLES, UNNAMED, LabelFile, LabelOptions, Row
+from .source import LabelSource
 
-RAVEN_TITLES = ("selection", "beginfile", "beginpath", "fileoffsets")
-_LABEL_COLUMNS = tuple(
-    dict.fromkeys(("label", "class", "species", "commonname", "annotation", *LABEL_COLUMNS))
-)
+_LABEL_COLUMNS = ("label", "class", "species", "commonname", "annotation", *LABEL_COLUMNS)
 _NO_LABELS = re.compile(r"view|(begin|end).*|notes?|comments?|remarks?")
 # Raven rounds times to 0.1 ms.
 _ROUNDING_SECONDS = 1e-3
 _DECIMALS = 9
 
 
-def is_raven(sheet: Sheet) -> bool:
-    return sheet.has(RAVEN_TITLES) and sheet.has(("begintimes", "fileoffsets"))
+def recognises(source: LabelSource) -> bool:
+    if (header := source.header) is None:
+        return False
+    line = source.text.split("\n", header.above + 1)[header.above]
+    keys = set(map(title_key, line.split(header.separator)))
+    return not keys.isdisjoint(RAVEN_TITLES) and not keys.isdisjoint(("begintimes", "fileoffsets"))
 
 
-def raven_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -> LabelFile:
+def read(source: LabelSource) -> LabelFile:
+    assert source.header is not None
+    text, options, problems = source.text, source.options, source.problems
+    if '"' in text and source.header.separator == "\t":
+        text = with_stray_quotes_escaped(text)
+    sheet = parse_sheet(source.path, text, source.header, problems)
     if not sheet.rows:  # nobody adds a column of labels to a table without selections
         return LabelFile(sheet.path, "Raven", True, [Row(sheet.path, None, "")])
     begin, end = options.column(sheet, "onset"), options.column(sheet, "offset")
     if begin is None or end is None:
-        raise InputError(f"{sheet.path} needs Raven's columns 'Begin Time (s)' and 'End Time (s)'")
+        raise FileError(sheet.path, "needs Raven's columns 'Begin Time (s)' and 'End Time (s)'")
     own_file = options.column(sheet, "file")
     raven_file = None if options.title("file") else sheet.column(("beginpath", "beginfile"))
     file = own_file if raven_file is None else raven_file
     label = _label_column(sheet, options, file)
-    labels = [labels_in(cell, False) or (UNNAMED,) for cell in sheet.cells(label)]
+    labels = [labels_in(cell, several=False) or (UNNAMED,) for cell in sheet.cells(label)]
     # A row with no times lists a recording without events.
     for row, (_, cells) in enumerate(sheet.rows):
         if not (cells[begin] or cells[end] or (label is not None and cells[label])):
@@ -51,7 +58,8 @@ def raven_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -
         raise sheet.error(
             later.line or 0,
             f"the times of {later.name!r} may count from an earlier file; add Raven's measurement "
-            f"'File Offset (s)', or pass --column 'onset={sheet.titles[begin]}' if each file starts at 0",
+            f"'File Offset (s)', or pass {option('columns', {'onset': sheet.titles[begin]})} if each file "
+            "starts at 0",
         )
     return found._replace(format="Raven", rows=rows)
 
@@ -68,9 +76,10 @@ def _label_column(sheet: Sheet, options: LabelOptions, file: int | None) -> int 
     for column, (title, key) in enumerate(zip(sheet.titles, keys, strict=True)):
         may_be_labels = column not in others and not _NO_LABELS.fullmatch(key) and "(" not in title
         if may_be_labels and any(re.match(r"[^\W\d]", cell) for cell in sheet.cells(column)):
-            raise InputError(
-                f"{sheet.path} has nothing under 'Annotation' or 'Species'; say which column holds the "
-                f"labels, as in --column 'label={title}', or pass --column label=none"
+            raise FileError(
+                sheet.path,
+                "has nothing under 'Annotation' or 'Species'; say which column holds the labels, as in "
+                f"{option('columns', {'label': title})}, or pass {option('columns', {'label': 'none'})}",
             )
     return None
 
@@ -85,10 +94,8 @@ def _once_each(sheet: Sheet, rows: list[Row], problems: list[Problem]) -> tuple[
         if known is row:
             continue
         if len(named := {known.labels, row.labels} - {(UNNAMED,), ()}) > 1:
-            cause = (
-                f"selection {number} is {row.labels[0]!r} here, but {known.labels[0]!r} {known.place(row)}"
-            )
-            problems.append(Problem("two labels", row.path, row.line, cause))
+            cause = f"is {row.labels[0]!r} here, but {known.labels[0]!r} {known.place(row)}"
+            problems.append(row.problem("two labels", f"selection {number} {cause}"))
         else:
             boxed = row if view.lower().startswith("spectro") else known
             kept[key] = first, boxed._replace(labels=named.pop() if named else known.labels)
@@ -113,24 +120,21 @@ def _in_their_files(sheet: Sheet, rows: list[Row], column: int, problems: list[P
     order = sorted((name for name in starts if not math.isnan(starts[name])), key=starts.__getitem__)
     following = dict(itertools.pairwise(order))
     # Tables that were joined end to end have no common clock.
-    if any(
-        row.onset >= starts[following[row.name]] + _ROUNDING_SECONDS for row in rows if row.name in following
-    ):
+    overruns = (row.onset - starts[following[row.name]] for row in rows if row.name in following)
+    if any(overrun >= _ROUNDING_SECONDS for overrun in overruns):
         following = {}
     placed = []
     for row, offset, text in zip(rows, offsets, texts, strict=True):
         if row.labels and math.isnan(offset):
-            problems.append(Problem("impossible time", row.path, row.line, numbers.why_no_event(text, text)))
+            problems.append(row.problem("impossible time", numbers.why_no_event(text, text)))
             row = row._replace(labels=())
         name, start, end = row.name, row.onset - offset, row.offset
-        while (later := following.get(name)) and start + _ROUNDING_SECONDS < starts[
-            later
-        ] < end - _ROUNDING_SECONDS:
-            placed.append(
-                row._replace(name=name, onset=offset, offset=round(starts[later] - start, _DECIMALS))
-            )
+        while later := following.get(name):
+            if not start + _ROUNDING_SECONDS < starts[later] < end - _ROUNDING_SECONDS:
+                break
+            file_end = round(starts[later] - start, _DECIMALS)
+            placed.append(row._replace(name=name, onset=offset, offset=file_end))
             name, start, offset = later, starts[later], 0.0
-        placed.append(
-            row._replace(name=name, onset=offset, offset=max(offset, round(end - start, _DECIMALS)))
-        )
+        own_end = max(offset, round(end - start, _DECIMALS))
+        placed.append(row._replace(name=name, onset=offset, offset=own_end))
     return placed

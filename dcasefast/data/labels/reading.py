@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +12,17 @@ import numpy as np
 
 from ..._core.files import PathLike
 from ..._core.tables import path_from_cell
-from ...errors import InputError
+from ...errors import InputError, option
 from ..audio.recordings import NameMatcher, Recordings, find_recordings, in_other_folders
 from ..clips import ClipTable, Events, fold_name
-from ..problems import Problem, raise_or_warn
+from ..problems import FileError, Problem, raise_or_warn
 from ..splits import groups_from_names
 from .cells import group_name, label_key
-from .discovery import read_label_file, read_label_folder
+from .discovery import read_label_folder
+from .formats import read_label_file
 from .names import LabelNames
 from .rows import BlankLabels, LabelFile, LabelOptions, Row
-
-__all__ = ["BlankLabels", "LabelOptions", "Labels", "assemble", "collect_labels", "read_labels"]
+from .source import LabelSource
 
 MAX_TARGET_CELLS = 1 << 31
 
@@ -43,17 +43,37 @@ def read_labels(
     blank_labels: BlankLabels | None = None,
     **options: Any,
 ) -> ClipTable:
-    """The clips of a sheet, a Raven or Audacity file, a folder of such files or a folder of class folders.
+    """Reads labels in any format into a table with a row for each recording.
 
-    With `audio_folder`, each name is replaced by that of its recording there. `blank_labels` says what an
-    empty label means in a sheet without times. In a sheet with times it means a clip without events.
-    The further `options` are those of LabelOptions: `columns`, `group_by`, `unlisted` and `encoding`.
+    Args:
+        sheet_path: A sheet, a Raven or Audacity file, a folder of such files, or a folder that has a folder
+            of recordings for each class.
+        audio_folder: Where the recordings are. Each name in the labels is then replaced by the path of its
+            recording there, and a name that fits none is an error.
+        blank_labels: Whether an empty label in a sheet without times is `"negative"` (the clip has none of
+            the classes) or `"unlabelled"`. In a sheet with times it is a clip without events.
+        **options: `columns` gives the title of the column that has a role, as in `{"label": "Art"}`.
+            `group_by` says what stays in one fold: a column's title, `"folder"`, a regular expression or
+            `"none"`. `unlisted="negative"` says that recordings without labels have none of the classes.
+            `encoding` is that of the files, if it is not UTF-8.
+
+    Returns:
+        The clip table: `filenames`, `classes` and `targets`, and `events`, `folds` and `groups` where the
+            labels have them.
+
+    Raises:
+        InputError: If a file or a row cannot be read. The message names the file, the line and the cause.
+
+    Example:
+        ```python
+        table = read_labels("events.tsv", audio_folder="recordings")
+        print(table.classes, table.events.onset)
+        ```
     """
     recordings = None if audio_folder is None else find_recordings(audio_folder)
     problems: list[Problem] = []
-    table = collect_labels(
-        Path(sheet_path), recordings, LabelOptions(blank_labels, **options), problems
-    ).table
+    label_options = LabelOptions(blank_labels, **options)
+    table = collect_labels(Path(sheet_path), recordings, label_options, problems).table
     raise_or_warn(problems)
     if not len(table):
         raise InputError(f"{sheet_path} has a header but no rows")
@@ -64,11 +84,11 @@ def collect_labels(
     path: Path, recordings: Recordings | None, options: LabelOptions, problems: list[Problem]
 ) -> Labels:
     """All that can be read. What is wrong with a row, or with a file in a folder, is added to `problems`."""
-    matcher = recordings and NameMatcher(recordings)
+    matcher = None if recordings is None else NameMatcher(recordings)
     if path.is_dir():
         files = read_label_folder(path, matcher, options, problems)
     else:
-        files = {path.name: read_label_file(path, options, problems)}
+        files = {path.name: read_label_file(LabelSource(path, options, problems))}
     return assemble(path, files, options, problems, matcher)
 
 
@@ -80,7 +100,7 @@ def assemble(
     matcher: NameMatcher | None = None,
 ) -> Labels:
     """One table from label files, by their paths within `path`."""
-    has_times = _has_times(files)
+    has_times = _has_times(path, files)
     filenames, clip_rows, rows, clip_of_row = _clips(path, files, matcher, problems)
     listed = len(filenames)
     if options.unlisted == "negative":
@@ -93,7 +113,7 @@ def assemble(
     first_rows = _classes(rows, problems)
     classes = sorted(first_rows)
     if len(filenames) * len(classes) > MAX_TARGET_CELLS:
-        raise InputError(f"{path}: {len(filenames)} clips of {len(classes)} classes are too many")
+        raise FileError(path, f"{len(filenames)} clips of {len(classes)} classes are too many")
     position = {name: index for index, name in enumerate(classes)}
     clip = np.repeat(clip_of_row, np.array([len(row.labels) for row in rows], np.int64))
     label = np.array([position[name] for row in rows for name in row.labels], np.int64)
@@ -102,16 +122,16 @@ def assemble(
 
     annotated = np.ones(len(filenames), bool)
     if not has_times:
-        annotated[_blank_clips(np.flatnonzero(~targets[:listed].any(1)), clip_rows, options, problems)] = (
-            False
-        )
-    folds = groups = None
+        blank = np.flatnonzero(~targets[:listed].any(1))
+        annotated[blank] = options.blank_labels == "negative"
+        if options.blank_labels is None:
+            problems += (_unexplained_blank(clip_rows[clip]) for clip in blank.tolist())
+    folds, groups, is_guessed = None, None, False
     if any(file.has_folds for file in files.values()):
-        folds = _per_clip("fold", fold_name, rows, clip_of_row, len(filenames), problems)
-    is_guessed = False
+        folds = _per_clip("fold", rows, clip_of_row, len(filenames), problems)
     if any(file.has_groups for file in files.values()):
         is_guessed = options.title("group") is None
-        groups = _per_clip("group", group_name, rows, clip_of_row, len(filenames), problems)
+        groups = _per_clip("group", rows, clip_of_row, len(filenames), problems)
     else:
         groups = _named_groups(path, filenames, clip_rows, options, problems)
     table = ClipTable(
@@ -124,11 +144,11 @@ def assemble(
     return Labels(table, clip_rows, [first_rows[name] for name in classes], event_rows, list(files.values()))
 
 
-def _has_times(files: Mapping[str, LabelFile]) -> bool:
+def _has_times(path: Path, files: Mapping[str, LabelFile]) -> bool:
     examples = {file.has_times: file.path for file in files.values() if any(row.line for row in file.rows)}
     if len(examples) > 1:
-        raise InputError(
-            f"{examples[True]} has times and {examples[False]} has none; keep them in two folders"
+        raise FileError(
+            path, f"{examples[True]} has times and {examples[False]} has none; keep them in two folders"
         )
     return True in examples if examples else any(file.has_times for file in files.values())
 
@@ -174,7 +194,7 @@ class _Clips:
         self._longest_names[clip] = max(other, shown, key=len)
         if (first := self.first_rows[clip].path) != row.path:
             cause = f"{found[0]!r} is also labelled in {first}; the labels of both are used"
-            self._problems.append(Problem("labelled twice", row.path, row.line, cause, is_error=False))
+            self._problems.append(row.problem("labelled twice", cause, is_error=False))
         return clip
 
     def _refuse(self, kind: str, row: Row, cause: str) -> int:
@@ -211,36 +231,26 @@ def _classes(rows: list[Row], problems: list[Problem]) -> dict[str, Row]:
     for name, row in first_rows.items():
         if re.search(r"[\x00-\x1f]", name):
             cause = f"the label {name!r} holds a control character"
-            problems.append(Problem("class name", row.path, row.line, cause))
+            problems.append(row.problem("class name", cause))
         elif (other := spellings.setdefault(label_key(name), name)) != name:
             cause = f"{name!r} is spelled {other!r} {first_rows[other].place(row)}; use one spelling"
-            problems.append(Problem("class name", row.path, row.line, cause))
+            problems.append(row.problem("class name", cause))
     return first_rows
 
 
-def _blank_clips(
-    blank: np.ndarray, clip_rows: list[Row], options: LabelOptions, problems: list[Problem]
-) -> np.ndarray:
-    """Of the clips with no label in a table without times, those that are not annotated."""
+def _unexplained_blank(row: Row) -> Problem:
     cause = (
-        "the label is empty; say what that means with --blank-labels negative (the clip has none of the "
-        "classes) or --blank-labels unlabelled"
+        f"the label is empty; say what that means with {option('blank_labels', 'negative')} (the clip has "
+        f"none of the classes) or {option('blank_labels', 'unlabelled')}"
     )
-    if options.blank_labels is None:
-        rows = (clip_rows[clip] for clip in blank.tolist())
-        problems += (Problem("empty label", row.path, row.line, cause) for row in rows)
-    return blank[:0] if options.blank_labels == "negative" else blank
+    return row.problem("empty label", cause)
 
 
 def _per_clip(
-    field: str,
-    spelling: Callable[[str], str],
-    rows: list[Row],
-    clip_of_row: np.ndarray,
-    clips: int,
-    problems: list[Problem],
+    field: str, rows: list[Row], clip_of_row: np.ndarray, clips: int, problems: list[Problem]
 ) -> np.ndarray:
     """A column whose value belongs to the clip. It is enough to give it on one of the clip's rows."""
+    spelling = fold_name if field == "fold" else group_name
     texts = [getattr(row, field) for row in rows]
     spelled = {text: spelling(text) for text in set(texts)}
     values = [""] * clips
@@ -249,7 +259,7 @@ def _per_clip(
             values[clip] = spelled[text]
         elif text and spelled[text] != values[clip]:
             cause = f"the file has {field} {spelled[text]!r} here, but {values[clip]!r} further up"
-            problems.append(Problem(f"two {field}s", row.path, row.line, cause))
+            problems.append(row.problem(f"two {field}s", cause))
     return np.array(values, str)
 
 
@@ -258,13 +268,16 @@ def _named_groups(
 ) -> np.ndarray | None:
     groups = groups_from_names(filenames, options.group_by)
     if groups is None and options.title("group") not in (None, "none"):
-        raise InputError(
-            f"{path} has no column {options.title('group')!r}; --group-by also takes 'folder', or a pattern "
-            r"with the group in parentheses, such as 'site(\d+)'"
+        raise FileError(
+            path,
+            f"has no column {options.title('group')!r}; {option('group_by')} also takes 'folder', or a "
+            r"pattern with the group in parentheses, such as 'site(\d+)'",
         )
-    for clip in () if groups is None else np.flatnonzero(groups == "").tolist():
-        cause = f"--group-by {options.group_by} finds no group in {filenames[clip]!r}"
-        problems.append(Problem("no group", clip_rows[clip].path, clip_rows[clip].line, cause))
+    if groups is None:
+        return None
+    for clip in np.flatnonzero(groups == "").tolist():
+        cause = f"{option('group_by', options.group_by)} finds no group in {filenames[clip]!r}"
+        problems.append(clip_rows[clip].problem("no group", cause))
     return groups
 
 
@@ -280,8 +293,7 @@ def _with_events(
         ]
         kept = np.array(is_first, bool)
         clip, label, rows = clip[kept], label[kept], list(itertools.compress(rows, is_first))
-    events = Events(
-        clip, np.array([row.onset for row in rows]), np.array([row.offset for row in rows]), label
-    )
+    onsets, offsets = np.array([row.onset for row in rows]), np.array([row.offset for row in rows])
+    events = Events(clip, onsets, offsets, label)
     bands = np.stack([[row.low for row in rows], [row.high for row in rows]], 1)
     return dataclasses.replace(table, events=events, bands=None if np.isnan(bands).all() else bands), rows

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ...errors import InputError
+from ...errors import InputError, option
+from ..problems import FileError, Problem
 from ..sheets import FILE_COLUMNS, Sheet, title_key
 from ..splits import groups_from_names
 
@@ -17,9 +18,7 @@ def _in_seconds(*names: str) -> tuple[str, ...]:
 
 
 def _in_hertz(*names: str) -> tuple[str, ...]:
-    return tuple(
-        name + word + unit for name in names for word in ("freq", "frequency") for unit in ("hz", "")
-    )
+    return tuple(name + unit for name in names for unit in ("freqhz", "freq", "frequencyhz", "frequency"))
 
 
 # Of several titles in one sheet, the earliest here is used.
@@ -41,6 +40,8 @@ COLUMNS = {
     "high": _in_hertz("high", "max"),
 }
 SHEET_TITLES = (*LABEL_COLUMNS, *ONSET_COLUMNS, *OFFSET_COLUMNS, *COLUMNS["fold"])
+RAVEN_TITLES = ("selection", "beginfile", "beginpath", "fileoffsets")
+EVENT_TITLES = ("filename", "onset", "offset", "event_label")
 # The class of an Audacity label or a Raven selection that has no text.
 UNNAMED = "event"
 
@@ -49,7 +50,7 @@ BlankLabels = Literal["negative", "unlabelled"]
 
 @dataclasses.dataclass(frozen=True)
 class LabelOptions:
-    """The keywords of `read_labels`, `train` and `check`. docs/labels.md describes them."""
+    """How labels are read: the keywords of `read_labels`, which describes them, and of its callers."""
 
     blank_labels: BlankLabels | None = None
     unlisted: BlankLabels | None = None
@@ -60,12 +61,10 @@ class LabelOptions:
     def __post_init__(self) -> None:
         for name in ("blank_labels", "unlisted"):
             if (value := getattr(self, name)) not in (None, "negative", "unlabelled"):
-                raise InputError(f"{name} must be 'negative' or 'unlabelled', got {value!r}")
+                raise InputError(f"{option(name)} must be 'negative' or 'unlabelled', got {value!r}")
         for role in self.columns or ():
             if role not in COLUMNS:
-                raise InputError(
-                    f"--column takes ROLE=TITLE; the roles are {', '.join(COLUMNS)}, not {role!r}"
-                )
+                raise InputError(f"{option('columns')}: the roles are {', '.join(COLUMNS)}, not {role!r}")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -81,14 +80,16 @@ class LabelOptions:
     def names(self, role: str) -> tuple[str, ...]:
         """The titles that a column of this role may have, as keys."""
         title = self.title(role)
-        return COLUMNS[role] if title is None else () if title == "none" else (title_key(title),)
+        if title is None:
+            return COLUMNS[role]
+        return () if title == "none" else (title_key(title),)
 
     def column(self, sheet: Sheet, role: str) -> int | None:
         if (title := self.title(role)) not in (None, "none") and sheet.titles.count(title) == 1:
             return sheet.titles.index(title)
         column = sheet.column(self.names(role))
         if column is None and title not in (None, "none"):
-            raise InputError(f"{sheet.path} has no column {title!r}; it has {sheet.listed_titles}")
+            raise FileError(sheet.path, f"has no column {title!r}; it has {sheet.listed_titles}")
         # A column that the user gave one role has no other, but a group may also be a file or a fold.
         if column is not None and title is None and self.columns:
             taken = {title_key(title) for other, title in self.columns.items() if other != "group"}
@@ -109,6 +110,9 @@ class Row(NamedTuple):
     high: float = math.nan
     fold: str = ""
     group: str = ""
+
+    def problem(self, kind: str, cause: str, is_error: bool = True) -> Problem:
+        return Problem(kind, self.path, self.line, cause, is_error)
 
     def place(self, seen_from: "Row") -> str:
         """Where this row is, for a message about another."""

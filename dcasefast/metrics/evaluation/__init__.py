@@ -1,1 +1,1 @@
-"""`evaluate`: reads both sides, aligns them, and scores them."""
+"""`evaluate`: reads both sides (inputs.py), aligns them (alignment.py), and scores them (scorers.py)."""

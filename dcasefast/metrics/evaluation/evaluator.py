@@ -1,44 +1,23 @@
 """Scores any system's output files: picks the metrics by the task, or by what the files hold."""
 
-import contextlib
-import heapq
-import os
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ..._core.files import PathLike
-from ...data.clips import ClipTable
 from ...data.labels.rows import BlankLabels, LabelOptions
-from ...data.sheets import Sheet, read_sheet
-from ...errors import InputError
-from ..events import COLLAR, DESED_CLASSES, SEGMENT
+from ...errors import InputError, option
+from ..challenge import TASKS
+from ..events import COLLAR, SEGMENT
 from ..figures import Report, note_on
-from ..scenes import SCENE_CLASSES, UNKNOWN
 from ..seld import seld_report
-from .alignment import holds_scores, with_classes
-from .inputs import Labelled, labels_of, read_output, read_side
-from .scorers import TABLE_SUFFIXES, Comparison, tables_in
-from .task_tables import (
-    SELD_LABEL_COLUMN,
-    SONYC_ANNOTATOR_COLUMN,
-    read_seld_events,
-    read_seld_output,
-    sonyc_annotations,
-)
-
-# What each task scores, and the classes that a system may name even if the reference has none of them.
-TASKS: dict[str, tuple[str, Sequence[str]]] = {
-    "dcase2019-task1a": ("scenes", SCENE_CLASSES),
-    "dcase2019-task1b": ("scenes", SCENE_CLASSES),
-    "dcase2019-task1c": ("scenes", (*SCENE_CLASSES, UNKNOWN)),
-    "dcase2019-task2": ("tags", ()),
-    "dcase2019-task3": ("directions", ()),
-    "dcase2019-task4": ("events", DESED_CLASSES),
-    "dcase2019-task5": ("urban tags", ()),
-    "dcase2018-task4": ("events", DESED_CLASSES),
-}
+from .alignment import Truth, align_durations
+from .inputs import pair_direction_files, read_detections, read_output, read_reference, tables_in
+from .name_matching import with_classes
+from .scorers import score_events, score_psds, score_scenes, score_tags, score_urban_tags
+from .task_tables import read_durations, read_seld_events, read_seld_output
 
 
 def evaluate(
@@ -58,158 +37,90 @@ def evaluate(
     encoding: str = "utf-8",
     sed_eval: bool = False,
 ) -> Report:
-    """With `task`, the organisers' scorer is copied, quirks and all. Without it, the plain definitions apply.
+    """Compares a system's output with the true labels.
 
-    `reference` holds labels in any format of `read_labels`, which explains `columns` and `encoding`.
-    `predictions` holds such labels or a table of scores, or is the folder that `predict` wrote. With
-    `durations` it is a folder with the events at each threshold, and the result is PSDS. Task 3 has a file
-    for each recording on both sides.
+    Args:
+        reference: The true labels, in any format of `read_labels`, or the metadata of DCASE 2019 task 3 or 5.
+        predictions: The folder that `predict` wrote, labels in any format, or a table with a column of
+            scores for each class. Task 3 has a file for each recording.
+        task: A DCASE task, such as `"dcase2019-task4"`. Its organisers' scorer is then copied, quirks and
+            all. Without it, the plain definitions apply.
+        collar: The seconds by which an onset may be off. The default is 0.2.
+        segment: The seconds in a segment. The default is 1.
+        durations: A table of the recordings' lengths. `predictions` is then a folder with the events at each
+            threshold, and the result is PSDS.
+        fold: The only fold of the reference that is scored.
+        extra_classes: Classes that the system knows and the reference lacks.
+        skip_missing: Leaves out the reference's recordings that the system did not score.
+        blank_labels: What an empty label in the reference means, as in `read_labels`.
+        columns: The titles of the reference's columns by role, as in `read_labels`.
+        prediction_columns: The same for the predictions.
+        encoding: That of the reference, if it is not UTF-8.
+        sed_eval: Adds sed_eval's own report on the events.
+
+    Returns:
+        The `metrics` and `per_class` figures, with the `settings` that gave them and `notes`.
+
+    Example:
+        ```python
+        report = evaluate("run/validation.tsv", "found")
+        print(report.metrics["event_f1_macro"])
+        ```
     """
     if task is not None and task not in TASKS:
         raise InputError(f"there is no task {task!r}; the tasks are {', '.join(TASKS)}")
+    scoring, official = TASKS.get(task or ""), task is not None
     reference, predictions = Path(reference), Path(predictions)
-    kind, task_classes = TASKS[task] if task else (None, ())
-    event_flags = {"--collar": collar, "--segment": segment, "--official": sed_eval or None}
-
     options = LabelOptions(blank_labels, columns=columns, encoding=encoding)
     output_options = LabelOptions("unlabelled", columns=prediction_columns, encoding=None)
+    event_options = {"collar": collar, "segment": segment, "sed_eval": sed_eval or None}
 
-    is_seld_folder = not task and reference.is_dir() and _holds_directions(reference)
-    sheet = None if kind == "directions" or is_seld_folder else read_side(reference, options)
-    if sheet is None or (not task and isinstance(sheet, Sheet) and sheet.has([SELD_LABEL_COLUMN])):
-        _refuse_flags(event_flags | {"--durations": durations, "--fold": fold}, "localisation")
-        report = _directions(reference, predictions, official=bool(task))
-    else:
-        (_, table, notes, _), kind = _reference_labels(sheet, kind, options)
-        wanted = table.annotated if fold is None else table.annotated & table.fold_mask(fold)
-        if not wanted.any():
-            raise InputError(f"{reference} has no labelled recording to score")
-        classes = with_classes(with_classes(table.classes, task_classes), extra_classes)
-        comparison = Comparison(table, wanted, classes, bool(task), skip_missing, notes)
-        if kind != "events":
-            _refuse_flags(event_flags | {"--durations": durations}, f"{reference}, which has no event times")
-            report = _clips(comparison, predictions, output_options, kind, task)
-        elif durations is not None:
-            _refuse_flags(event_flags, "PSDS")
-            report = comparison.psds(predictions, Path(durations), output_options)
-        else:
-            report = _events(comparison, predictions, output_options, collar, segment, sed_eval)
-        report.settings = {"recordings": int(comparison.wanted.sum())} | report.settings
-        report.notes = list(dict.fromkeys(comparison.notes + report.notes))
-    report.settings = ({"task": task} if task else {}) | report.settings
-    return report
+    kind, labels = read_reference(reference, scoring.kind if scoring else None, options)
+    if labels is None:
+        _refuse_given(event_options | {"durations": durations, "fold": fold}, "localisation")
+        return _named(task, _score_directions(reference, predictions, official))
+    table = labels.table
+    wanted = table.annotated if fold is None else table.annotated & table.fold_mask(fold)
+    if not wanted.any():
+        raise InputError(f"{reference} has no labelled recording to score")
+    classes = with_classes(with_classes(table.classes, scoring.classes if scoring else ()), extra_classes)
+    truth = Truth(table, wanted, classes, skip_missing, labels.notes)
+    if kind != "events":
+        _refuse_given(event_options | {"durations": durations}, f"{reference}, which has no event times")
 
-
-def _refuse_flags(flags: Mapping[str, object], subject: str) -> None:
-    for flag, value in flags.items():
-        if value is not None:
-            raise InputError(f"{flag} does not apply to {subject}")
-
-
-def _holds_directions(folder: Path) -> bool:
-    names = (name for name in os.listdir(folder) if not name.startswith("."))
-    # A README may be among them.
-    for name in heapq.nsmallest(3, (name for name in names if name.lower().endswith(TABLE_SUFFIXES))):
-        with contextlib.suppress(InputError):
-            return bool(read_sheet(folder / name, (), [SELD_LABEL_COLUMN]))
-    return False
-
-
-def _reference_labels(
-    sheet: Sheet | Labelled, kind: str | None, options: LabelOptions
-) -> tuple[Labelled, str]:
-    """The truth, and what kind of scores it calls for."""
-    has_presence = isinstance(sheet, Sheet) and any(
-        title.lower().endswith("presence") for title in sheet.titles
-    )
-    if kind == "urban tags" and isinstance(sheet, Labelled):
-        raise InputError(f"task 5 needs its annotations.csv as the reference, not {sheet.path}")
-    if isinstance(sheet, Sheet) and (
-        kind == "urban tags" or (not kind and has_presence and sheet.has([SONYC_ANNOTATOR_COLUMN]))
-    ):
-        annotations = sonyc_annotations(sheet)
-        filenames, truth = annotations.verified()
-        if not filenames:
-            raise InputError(
-                f"{sheet.path} has no verified labels, which are annotator 0's in the split 'validate'"
-            )
-        annotated = np.ones(len(filenames), bool)
-        table = ClipTable(filenames, annotations.tags, truth.astype(np.float32), annotated)
-        return Labelled(sheet.path, table, []), "urban tags"
-
-    labelled = labels_of(sheet, options)
-    table = labelled.table
-    one_each = bool((table.targets[table.annotated].sum(1) == 1).all())
-    if kind == "scenes" and not one_each:
-        raise InputError(f"{sheet.path} must give each recording one scene label")
-    if kind == "events" and table.events is None:
-        kind = "tags"  # task 4's weak labels
-    return labelled, kind or ("events" if table.events is not None else "scenes" if one_each else "tags")
-
-
-def _clips(
-    comparison: Comparison, predictions: Path, options: LabelOptions, kind: str, task: str | None
-) -> Report:
-    path = predictions / "scores.csv" if (predictions / "scores.csv").exists() else predictions
-    sheet = read_output(path, options, comparison.classes)
+    if durations is not None:
+        _refuse_given(event_options, "PSDS")
+        outputs = [read_detections(path, output_options) for path in tables_in(predictions)]
+        truth, seconds = align_durations(truth, read_durations(durations), Path(durations))
+        return _named(task, score_psds(truth, outputs, seconds, official))
+    output = read_output(predictions, kind, table.classes, output_options)
     if kind == "scenes":
-        return comparison.scenes(
-            sheet, by_device=task == "dcase2019-task1b", open_set=task == "dcase2019-task1c"
-        )
-    return (
-        comparison.tags(sheet) if kind == "tags" or isinstance(sheet, Labelled) else comparison.sonyc(sheet)
-    )
-
-
-def _events(
-    comparison: Comparison,
-    predictions: Path,
-    options: LabelOptions,
-    collar: float | None,
-    segment: float | None,
-    sed_eval: bool,
-) -> Report:
-    tags = None
-    scored: list[str] = []
-    if (predictions / "events.tsv").exists():
-        if (predictions / "scores.csv").exists():
-            scores = read_output(predictions / "scores.csv", options, comparison.classes)
-            tags, scored = comparison.event_tags(scores) if isinstance(scores, Sheet) else (None, [])
-        predictions /= "events.tsv"
-    sheet = read_output(predictions, options, comparison.classes)
-    if not tags and isinstance(sheet, Sheet) and holds_scores(sheet, comparison.reference.classes):
-        flags = {"--collar": collar, "--segment": segment, "--official": sed_eval or None}
-        _refuse_flags(flags, f"{predictions}, which has no events")
-        return comparison.event_tags(sheet)[0]
-    if not tags and comparison.skip_missing and not (isinstance(sheet, Labelled) and sheet.per_recording):
-        raise InputError(
-            f"--skip-missing needs predict's folder: {predictions} does not say which recordings were scored"
-        )
+        return _named(task, score_scenes(truth, output, scoring))
+    if kind == "tags":
+        return _named(task, score_tags(truth, output, official))
+    if kind == "urban tags":
+        return _named(task, score_urban_tags(truth, output, official))
+    if output.labels is None:
+        _refuse_given(event_options, f"{predictions}, which has no events")
     collar, segment = COLLAR if collar is None else collar, SEGMENT if segment is None else segment
-    report = comparison.events(sheet, scored, collar, segment, sed_eval)
-    if comparison.official and (collar, segment) != (COLLAR, SEGMENT):
-        report.notes.append(f"The challenge's collar is {COLLAR:g} s and its segments are {SEGMENT:g} s")
-    return report | tags if tags else report
+    return _named(task, score_events(truth, output, official, collar, segment, sed_eval))
 
 
-def _directions(reference: Path, predictions: Path, official: bool) -> Report:
+def _refuse_given(options: Mapping[str, object], subject: str) -> None:
+    for keyword, value in options.items():
+        if value is not None:
+            raise InputError(f"{option(keyword)} does not apply to {subject}")
+
+
+def _named(task: str | None, report: Report) -> Report:
+    return dataclasses.replace(report, settings={"task": task} | report.settings) if task else report
+
+
+def _score_directions(reference: Path, predictions: Path, official: bool) -> Report:
     """Scores the recordings that have an output file, as the organisers do for one fold."""
-    references, outputs = (
-        {path.name.lower().removesuffix(".gz").rpartition(".")[0]: path for path in paths}
-        for paths in (tables_in(side) if side.is_dir() else [side] for side in (reference, predictions))
-    )
-    if not reference.is_dir() and not predictions.is_dir():
-        references = dict.fromkeys(outputs, reference)
-    if not reference.is_dir():
-        outputs = {name: outputs[name] for name in references if name in outputs} or outputs
-    for name, path in outputs.items():
-        if name not in references:
-            raise InputError(f"{path} has no reference of its name in {reference}")
-    report = seld_report(
-        [read_seld_events(references[name]) for name in outputs],
-        list(map(read_seld_output, outputs.values())),
-        official,
-    )
-    unscored = np.array([name not in outputs for name in references])
-    report.notes += note_on(list(references), unscored, "References without an output file were left out")
-    return report
+    pairs = pair_direction_files(reference, predictions)
+    true = [read_seld_events(path) for _, path, output in pairs if output]
+    found = [read_seld_output(output) for _, _, output in pairs if output]
+    unscored = np.array([output is None for _, _, output in pairs])
+    notes = note_on([pair[0] for pair in pairs], unscored, "References without an output file were left out")
+    return seld_report(true, found, official) | Report("plain", {}, notes=notes)

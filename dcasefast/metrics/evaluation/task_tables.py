@@ -1,7 +1,7 @@
 """Readers for the tables of DCASE 2019 tasks 3 and 5, and for clip durations."""
 
 import dataclasses
-import math
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,66 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from ..._core.files import PathLike
-from ..._core.tables import path_from_cell
-from ...data.labels.cells import label_key
+from ...data.labels.cells import Numbers, label_key
 from ...data.labels.clip_sheet import event_times
 from ...data.labels.rows import OFFSET_COLUMNS, ONSET_COLUMNS
 from ...data.problems import Problem, raise_errors
 from ...data.sheets import FILE_COLUMNS, Sheet, read_sheet
 from ...errors import InputError
-from ..figures import some_of
 from ..seld import AZIMUTH, CLASS, SELD_CLASSES, SeldEvents
 from ..sonyc import level_of
+from .columns import read_filenames, read_numbers, refuse_cells, required_column
 
 SELD_LABEL_COLUMN = "soundeventrecording"
 SONYC_ANNOTATOR_COLUMN = "annotatorid"
-_AZIMUTH_COLUMNS, _ELEVATION_COLUMNS = ("azi", "azimuth"), ("ele", "elevation")
 _SELD_OUTPUT_TITLES = ("frame", "class", "azimuth", "elevation")
 _DURATION_COLUMNS = ("duration", "durations", "durationseconds", "seconds", "length")
-
-
-def required_column(sheet: Sheet, names: Sequence[str]) -> int:
-    if (column := sheet.column(names)) is None:
-        raise InputError(f"{sheet.path} needs a {names[0]!r} column; it has {some_of(sheet.titles)}")
-    return column
-
-
-def number_or_nan(text: str, decimal_comma: bool = True) -> float:
-    try:
-        return float((text.replace(",", ".") if decimal_comma else text).replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return math.nan
-
-
-def read_numbers(sheet: Sheet, columns: Sequence[int], finite: bool = True) -> np.ndarray:
-    """The (rows, columns) values. Commas are decimal marks if no cell has a point."""
-    texts = [cells[column] for _, cells in sheet.rows for column in columns]
-    try:
-        values = np.array(texts, np.float64)
-    except ValueError:
-        decimal_comma = not any("." in text for text in texts)
-        values = np.array([number_or_nan(text, decimal_comma) for text in texts])
-    values = values.reshape(len(sheet.rows), len(columns))
-    _refuse(sheet, columns, ~np.isfinite(values) if finite else np.isnan(values), "a plain number, like 0.25")
-    return values
-
-
-def _refuse(sheet: Sheet, columns: Sequence[int], bad: np.ndarray, wanted: str) -> None:
-    if bad.any():
-        row, position = divmod(int(bad.argmax()), len(columns))
-        (line, cells), column = sheet.rows[row], columns[position]
-        raise sheet.error(line, f"{sheet.titles[column]} is {cells[column]!r:.40}, but must be {wanted}")
-
-
-def read_filenames(sheet: Sheet, column: int) -> list[str]:
-    """The names in a table that lists each clip once."""
-    lines: dict[str, int] = {}
-    for line, cells in sheet.rows:
-        if not (name := path_from_cell(cells[column]).replace("\\", "/")):
-            raise sheet.error(line, "the file name is empty")
-        if lines.setdefault(name, line) != line:
-            raise sheet.error(line, f"{name!r} is also on line {lines[name]}; list each recording once")
-    return list(lines)
 
 
 def read_durations(path: PathLike) -> dict[str, float]:
@@ -76,7 +30,7 @@ def read_durations(path: PathLike) -> dict[str, float]:
     sheet = read_sheet(path, _DURATION_COLUMNS)
     columns = [required_column(sheet, _DURATION_COLUMNS)]
     seconds = read_numbers(sheet, columns)
-    _refuse(sheet, columns, seconds <= 0, "above 0")
+    refuse_cells(sheet, columns, seconds <= 0, "above 0")
     # DESED has editions with a row for each event.
     name_column = required_column(sheet, FILE_COLUMNS)
     durations: dict[str, float] = {}
@@ -88,31 +42,20 @@ def read_durations(path: PathLike) -> dict[str, float]:
 
 def read_seld_events(path: PathLike) -> SeldEvents:
     """One recording's metadata, in row order."""
-    others = (*ONSET_COLUMNS, *OFFSET_COLUMNS, *_AZIMUTH_COLUMNS, *_ELEVATION_COLUMNS)
-    sheet = read_sheet(path, others, required=(SELD_LABEL_COLUMN,))
-    name, onset, offset, *angles = (
-        required_column(sheet, titles)
-        for titles in (
-            (SELD_LABEL_COLUMN,),
-            ONSET_COLUMNS,
-            OFFSET_COLUMNS,
-            _AZIMUTH_COLUMNS,
-            _ELEVATION_COLUMNS,
-        )
-    )
+    roles = (SELD_LABEL_COLUMN,), ONSET_COLUMNS, OFFSET_COLUMNS, ("azi", "azimuth"), ("ele", "elevation")
+    sheet = read_sheet(path, itertools.chain(*roles), required=(SELD_LABEL_COLUMN,))
+    name, onset, offset, *angles = (required_column(sheet, titles) for titles in roles)
     position = {label_key(label): index for index, label in enumerate(SELD_CLASSES)}
     label = np.array([position.get(label_key(cells[name]), -1) for _, cells in sheet.rows], np.int64)
-    _refuse(sheet, [name], label < 0, f"one of {', '.join(SELD_CLASSES)}")
+    refuse_cells(sheet, [name], label < 0, f"one of {', '.join(SELD_CLASSES)}")
     problems: list[Problem] = []
-    onsets, offsets = event_times(
-        sheet, (onset, offset), [(SELD_CLASSES[index],) for index in label], problems
-    )
+    onsets, offsets = event_times(sheet, (onset, offset), [True] * len(label), problems)
     raise_errors(problems)
     return SeldEvents(label, np.array(onsets), np.array(offsets), *read_numbers(sheet, angles).T)
 
 
 def _seld_output_titles(cells: list[str]) -> Sequence[str] | None:
-    is_row = len(cells) == len(_SELD_OUTPUT_TITLES) and not math.isnan(number_or_nan(cells[0]))
+    is_row = len(cells) == len(_SELD_OUTPUT_TITLES) and not np.isnan(Numbers(cells, ",").signed(cells[0]))
     return _SELD_OUTPUT_TITLES if is_row or not cells else None
 
 
@@ -122,8 +65,8 @@ def read_seld_output(path: PathLike) -> np.ndarray:
     columns = [required_column(sheet, [title]) for title in _SELD_OUTPUT_TITLES]
     rows = read_numbers(sheet, columns)
     counts = rows[:, :AZIMUTH]
-    _refuse(sheet, columns[:AZIMUTH], (counts < 0) | (counts % 1 != 0), "a whole number from 0 up")
-    _refuse(sheet, [columns[CLASS]], rows[:, CLASS] >= len(SELD_CLASSES), f"below {len(SELD_CLASSES)}")
+    refuse_cells(sheet, columns[:AZIMUTH], (counts < 0) | (counts % 1 != 0), "a whole number from 0 up")
+    refuse_cells(sheet, [columns[CLASS]], rows[:, CLASS] >= len(SELD_CLASSES), f"below {len(SELD_CLASSES)}")
     return rows
 
 
@@ -156,24 +99,21 @@ def _sonyc_tag(title: str) -> str | None:
 
 
 def sonyc_annotations(sheet: Sheet) -> SonycAnnotations:
-    name, split, annotator = (
-        required_column(sheet, titles) for titles in (FILE_COLUMNS, ["split"], [SONYC_ANNOTATOR_COLUMN])
-    )
+    name, split = required_column(sheet, FILE_COLUMNS), required_column(sheet, ["split"])
+    annotator = required_column(sheet, [SONYC_ANNOTATOR_COLUMN])
     column_of = {tag: column for column, title in enumerate(sheet.titles) if (tag := _sonyc_tag(title))}
     if not column_of:
         raise InputError(f"{sheet.path} has no columns such as '5-3_siren_presence'")
     tags = sorted(column_of, key=lambda tag: level_of(tag) == "coarse")
     columns = [column_of[tag] for tag in tags]
     presence = read_numbers(sheet, columns)
-    _refuse(sheet, columns, ~np.isin(presence, (-1, 0, 1)), "0, 1 or -1")
+    refuse_cells(sheet, columns, ~np.isin(presence, (-1, 0, 1)), "0, 1 or -1")
     annotators = read_numbers(sheet, [annotator])[:, 0]
-    _refuse(sheet, [annotator], annotators % 1 != 0, "a whole number")
-    read_filenames(
-        dataclasses.replace(sheet, rows=[sheet.rows[row] for row in np.flatnonzero(annotators == 0)]), name
-    )
+    refuse_cells(sheet, [annotator], annotators % 1 != 0, "a whole number")
+    read_filenames(sheet.select(annotators == 0), name)
     return SonycAnnotations(
         tags,
-        np.array([cells[name] for _, cells in sheet.rows], str),
+        np.array(sheet.cells(name), str),
         np.array([cells[split].lower() for _, cells in sheet.rows], str),
         annotators.astype(np.int64),
         presence.astype(np.int8),
@@ -195,6 +135,4 @@ def read_sonyc_taxonomy(path: PathLike) -> tuple[list[str], list[str]]:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except (yaml.YAMLError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(
-            f"{path} is not a SONYC taxonomy, a YAML file with 'fine' and 'coarse' tags"
-        ) from error
+        raise InputError(f"{path} is not a SONYC taxonomy: YAML with 'fine' and 'coarse' tags") from error
