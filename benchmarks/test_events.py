@@ -14,7 +14,7 @@ import dcasefast
 from dcasefast._core.tables import write_table
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.synthetic import soundscape, write_soundscapes
-from dcasefast.inference.decoding import TimedScores
+from dcasefast.inference.scores import RecordingScores
 from dcasefast.inference.thresholds import search_decoding
 from dcasefast.models.decoding import Decoding
 
@@ -107,5 +107,7 @@ def test_search(record, clips):
     targets[rows, labels] = 1
     table = ClipTable(list(map(str, range(clips))), list("abcdefghij"), targets, np.ones(clips, bool), events)
     started = time.perf_counter()
-    search_decoding(Decoding.uniform(10), table, [TimedScores(one.max(0), one, 0.064, 10) for one in steps])
+    search_decoding(
+        Decoding.uniform(10), table, [RecordingScores(one.max(0), one, 0.064, 10) for one in steps]
+    )
     record(f"search on {clips} clips", time.perf_counter() - started)

@@ -9,8 +9,8 @@ import soundfile
 import dcasefast
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.features import LogMelSettings
-from dcasefast.inference.predictor import Predictor, Scored
-from dcasefast.inference.streaming.scoring import Scores
+from dcasefast.inference.predictor import Predictor
+from dcasefast.inference.scores import RecordingScores
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run
 from dcasefast.reporting.findings import Findings
@@ -44,7 +44,7 @@ def test_report(record, tmp_path, kind, clips):
         steps, clip = np.zeros((STEPS, CLASSES), np.float32), np.zeros(CLASSES, np.float32)
         steps[16:32, own[1:]] = clip[own[1:]] = levels
         start = time.perf_counter()
-        findings.add(Scored(name, 10.0, Scores(clip, steps, 8), None))
+        findings.add(RecordingScores(clip, steps, findings.predictor.step_seconds, 10.0, filename=name))
         seconds += time.perf_counter() - start
     for example in findings.examples:
         soundfile.write(tmp_path / example.filename, rng.normal(0, 0.1, 320000), 32000)

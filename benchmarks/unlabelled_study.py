@@ -21,7 +21,7 @@ from dcasefast._core.tables import write_table
 from dcasefast.data.clips import Events
 from dcasefast.data.labels import read_labels
 from dcasefast.features import LogMelSettings
-from dcasefast.inference.decoding import TimedScores, detect_all
+from dcasefast.inference.decoding import detect_all
 from dcasefast.inference.thresholds import search_decoding
 from dcasefast.metrics import average_precision, event_scores, segment_scores
 
@@ -110,11 +110,7 @@ class Study:
         """Thresholds and filters are searched on one set, and the figures come from another."""
         predictor = dcasefast.load_model(*runs)
         search, test = (
-            [
-                TimedScores(one.scores.clip, one.scores.steps, predictor.step_seconds, one.duration)
-                for one in predictor.score_files(self.audio, table.filenames, {})
-            ]
-            for table in (self.search, self.test)
+            list(predictor.score_files(self.audio, table.filenames, {})) for table in (self.search, self.test)
         )
         for_events = search_decoding(predictor.decoding, self.search, search)
         for_tags = search_decoding(predictor.decoding, dataclasses.replace(self.search, events=None), search)

@@ -1,8 +1,8 @@
 """The clip table: what every label format becomes."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,25 +10,48 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 
 
-class Events(NamedTuple):
-    """Events, as four arrays with an entry for each.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Events:
+    """Labelled or detected events, as arrays with one entry per event. It unpacks into its first four.
 
-    Attributes:
-        clip: The row of the event's recording in the clip table.
-        onset: Float64 seconds from the start of the recording.
-        offset: The same for its end.
-        label: The position of its class.
+    Args:
+        clip: Each event's recording, as a row of the clip table.
+        onset: Its start in seconds.
+        offset: Its end in seconds.
+        label: Its position in the table's classes.
+        score: Of a detected event, the highest score within it.
+        direction: From a model that locates sounds, (events, 2) azimuth and elevation in degrees.
 
     Example:
-        ```python
-        Events(clip=np.array([0]), onset=np.array([1.5]), offset=np.array([2.0]), label=np.array([3]))
-        ```
+        >>> Events(np.array([0, 1]), np.array([1.0, 0.0]), np.array([2.0, 3.0]), np.array([0, 1]))
     """
 
     clip: np.ndarray
     onset: np.ndarray
     offset: np.ndarray
     label: np.ndarray
+    score: np.ndarray | None = None
+    direction: np.ndarray | None = None
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.clip, self.onset, self.offset, self.label))
+
+    def _replace(self, **columns: np.ndarray) -> Self:
+        return dataclasses.replace(self, **columns)
+
+    def select(self, rows: np.ndarray | slice) -> Self:
+        """The events in a mask, a slice or a list of rows."""
+        return self._replace(**{name: own[rows] for name, own in vars(self).items() if own is not None})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """One part after another. An optional column is kept if every part with events has it."""
+        parts = [part for part in parts if len(part.clip)] or parts[:1]
+        if not parts:
+            return cls(np.empty(0, np.int64), np.empty(0), np.empty(0), np.empty(0, np.int64))
+        columns = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
+        given = {name: own for name, own in columns.items() if all(each is not None for each in own)}
+        return cls(**{name: np.concatenate(own) for name, own in given.items()})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,7 +88,7 @@ class ClipTable:
             events = events._replace(clip=new_row[events.clip])
             directions = None if directions is None else directions[events.clip >= 0]
             bands = None if bands is None else bands[events.clip >= 0]
-            events = Events(*(column[events.clip >= 0] for column in events))
+            events = events.select(events.clip >= 0)
         return dataclasses.replace(
             self,
             filenames=[self.filenames[row] for row in rows],
@@ -134,8 +157,8 @@ def join_tables(tables: Sequence[ClipTable]) -> ClipTable:
     return ClipTable(
         [filename for table in tables for filename in table.filenames],
         tables[0].classes,
-        events=Events(*map(np.concatenate, zip(*events, strict=True))) if events else None,
         groups_are_guessed=all(table.groups_are_guessed for table in grouped) and bool(grouped),
+        events=Events.join(events) if events else None,
         **columns,
     )
 

@@ -1,32 +1,17 @@
 """From scores over time to events. Step `i` lasts from `i` to `i + 1` times `step_seconds`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
 from ..data.clips import Events
 from ..metrics.intervals import ROUNDING
 from ..models.decoding import Decoding
+from .scores import RecordingScores
 
 # Steps that are decoded at once, which bounds the temporary arrays.
 _BLOCK_STEPS = 1 << 14
 STRETCH = np.dtype([("track", np.int64), ("begin", np.int64), ("end", np.int64), ("peak", np.float32)])
-
-
-class Detection(NamedTuple):
-    onset: float  # seconds
-    offset: float
-    label: int
-
-
-class TimedScores(NamedTuple):
-    """A whole recording's scores."""
-
-    clip: np.ndarray  # (classes,)
-    steps: np.ndarray  # (steps, classes)
-    step_seconds: float
-    duration: float
 
 
 class EventDecoder:
@@ -46,23 +31,18 @@ class EventDecoder:
         for start in range(0, len(scores), _BLOCK_STEPS):
             self._decide(scores[start : start + _BLOCK_STEPS].T)
 
-    def finish(self, duration: float) -> list[Detection]:
-        """The events, in order of onset. The last step lasts until `duration`."""
-        onsets, offsets, labels = self.finish_as_arrays(duration)
-        return list(map(Detection, onsets.tolist(), offsets.tolist(), labels.tolist()))
-
-    def finish_as_arrays(self, duration: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`finish`, as the onsets, the offsets and the labels."""
+    def finish(self, duration: float) -> Events:
+        """The events, in order of onset and all of clip 0. The last step lasts until `duration`."""
         self._decide(self._outside)
         if not self._count:
-            return np.empty(0), np.empty(0), np.empty(0, np.int64)
+            return Events.join([])._replace(score=np.empty(0, np.float32))
         stretches = self._stretches[: self._count]
         stretches = stretches[np.argsort(stretches["track"], kind="stable")]
         each = np.ones(len(self._reaches), np.int64)
         ends = self._decided * each, self._step_seconds * each, duration * each
-        labels, onsets, offsets = join_stretches(stretches, self._decoding, *ends)
-        order = np.lexsort((labels, offsets, onsets))
-        return onsets[order], offsets[order], labels[order]
+        found = join_stretches(stretches, self._decoding, *ends)
+        found = found._replace(clip=found.label, label=found.clip)  # here a track is a class
+        return found.select(np.lexsort((found.label, found.offset, found.onset)))
 
     def _decide(self, scores: np.ndarray) -> None:
         kept, margin = np.concatenate([self._kept, scores], 1), self._margin
@@ -88,24 +68,17 @@ class EventDecoder:
         self._stretches[first : self._count] = found
 
 
-def decode_events(
-    scores: np.ndarray, step_seconds: float, duration: float, decoding: Decoding
-) -> list[Detection]:
-    """The events in a whole recording's (steps, classes) scores, in order of onset."""
-    decoder = EventDecoder(decoding, step_seconds)
-    decoder.push(scores)
-    return decoder.finish(duration)
+def decode_events(scores: RecordingScores, decoding: Decoding) -> Events:
+    """A whole recording's events, in order of onset."""
+    decoder = EventDecoder(decoding, scores.step_seconds)
+    decoder.push(scores.steps)
+    return decoder.finish(scores.duration)
 
 
-def detect_all(recordings: Sequence[TimedScores], decoding: Decoding) -> Events:
-    """The events of several recordings, as the metrics take them."""
-    rows = [
-        (clip, *event)
-        for clip, one in enumerate(recordings)
-        for event in decode_events(one.steps, one.step_seconds, one.duration, decoding)
-    ]
-    clip, onset, offset, label = np.array(rows, np.float64).reshape(-1, 4).T
-    return Events(clip.astype(np.int64), onset, offset, label.astype(np.int64))
+def detect_all(recordings: Iterable[RecordingScores], decoding: Decoding) -> Events:
+    """The events of several recordings, each with its recording's position as its clip."""
+    found = (decode_events(scores, decoding) for scores in recordings)
+    return Events.join([own._replace(clip=own.clip + clip) for clip, own in enumerate(found)])
 
 
 def filter_reach(median_seconds: np.ndarray, step_seconds: float) -> np.ndarray:
@@ -143,8 +116,8 @@ def join_stretches(
     steps: np.ndarray,
     step_seconds: np.ndarray,
     durations: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each event's track, onset and offset. The last three arguments have one entry for each track."""
+) -> Events:
+    """Events of class 0, whose clip is their track. The last three arguments have an entry per track."""
     stretches = _joined(stretches, 0.0, step_seconds)  # those that the end of a piece has cut
     if decoding.peak_threshold:
         stretches = stretches[stretches["peak"] > decoding.peak_threshold]
@@ -153,7 +126,7 @@ def join_stretches(
     onset, offset = events["begin"] * step_seconds[track], events["end"] * step_seconds[track]
     offset = np.where(events["end"] == steps[track], durations[track], np.minimum(offset, durations[track]))
     lasts = offset - onset > decoding.min_event_seconds + ROUNDING
-    return track[lasts], onset[lasts], offset[lasts]
+    return Events(track, onset, offset, np.zeros_like(track), events["peak"]).select(lasts)
 
 
 def _joined(stretches: np.ndarray, max_gap_seconds: float, step_seconds: np.ndarray) -> np.ndarray:

@@ -9,15 +9,17 @@ import numpy as np
 import torch
 
 from .._core.files import PathLike, atomic_write
+from .._core.outputs import OutputFolder, check_output_file
+from .._core.progress import Progress
 from ..data.audio.recordings import Recordings
 from ..errors import InputError
 from ..models.run import Run
-from .device import convolution_search
 from .results import nothing_readable
+from .scores import Collector, Sink
 from .streaming.ensemble import Ensemble
-from .streaming.pipeline import Group, Heard, Pipeline, Progress, plan_groups
-from .streaming.scoring import Outcome, Sink
-from .streaming.sources import as_waveforms, waveform_blocks
+from .streaming.pipeline import Group, Pipeline, plan_groups
+from .streaming.scoring import Outcome
+from .streaming.sources import score_waveforms
 from .streaming.windows import Cutter, Piece
 
 
@@ -43,19 +45,8 @@ class Embeddings:
 def check_embeddings_file(path: PathLike, overwrite: bool) -> None:
     if Path(path).suffix.lower() != ".npz":
         raise InputError(f"{path}: embeddings are saved as a .npz file")
-    if Path(path).exists() and not overwrite:
-        raise InputError(f"{path} exists; choose another name, or pass --overwrite")
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-
-
-class _Vectors(list[np.ndarray]):
-    """The sink for one recording's windows."""
-
-    def push(self, steps: np.ndarray) -> None:
-        self.append(steps)
-
-    def finish(self, clip: np.ndarray) -> None:
-        pass
+    check_output_file(path, overwrite)
+    OutputFolder(Path(path).parent).make()
 
 
 class _Embedder(Ensemble):
@@ -85,7 +76,7 @@ def embed_files(run: Run, recordings: Recordings, windows: bool, progress: Progr
     pipeline = Pipeline([_in_windows(run)], recordings.root, _Embedder)
 
     def work(group: Group) -> Embeddings:
-        return _gather(run, windows, *pipeline.hear(group, _Vectors))
+        return _gather(run, windows, *pipeline.score(group, Collector))
 
     parts = list(pipeline.map_for_latency(work, plan_groups(recordings), progress))
     found = Embeddings(
@@ -101,15 +92,10 @@ def embed_files(run: Run, recordings: Recordings, windows: bool, progress: Progr
 
 
 def embed_waveforms(
-    run: Run, audio: np.ndarray | torch.Tensor, sample_rate: int, windows: bool
+    run: Run, audio: np.ndarray | torch.Tensor, sample_rate: int | None, windows: bool
 ) -> Embeddings:
-    embedder, heard = _Embedder([_in_windows(run)]), []
-    with convolution_search(False):
-        for index, wave in enumerate(as_waveforms(audio, run.audio_channels)):
-            heard.append(Heard(str(index), wave.shape[1] / sample_rate, _Vectors(), None))
-            embedder.add(waveform_blocks(wave, sample_rate, embedder.front_ends, str(index)), heard[-1].sink)
-        embedder.drain()
-    return _gather(run, windows, heard, {})
+    sinks = score_waveforms(_Embedder([_in_windows(run)]), audio, sample_rate, Collector)
+    return _gather(run, windows, sinks, {})
 
 
 def _in_windows(run: Run) -> Run:
@@ -117,10 +103,11 @@ def _in_windows(run: Run) -> Run:
     return dataclasses.replace(run, window_frames=run.window_frames + 1, segment_hop_frames=run.window_frames)
 
 
-def _gather(run: Run, windows: bool, heard: list[Heard[_Vectors]], failed: dict[str, str]) -> Embeddings:
+def _gather(run: Run, windows: bool, sinks: list[Collector], failed: dict[str, str]) -> Embeddings:
     filenames, vectors, times = list[str](), list[np.ndarray](), list[tuple[float, float]]()
     seconds = run.window_frames / run.front_end.frame_rate
-    for filename, duration, own, _ in heard:
+    for sink in sinks:
+        filename, duration, own = sink.filename, sink.duration, sink.pieces
         starts = [seconds * index for index in range(len(own) - 1)] if windows else []
         times += [(start, start + seconds) for start in starts]
         times.append((max(duration - seconds, 0) if starts else 0, duration))
@@ -131,5 +118,5 @@ def _gather(run: Run, windows: bool, heard: list[Heard[_Vectors]], failed: dict[
         np.array(vectors, np.float32).reshape(-1, run.model.fc.in_features),
         np.array(times, np.float64).reshape(-1, 2),
         failed,
-        {one.filename: one.remark for one in heard if one.remark},
+        {one.filename: one.remark for one in sinks if one.remark},
     )

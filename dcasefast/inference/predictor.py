@@ -1,42 +1,30 @@
 """Scores and events for files and waveforms, from one run or the mean of several."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .._core.files import PathLike
+from .._core.progress import Progress
 from ..data.audio.recordings import Recordings, find_recordings
 from ..errors import InputError
-from ..models import DirectionCNN
 from ..models.decoding import Decoding
-from ..models.run import SETTINGS_FILE, Run, load_run, run_settings
-from .decoding import Detection, decode_events
-from .device import choose_device, convolution_search
+from ..models.run import SETTINGS_FILE, load_run
+from .averaged_runs import AveragedRuns
+from .device import choose_device
 from .embeddings import Embeddings, check_embeddings_file, embed_files, embed_waveforms
 from .results import Predictions, check_output_folder, nothing_readable
 from .saving.ensemble_folder import read_ensemble
-from .saving.group_results import Finder, Findings
+from .saving.group_results import GroupResults
 from .saving.prediction_folder import EVENT_FORMATS, Summary, predicted_into
-from .streaming.ensemble import Ensemble, front_ends, mean_into, step_length
-from .streaming.pipeline import Group, Heard, Pipeline, Progress, plan_groups
-from .streaming.scoring import Collector, Scores, score_features
-from .streaming.sources import as_waveforms, waveform_blocks
+from .streaming.ensemble import Ensemble
+from .streaming.pipeline import Group, Pipeline, plan_groups
+from .streaming.sources import score_waveforms
 
 Audio = PathLike | Iterable[PathLike]
-_NO_RATE = "a waveform needs its sample_rate"
 _RATE_OF_A_FILE = "sample_rate is for waveforms in one array or tensor; a file states its own"
-
-
-class Scored(NamedTuple):
-    filename: str
-    duration: float
-    scores: Scores
-    remark: str | None
 
 
 def load_model(*runs: PathLike, device: str | torch.device | None = None, fused: bool = True) -> "Predictor":
@@ -73,31 +61,15 @@ def _folds_of(folder: Path) -> list[Path]:
     return folds or [folder]
 
 
-class Predictor:
-    """Its steps and its `front_end` are those of the run with the shortest steps."""
+class Predictor(AveragedRuns):
+    """Scores audio. `load_model` makes one.
 
-    def __init__(self, runs: Sequence[Run], decoding: Decoding | None = None) -> None:
-        self.runs = list(runs)
-        self.decoding = decoding or Decoding.mean([run.decoding for run in runs])
-        finest = min(runs, key=step_length)
-        self.classes, self.front_end = finest.classes, finest.front_end
-        self.frames_per_step = finest.model.frames_per_step
-        self.step_seconds = self.frames_per_step / self.front_end.frame_rate
-        self.locates = all(isinstance(run.model, DirectionCNN) for run in runs)
-
-    @property
-    def thresholds(self) -> np.ndarray:
-        return self.decoding.thresholds
-
-    @property
-    def identity(self) -> str:
-        """A SHA-256 of all that the scores depend on: the runs' weights and settings, but no thresholds."""
-        digest = hashlib.sha256()
-        for run in self.runs:
-            digest.update(json.dumps(run_settings(run) | {"version": None, "decoding": None}).encode())
-            for _, tensor in sorted(run.model.state_dict().items()):
-                digest.update(tensor.cpu().contiguous().numpy())
-        return digest.hexdigest()
+    Attributes:
+        classes: The names of the classes, in the order of the scores.
+        front_end: The log-mel settings of the run with the shortest steps.
+        step_seconds: The time resolution of the events.
+        thresholds: Each class's threshold.
+    """
 
     def predict(
         self,
@@ -125,7 +97,8 @@ class Predictor:
         if isinstance(audio, np.ndarray | torch.Tensor):
             if out is not None:
                 check_output_folder(out, overwrite)
-            found = self._from_waveforms(audio, sample_rate, decoding)
+            finders = score_waveforms(Ensemble(self.runs), audio, sample_rate, lambda: self.finder(decoding))
+            found = Predictions.join(GroupResults.of(finders, {}).predictions(self.classes), self.locates)
             if progress:
                 progress(len(found.filenames), len(found.filenames))
             if out is not None:
@@ -183,59 +156,19 @@ class Predictor:
             if sample_rate is not None:
                 raise InputError(_RATE_OF_A_FILE)
             found = embed_files(self.runs[0], find_recordings(audio), windows, progress)
-        elif sample_rate is None:
-            raise InputError(_NO_RATE)
         else:
             found = embed_waveforms(self.runs[0], audio, sample_rate, windows)
         if out is not None:
             found.save(out)
         return found
 
-    def score(self, features: Sequence[np.ndarray]) -> list[Scores]:
-        """Clip and step scores for each (frames, channels, mels) array from the runs' common front end."""
-        if len(front_ends(self.runs)) > 1:
-            raise InputError("these runs have different front ends, so they score audio and not features")
-        by_run = [score_features(run, features) for run in self.runs]
-        return [self.mean(scores) for scores in zip(*by_run, strict=True)]
-
-    def mean(self, members: Sequence[Scores]) -> Scores:
-        """The mean of each run's scores for one recording."""
-        collector = Collector(self.frames_per_step)
-        for sink, scores in zip(
-            mean_into(collector, list(map(step_length, self.runs))), members, strict=True
-        ):
-            steps = scores.steps[:, None]
-            sink.push(steps if scores.angles is None else np.concatenate([steps, scores.angles], 1))
-            sink.finish(scores.clip)
-        return collector.scores
-
-    def score_files(self, root: Path, filenames: list[str], failed: dict[str, str]) -> Iterator[Scored]:
-        """The scores of files under `root`, in order. Those that cannot be read go to `failed` instead."""
-        pipeline = Pipeline(self.runs, root)
-
-        def work(group: Group) -> tuple[list[Heard[Collector]], dict[str, str]]:
-            return pipeline.hear(group, lambda: Collector(self.frames_per_step))
-
-        for heard, unread in pipeline.map_for_latency(work, plan_groups(Recordings(root, filenames))):
-            failed |= unread
-            yield from (Scored(one.filename, one.duration, one.sink.scores, one.remark) for one in heard)
-
-    def detect(self, scored: Scored, threshold: float | None = None) -> list[Detection]:
-        """A recording's events. `threshold` replaces both of the runs' thresholds."""
-        decoding = self.decoding.with_threshold(threshold)
-        return decode_events(scored.scores.steps, self.step_seconds, scored.duration, decoding)
-
-    def finder(self, decoding: Decoding | None) -> Finder:
-        """A sink for one recording's scores."""
-        return Finder(decoding, self.frames_per_step, self.front_end.frame_rate)
-
     def _from_files(
         self, recordings: Recordings, decoding: Decoding, progress: Progress | None
     ) -> Predictions:
         pipeline = Pipeline(self.runs, recordings.root)
 
-        def work(group: Group) -> Findings:
-            return Findings.of(*pipeline.hear(group, lambda: self.finder(decoding)))
+        def work(group: Group) -> GroupResults:
+            return GroupResults.of(*pipeline.score(group, lambda: self.finder(decoding)))
 
         groups = pipeline.map_for_latency(work, plan_groups(recordings), progress)
         found = Predictions.join(
@@ -244,20 +177,6 @@ class Predictor:
         if not found.filenames:
             raise nothing_readable(recordings, found.failed)
         return found
-
-    def _from_waveforms(
-        self, audio: np.ndarray | torch.Tensor, sample_rate: int | None, decoding: Decoding
-    ) -> Predictions:
-        if sample_rate is None:
-            raise InputError(_NO_RATE)
-        ensemble, heard = Ensemble(self.runs), []
-        with convolution_search(False):
-            for index, wave in enumerate(as_waveforms(audio, self.runs[0].audio_channels)):
-                sink = self.finder(decoding)
-                ensemble.add(waveform_blocks(wave, sample_rate, ensemble.front_ends, str(index)), sink)
-                heard.append(Heard(str(index), wave.shape[1] / sample_rate, sink, None))
-            ensemble.drain()
-        return Predictions.join(Findings.of(heard, {}).predictions(self.classes), self.locates)
 
 
 def _check_options(threshold: float | None, event_format: str) -> None:

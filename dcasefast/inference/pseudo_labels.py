@@ -13,6 +13,8 @@ import torch
 
 from .. import distributed
 from .._core.files import PathLike, whole_digest
+from .._core.outputs import OutputExists, check_output_file, or_overwrite
+from .._core.progress import Progress
 from ..data.audio.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings, find_recordings
 from ..data.labels.pseudo_sheet import (
     MAX_LABELS,
@@ -24,10 +26,9 @@ from ..data.labels.pseudo_sheet import (
 )
 from ..data.leaks import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, clips_of_runs, screen
 from ..data.sheets import read_file_list
-from ..errors import InputError
+from ..errors import InputError, option
 from .predictor import load_model, members_of
 from .saving.journal import Journal, keeping_finished_work
-from .streaming.pipeline import Progress
 
 _SHOWN_DIGITS = 12
 
@@ -114,7 +115,7 @@ def pseudo_label(
                 return done
 
             result = distributed.on_leader(finish)
-        distributed.on_leader(lambda: shutil.rmtree(work))
+        distributed.on_leader(lambda: shutil.rmtree(work, ignore_errors=True))
     return dataclasses.replace(result, held_out=skipped[HELD_OUT], labelled=skipped[LABELLED])
 
 
@@ -123,14 +124,10 @@ def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def _check_output(sheet: Path, overwrite: bool) -> None:
-    if not sheet.exists():
-        return
-    if open_pseudo_labels(sheet) is None:
-        raise InputError(
-            f"{sheet} exists and holds no model's labels, so it is never replaced; choose another"
-        )
-    if not overwrite and read_receipt(sheet) is None:
-        raise InputError(f"{sheet} exists; choose another file, or pass --overwrite")
+    # With a receipt, the sheet may be this very job's finished result.
+    check_output_file(
+        sheet, overwrite or read_receipt(sheet) is not None, lambda path: open_pseudo_labels(path) is not None
+    )
 
 
 def _known_clips(folders: Sequence[Path], is_optional: bool) -> list[KnownClips]:
@@ -139,7 +136,7 @@ def _known_clips(folders: Sequence[Path], is_optional: bool) -> list[KnownClips]
         if not is_optional and not (run / CLIPS_FILE).exists():
             raise InputError(
                 f"{run} does not record which clips it held out; pass the sheet or folder of its labelled, "
-                "validation and test clips with --exclude"
+                f"validation and test clips with {option('exclude')}"
             )
     return clips_of_runs(runs)
 
@@ -174,7 +171,7 @@ def _finished(sheet: Path, job: list[object], overwrite: bool) -> PseudoLabels |
         return PseudoLabels(**noted["result"] | {"path": sheet})
     if not overwrite:
         what = "holds the labels of other runs, audio or settings" if is_unchanged else "has been edited"
-        raise InputError(f"{sheet} {what}; choose another file, or pass --overwrite")
+        raise OutputExists(f"{sheet} {what}", or_overwrite("file"))
     return None
 
 

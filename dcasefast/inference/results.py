@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._core.files import PathLike
+from .._core.outputs import OutputExists, OutputFolder, or_overwrite
 from .._core.tables import path_cell, table_writer, text_cell
 from ..data.audio.recordings import Recordings
 from ..errors import InputError
@@ -71,7 +72,8 @@ def write_tables(
         table_writer(out / FAILED_FILE, ",", sole_writer) as failed,
     ):
         scores([["filename", *map(text_cell, classes)]])
-        events([["filename", "onset", "offset", "event_label", *["azimuth", "elevation"] * locates]])
+        angles = ["azimuth", "elevation"] if locates else []
+        events([["filename", "onset", "offset", "event_label", *angles]])
         failed([["filename", "cause"]])
         for part in parts:
             scores(
@@ -90,16 +92,13 @@ def _event_rows(found: Predictions) -> Iterator[list[str]]:
 
 def nothing_readable(recordings: Recordings, failed: dict[str, str]) -> InputError:
     filename, cause = next(iter(failed.items()))
-    others = " (nor can any other file be read)" * (len(recordings.filenames) > 1)
+    others = " (nor can any other file be read)" if len(recordings.filenames) > 1 else ""
     return InputError(f"{recordings.root / filename}: {cause}{others}")
 
 
 def check_output_folder(out: PathLike, overwrite: bool) -> None:
     """Makes the folder, and refuses one with a table that saving would replace."""
-    try:
-        Path(out).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {out}: {error.strerror}") from error
+    OutputFolder(out).make()
     for name in TABLES:
         if Path(out, name).exists() and not overwrite:
-            raise InputError(f"{Path(out, name)} exists; choose another folder, or pass --overwrite")
+            raise OutputExists(f"{Path(out, name)} exists", or_overwrite("folder"))

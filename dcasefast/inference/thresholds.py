@@ -9,11 +9,9 @@ import numpy as np
 from ..data.clips import ClipTable, Events
 from ..errors import InputError
 from ..metrics.events import COLLAR, event_scores
-from ..metrics.intervals import select_events
 from ..models.decoding import Decoding
-from .decoding import TimedScores, count_votes, filter_reach, find_stretches, join_stretches, majority
-
-__all__ = ["TimedScores", "default_collar", "search_decoding"]
+from .decoding import count_votes, filter_reach, find_stretches, join_stretches, majority
+from .scores import RecordingScores
 
 THRESHOLDS = np.arange(1, 20) / 20
 MEDIAN_SECONDS_WITHOUT_TIMES = 0.4
@@ -40,7 +38,7 @@ def default_collar(events: Events) -> float:
 
 
 def search_decoding(
-    start: Decoding, table: ClipTable, scores: Sequence[TimedScores], collar: float = COLLAR
+    start: Decoding, table: ClipTable, scores: Sequence[RecordingScores], collar: float = COLLAR
 ) -> Decoding:
     """`start`, with the thresholds and filters that serve the annotated clips of `table` best.
 
@@ -80,18 +78,22 @@ def _count_tags(scores: np.ndarray, present: np.ndarray, thresholds: np.ndarray)
 
 
 def _count_events(
-    start: Decoding, reference: Events, scores: Sequence[TimedScores], thresholds: np.ndarray, collar: float
+    start: Decoding,
+    reference: Events,
+    scores: Sequence[RecordingScores],
+    thresholds: np.ndarray,
+    collar: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The filters tried, and (3, classes, filters, thresholds): hits, references and detections."""
-    steps, step_seconds, durations = (
-        np.array(column) for column in zip(*((len(one.steps), *one[2:]) for one in scores), strict=True)
-    )
+    steps = np.array([len(one.steps) for one in scores])
+    step_seconds = np.array([one.step_seconds for one in scores])
+    durations = np.array([one.duration for one in scores])
     if np.ptp(step_seconds) > 1e-9:
         raise InputError("the scores of one search must all have the same step")
     filters = np.tile(start.median_seconds[:, None], 1 + len(_FILTER_SHARES))
     counts = np.zeros((3, *filters.shape, thresholds.shape[1]))
     for label in np.unique(reference.label).tolist():
-        own = select_events(reference, reference.label == label)
+        own = reference.select(reference.label == label)
         own = own._replace(label=np.zeros_like(own.label))
         typical = min(np.median(own.offset - own.onset), _LONGEST_FILTER_SECONDS)
         filters[label, 1:] = (_FILTER_SHARES * typical).round(3)
@@ -111,8 +113,8 @@ def _count_events(
                 found["track"] = np.searchsorted(firsts, found["begin"], "right") - 1
                 for edge in ("begin", "end"):
                     found[edge] -= firsts[found["track"]]
-                clip, onset, offset = join_stretches(found, start, steps, step_seconds, durations)
-                result = event_scores(own, Events(clip, onset, offset, np.zeros_like(clip)), 1, collar)
+                detected = join_stretches(found, start, steps, step_seconds, durations)
+                result = event_scores(own, detected, 1, collar)
                 counts[:, label, rows == index, column] = result.hits, result.references, result.detections
     return filters, counts
 

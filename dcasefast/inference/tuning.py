@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.files import PathLike, require_empty
+from .._core.files import PathLike
+from .._core.outputs import OutputFolder
+from .._core.progress import Progress
 from ..data.labels import read_labels
 from ..data.splits import hold_out
 from ..errors import InputError
 from ..metrics.events import COLLAR
 from ..models.decoding import Decoding
-from .decoding import TimedScores
 from .predictor import load_model, members_of
 from .saving.ensemble_folder import save_ensemble
-from .streaming.pipeline import Progress
 from .thresholds import default_collar, search_decoding
 
 
@@ -52,7 +52,7 @@ def tune(
     `folds` is as in `train`, and `label_options` are those of `read_labels`.
     """
     folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    require_empty(Path(out))
+    OutputFolder(out).check()
     if collar is not None and not 0 < collar <= 3600:
         raise InputError(f"collar must be above 0 and at most 3600 s, got {collar}")
     predictor = load_model(*folders, device=device)
@@ -60,14 +60,14 @@ def tune(
     in_fold, is_test = hold_out(table, fold, folds, label_options.get("group_by"))
     table = table.select(table.annotated & ~is_test & (in_fold | (fold is None)))
     if not table.targets.any():
-        but = " outside its test fold, which is never searched on" * bool(is_test.any())
+        but = " outside its test fold, which is never searched on" if is_test.any() else ""
         raise InputError(f"{labels} has no clip with a label to search on{but}")
 
     scores, failed = [], dict[str, str]()
     for one in predictor.score_files(Path(audio), table.filenames, failed):
         if failed:
             break
-        scores.append(TimedScores(one.scores.clip, one.scores.steps, predictor.step_seconds, one.duration))
+        scores.append(one)
         if progress:
             progress(len(scores), len(table))
     if failed:

@@ -46,7 +46,7 @@ def checked_events(events: Events, num_classes: int, name: str) -> Events:
 
 
 def select_events(events: Events, chosen: np.ndarray) -> Events:
-    return Events(*(column[chosen] for column in events))
+    return events.select(chosen)
 
 
 def tracks(events: Events, num_classes: int) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.files import PathLike, require_empty
+from .._core.files import PathLike
+from .._core.outputs import OutputFolder
 from ..data.sheets import read_sheet
 from ..errors import InputError
 from ..features import LogMelSettings
@@ -50,7 +51,7 @@ def import_panns(
     fmin or fmax of a model that was not trained with the published ones.
     """
     path, folder = Path(checkpoint), Path(out)
-    require_empty(folder)
+    OutputFolder(folder).check()
     weights = read_weights(path, "PANNs'")
     for key, axes in (
         (_DFT_KEY, 3),

@@ -9,7 +9,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-from .._core.files import PathLike, atomic_write, parse_versioned, write_json
+from .._core.files import PathLike, atomic_write
+from .._core.formats import Format, interpreting
 from ..errors import InputError
 from ..features import LogMelSettings
 from ..features.foa import count_maps
@@ -17,8 +18,16 @@ from .base import Model
 from .decoding import Decoding
 from .registry import create_model
 
-FORMAT, VERSION = "dcasefast-run", 2
 SETTINGS_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
+
+
+def _add_median_filters(settings: dict[str, Any]) -> dict[str, Any]:
+    decoding = settings["decoding"]
+    decoding.setdefault("median_seconds", [0.0] * len(decoding["thresholds"]))
+    return settings
+
+
+FORMAT = Format("dcasefast-run", 2, {1: _add_median_filters})
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,15 +88,13 @@ def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 def save_run(run: Run, folder: PathLike) -> None:
     """Writes the settings last: a folder that has them is complete."""
     save_tensors(Path(folder, WEIGHTS_FILE), run.model.state_dict())
-    write_json(Path(folder, SETTINGS_FILE), run_settings(run))
+    FORMAT.write(Path(folder, SETTINGS_FILE), run_settings(run))
 
 
 def run_settings(run: Run) -> dict[str, Any]:
     """The content of run.json."""
     steps = {"frames_per_step": run.model.frames_per_step} if run.model.unfolding else {}
-    return {
-        "format": FORMAT,
-        "version": VERSION,
+    settings = {
         "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool, **steps},
         "classes": run.classes,
         "single_label": run.single_label,
@@ -102,6 +109,7 @@ def run_settings(run: Run) -> dict[str, Any]:
         "front_end": run.front_end.to_dict(),
         "scaler": {"mean": run.mean.tolist(), "std": run.std.tolist()},
     }
+    return FORMAT.wrap(settings)
 
 
 def load_run(folder: PathLike, fused: bool = True) -> Run:
@@ -113,26 +121,15 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
         raise InputError(
             f"{folder} has no {SETTINGS_FILE}: it is not a run, or its training has not finished"
         )
-    settings = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
-    try:
-        run = _from_settings(_migrated(settings), fused)
-    except KeyError as error:
-        raise InputError(f"{path} lacks the field {error}") from error
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from error
+    settings = FORMAT.read(path)
+    with interpreting(path):
+        run = _from_settings(settings, fused)
     weights, _ = load_tensors(Path(folder, WEIGHTS_FILE))
     try:
         run.model.to_empty(device="cpu").eval().load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"{Path(folder, WEIGHTS_FILE)} does not hold the model of {path}") from error
     return run
-
-
-def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
-    if settings["version"] == 1:
-        decoding = settings["decoding"]
-        decoding.setdefault("median_seconds", [0.0] * len(decoding["thresholds"]))
-    return settings
 
 
 def _from_settings(settings: dict[str, Any], fused: bool) -> Run:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.clips import ClipTable, Events
-from ..inference.predictor import Predictor, Scored
+from ..inference.predictor import Predictor
+from ..inference.scores import RecordingScores
 from ..metrics.events import DetectionScores
 from ..metrics.intervals import select_events
 from .excerpts import longest_excerpt
@@ -52,25 +53,24 @@ class Findings:
         self._rows = {filename: row for row, filename in enumerate(table.filenames)}
         self._events = table.events and select_events(table.events, np.argsort(table.events.clip))
 
-    def add(self, scored: Scored) -> None:
-        row, scores = self._rows[scored.filename], scored.scores
-        step_seconds = self.predictor.step_seconds
+    def add(self, scored: RecordingScores) -> None:
+        row, step_seconds = self._rows[scored.filename], scored.step_seconds
         true = self._true_events(row, scored.duration)
         if self.timed:
             hits, mistakes = compare_events(
-                true, self._detect(scored), scores.steps, step_seconds, self.collar
+                true, self.predictor.detect(scored), scored.steps, step_seconds, self.collar
             )
         else:
-            found = scores.clip >= self.predictor.decoding.thresholds
+            found = scored.clip >= self.predictor.decoding.thresholds
             if self.single_label:
-                found = np.arange(len(found)) == scores.clip.argmax()
-            hits, mistakes = compare_tags(self.table.targets[row] > 0, found, scores.clip)
+                found = np.arange(len(found)) == scored.clip.argmax()
+            hits, mistakes = compare_tags(self.table.targets[row] > 0, found, scored.clip)
         np.add.at(self.confusion, (hits, hits), 1)
         for mistake in mistakes:
             self.confusion[mistake.true, mistake.found] += 1
         self.recordings, self.seconds = self.recordings + 1, self.seconds + scored.duration
         if mistakes and self._wanted:
-            self._keep_the_worst(scored, true, mistakes, step_seconds)
+            self._keep_the_worst(scored, true, mistakes)
 
     @property
     def scores(self) -> DetectionScores:
@@ -90,25 +90,19 @@ class Findings:
         labels = np.flatnonzero(self.table.targets[row])
         return Events(np.zeros_like(labels), np.zeros(len(labels)), np.full(len(labels), duration), labels)
 
-    def _detect(self, scored: Scored) -> Events:
-        onset, offset, label = np.array(self.predictor.detect(scored), np.float64).reshape(-1, 3).T
-        return Events(np.zeros(len(label), np.int64), onset, offset, label.astype(np.int64))
-
-    def _keep_the_worst(
-        self, scored: Scored, true: Events, mistakes: list[Mistake], step_seconds: float
-    ) -> None:
+    def _keep_the_worst(self, scored: RecordingScores, true: Events, mistakes: list[Mistake]) -> None:
         """Only a recording's events can give several examples, and these show different stretches of it."""
         mistakes.sort(key=lambda mistake: -mistake.severity)
-        found, shown = None, np.empty((0, 2))
+        found, shown, step_seconds = None, np.empty((0, 2)), scored.step_seconds
         for mistake in mistakes if self.timed else mistakes[:1]:
             if not self._would_show(mistake):
                 continue
-            start, stop = self._stretch(scored, mistake, step_seconds)
+            start, stop = self._stretch(scored, mistake)
             if ((shown[:, 0] < stop) & (start < shown[:, 1])).any():
                 continue
-            found, shown = found or self._detect(scored), np.vstack([shown, [start, stop]])
-            first = min(int(start / step_seconds), len(scored.scores.steps) - 1)
-            steps = scored.scores.steps[first : int(stop / step_seconds) + 1]
+            found, shown = found or self.predictor.detect(scored), np.vstack([shown, [start, stop]])
+            first = min(int(start / step_seconds), len(scored.steps) - 1)
+            steps = scored.steps[first : int(stop / step_seconds) + 1]
             lanes = _lanes(mistake, true, found, start, stop, steps)
             self._examples.append(
                 Example(scored.filename, scored.duration, mistake, start, stop, first, step_seconds, lanes)
@@ -120,7 +114,7 @@ class Findings:
         rivals = [example.mistake for example in self._examples]
         return len(rivals) < self._wanted or _least_telling([*rivals, mistake]) < len(rivals)
 
-    def _stretch(self, scored: Scored, mistake: Mistake, step_seconds: float) -> tuple[float, float]:
+    def _stretch(self, scored: RecordingScores, mistake: Mistake) -> tuple[float, float]:
         """The part of the recording to show: around the event, or where the class at fault scores highest."""
         front_end = self.predictor.front_end
         length = min(longest_excerpt(front_end), scored.duration)
@@ -131,7 +125,7 @@ class Findings:
             start = min((onset + offset - length) / 2, onset - length / 10)
         else:
             label = mistake.true if mistake.found == NOTHING else mistake.found
-            start = (int(scored.scores.steps[:, label].argmax()) + 0.5) * step_seconds - length / 2
+            start = (int(scored.steps[:, label].argmax()) + 0.5) * scored.step_seconds - length / 2
         start = max(0.0, min(start, scored.duration - length))
         return start, start + length
 

@@ -15,7 +15,7 @@ from ..data.clips import ClipTable, join_tables
 from ..errors import InputError
 from ..inference import Predictor, load_model
 from ..inference.device import choose_device
-from ..inference.predictor import Scored
+from ..inference.scores import RecordingScores
 from ..metrics import Report
 from ..training.api import Progress, train_on_tables
 from ..training.recipe import CHECKPOINT_SECONDS
@@ -143,7 +143,7 @@ def score_runs(
 
 def _score_held_out(
     task: Task, data: DataSet, predictor: Predictor, progress: Progress | None
-) -> tuple[list[Scored], Report]:
+) -> tuple[list[RecordingScores], Report]:
     clips = []
     for (fold, split), run in zip(data.splits.items(), predictor.runs, strict=True):
         stage = f"Fold {fold}: " * (len(data.splits) > 1) + "Scoring"
@@ -193,8 +193,8 @@ def staged(progress: Progress | None, prefix: str) -> Progress | None:
 
 def _score(
     predictor: Predictor, recordings: Recordings, stage: str, progress: Progress | None
-) -> list[Scored]:
-    clips: list[Scored] = []
+) -> list[RecordingScores]:
+    clips: list[RecordingScores] = []
     failed: dict[str, str] = {}
     for clip in predictor.score_files(*recordings, failed):
         clips.append(clip)

@@ -15,7 +15,8 @@ from ..metrics import Report
 from ..training.recipe import Recipe
 
 if TYPE_CHECKING:
-    from ..inference.predictor import Predictor, Scored
+    from ..inference.predictor import Predictor
+    from ..inference.scores import RecordingScores
 
 FOLDS = (1, 2, 3, 4)
 
@@ -69,11 +70,13 @@ class Task(abc.ABC):
         """The data set as it was downloaded."""
 
     @abc.abstractmethod
-    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
+    def write(
+        self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
+    ) -> Path:
         """Writes a submission at `stem` and the format's suffix, and returns its path."""
 
     @abc.abstractmethod
-    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         """The official figures of what `write` writes for these clips, which are in the order of `truth`."""
 
 

@@ -66,7 +66,8 @@ def _draw(path: Path, audio: Path, clip: ClipTable, predictor: Predictor, predic
     (filename,), events = clip.filenames, clip.events
     features = file_features(audio / filename, predictor.front_end)
     times = np.arange(len(features)) / predictor.front_end.frame_rate
-    scores = predictor.score([features])[0].at(np.arange(len(features)))
+    steps = predictor.score([features])[0].steps
+    scores = steps.take(np.arange(len(features)) // predictor.frames_per_step, 0, mode="clip")
 
     figure = Figure(figsize=(10, 6), layout="constrained")
     top, *lanes = figure.subplots(

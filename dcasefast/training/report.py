@@ -14,8 +14,9 @@ from ..data.labels import read_labels
 from ..data.leaks import clips_of_runs
 from ..data.splits import hold_out
 from ..errors import InputError, InputWarning
-from ..inference.predictor import Scored, load_model, members_of
+from ..inference.predictor import load_model, members_of
 from ..inference.results import nothing_readable
+from ..inference.scores import RecordingScores
 from ..metrics.events import COLLAR, check_collar
 from ..reporting.findings import Findings
 from ..reporting.page import Checked, write_page
@@ -80,7 +81,7 @@ def report_on_training(
     held_out: ClipTable,
     device: torch.device,
     progress: Progress | None = None,
-    scored: Iterable[Scored] | None = None,
+    scored: Iterable[RecordingScores] | None = None,
     official: Mapping[str, float] | None = None,
 ) -> None:
     """Gives a finished run its report. Any failure is only a warning, since the run is saved.
@@ -111,7 +112,11 @@ def _wanted_clips(
 
 
 def _check(
-    findings: Findings, root: Path, source: str, scored: Iterable[Scored] | None, progress: Progress | None
+    findings: Findings,
+    root: Path,
+    source: str,
+    scored: Iterable[RecordingScores] | None,
+    progress: Progress | None,
 ) -> Checked:
     filenames, failed = findings.table.filenames, dict[str, str]()
     wanted = set(filenames)

@@ -6,31 +6,22 @@ import numpy as np
 
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
-from ..inference.decoding import TimedScores, detect_all
-from ..inference.streaming.scoring import score_features
+from ..inference.decoding import detect_all
+from ..inference.scores import RecordingScores
+from ..inference.streaming.scoring import frame_groups, score_stored
 from ..metrics.events import COLLAR, DetectionScores, event_scores
 from ..metrics.tagging import average_precision
 from ..models.run import Run
 from .batches.targets import frame_targets
 
-_FRAMES_AT_ONCE = 1 << 18
-
 
 def timed_scores(
     run: Run, filenames: Sequence[str], store: FeatureStore, precision: str
-) -> Iterator[TimedScores]:
+) -> Iterator[RecordingScores]:
     """The scores of stored recordings, from a model that is being trained."""
-    for rows in _groups(store.lengths(filenames)):
-        names = [filenames[row] for row in rows]
-        run.model.eval()
-        scores = score_features(run, [store[name] for name in names], precision)
-        run.model.train()
-        for one, duration in zip(scores, store.durations(names).tolist(), strict=True):
-            yield TimedScores(one.clip, one.steps, one.frames_per_step / run.front_end.frame_rate, duration)
-
-
-def _groups(lengths: np.ndarray) -> list[np.ndarray]:
-    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(lengths.cumsum() // _FRAMES_AT_ONCE)) + 1)
+    run.model.eval()
+    yield from score_stored(run, store, filenames, precision)
+    run.model.train()
 
 
 def validate(
@@ -40,7 +31,7 @@ def validate(
     clip_scores = []
     # Hits, references and detections.
     of_frames, of_events = np.zeros((2, 3, len(table.classes)))
-    for rows in _groups(store.lengths(table.filenames)):
+    for rows in frame_groups(store.lengths(table.filenames)):
         part = table.select(rows)
         scores = list(timed_scores(run, part.filenames, store, precision))
         clip_scores += [one.clip for one in scores]
@@ -61,7 +52,9 @@ def validate(
     return metrics
 
 
-def _count_frames(run: Run, table: ClipTable, lengths: np.ndarray, scores: list[TimedScores]) -> np.ndarray:
+def _count_frames(
+    run: Run, table: ClipTable, lengths: np.ndarray, scores: list[RecordingScores]
+) -> np.ndarray:
     true = frame_targets(table, lengths, run.front_end.frame_rate) > 0
     steps = (np.arange(length) // run.model.frames_per_step for length in lengths)
     active = (one.steps >= run.decoding.thresholds for one in scores)

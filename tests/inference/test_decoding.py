@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dcasefast import InputError
-from dcasefast.inference.decoding import EventDecoder, decode_events
+from dcasefast.inference.decoding import EventDecoder
 from dcasefast.inference.saving.ensemble_folder import read_ensemble, save_ensemble
 from dcasefast.models.decoding import Decoding
+from tests.support.decoded import decoded_rows, event_rows
 
 
 def by_the_book(scores, step, duration, decoding):
@@ -48,16 +49,16 @@ def test_any_pieces_give_the_events_of_the_definition(seed, steps, cuts):
     for piece in np.split(scores, sorted(cuts)):
         decoder.push(piece)
     expected = by_the_book(scores, 0.25, duration, decoding)
-    assert decoder.finish(duration) == decode_events(scores, 0.25, duration, decoding) == expected
+    assert event_rows(decoder.finish(duration)) == decoded_rows(scores, 0.25, duration, decoding) == expected
 
 
 def test_the_filter_is_scipys_median_and_moves_no_edge():
     scores = np.pad(np.random.default_rng(0).random((40000, 1)), ((7, 7), (0, 0)))
     filtered, plain = scipy.ndimage.median_filter(scores, (7, 1)), Decoding.uniform(1)
-    found = decode_events(scores, 0.064, 2561, Decoding.uniform(1, median_seconds=0.45))
-    assert len(found) > 1000 and found == decode_events(filtered, 0.064, 2561, plain)
+    found = decoded_rows(scores, 0.064, 2561, Decoding.uniform(1, median_seconds=0.45))
+    assert len(found) > 1000 and found == decoded_rows(filtered, 0.064, 2561, plain)
     box = np.repeat([0, 1, 0], 20)[:, None].astype(np.float32)
-    assert decode_events(box, 0.5, 30, Decoding.uniform(1, median_seconds=7)) == [(10, 20, 0)]
+    assert decoded_rows(box, 0.5, 30, Decoding.uniform(1, median_seconds=7)) == [(10, 20, 0)]
 
 
 def test_a_long_stream_keeps_no_scores_and_exact_times():
@@ -70,7 +71,7 @@ def test_a_long_stream_keeps_no_scores_and_exact_times():
     piece[29:58, 1] = 1
     decoder.push(piece)
     assert peak < 20 * piece.nbytes
-    assert decoder.finish(86500) == [pytest.approx((86400.29, 86400.58, 1), abs=1e-9)]
+    assert event_rows(decoder.finish(86500)) == [pytest.approx((86400.29, 86400.58, 1), abs=1e-9)]
 
 
 def test_one_threshold_replaces_both_and_keeps_the_filters():

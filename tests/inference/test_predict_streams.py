@@ -22,6 +22,7 @@ from dcasefast.inference.saving.ensemble_folder import save_ensemble
 from dcasefast.inference.streaming import pipeline, scoring
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import save_run
+from tests.support.decoded import event_rows
 from tests.support.loudness import FRONT_END, RATE, loudness_run, write_calls
 from tests.support.scoring import random_run, read_table
 from tests.support.tones import tone
@@ -152,11 +153,13 @@ def test_an_ensemble_of_front_ends_decodes_once_and_averages_by_time(tmp_path, m
     predictor = Predictor(runs)
     (scored,) = predictor.score_files(tmp_path, ["a.wav"], {})
     assert sum(counts) == 530 * RATE and predictor.step_seconds == pytest.approx(62 / 3000)
-    for scores in (scored.scores, predictor.mean(members)):
+    for scores in (scored, predictor.mean(members)):
         np.testing.assert_allclose(scores.steps, np.mean(expected, 0), atol=1e-4)
         np.testing.assert_allclose(scores.clip, np.mean([one.clip for one in members], 0), atol=1e-5)
     wave = predictor.predict(soundfile.read(path)[0], sample_rate=RATE)
-    assert [event[1:3] for event in wave.events] == [event[:2] for event in predictor.detect(scored)]
+    assert [event[1:3] for event in wave.events] == [
+        event[:2] for event in event_rows(predictor.detect(scored))
+    ]
     with pytest.raises(InputError, match="different front ends"):
         predictor.score([np.zeros((8, 1, 2), "f")])
 
@@ -228,6 +231,6 @@ def test_short_recordings_decoded_together_have_the_events_of_each_alone(tmp_pat
     expected = [
         (one.filename, onset, offset, predictor.classes[label])
         for one in predictor.score_files(tmp_path, names, {})
-        for onset, offset, label in predictor.detect(one)
+        for onset, offset, label in event_rows(predictor.detect(one))
     ]
     assert len(expected) > 15 and predictor.predict(tmp_path).events == expected

@@ -51,15 +51,13 @@ def test_any_length_in_any_blocks_follows_the_definition(monkeypatch, name, sing
         np.testing.assert_allclose(scores.clip, clip, atol=1e-5)
         np.testing.assert_allclose(scores.steps, steps, atol=1e-5)
 
-        batcher, sink = scoring.Batcher(run), scoring.Collector(run.model.frames_per_step)
+        batcher, sink = scoring.Batcher(run), scoring.Collector()
         stream = scoring.ScoreStream(batcher, sink)
         for block in np.split(features, np.sort(rng.integers(1, length, 9))):
             stream.push(block)
         stream.finish()
         batcher.drain()
-        assert np.array_equal(sink.scores.steps, scores.steps) and np.array_equal(
-            sink.scores.clip, scores.clip
-        )
+        assert np.array_equal(sink.scores(1).steps, scores.steps) and np.array_equal(sink.clip, scores.clip)
 
 
 @torch.no_grad()

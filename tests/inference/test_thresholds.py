@@ -7,7 +7,8 @@ import scipy.ndimage
 from dcasefast import InputError
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.inference import thresholds
-from dcasefast.inference.decoding import TimedScores, detect_all
+from dcasefast.inference.decoding import detect_all
+from dcasefast.inference.scores import RecordingScores
 from dcasefast.inference.thresholds import default_collar, search_decoding
 from dcasefast.metrics import event_scores
 from dcasefast.models.decoding import Decoding
@@ -29,7 +30,7 @@ def simulated(clips, seed, levels=((0.02, 0.4), (0.6, 0.98), (0.1, 0.9)), noise=
         steps = (
             (low + (high - low) * active + noise * rng.standard_normal(active.shape)).clip(0, 1).astype("f")
         )
-        scores.append(TimedScores(np.sort(steps, 0)[-10], steps, STEP, STEPS * STEP))
+        scores.append(RecordingScores(np.sort(steps, 0)[-10], steps, STEP, STEPS * STEP))
     names, classes = list(map(str, range(clips))), list(map(str, range(len(levels))))
     events = Events(*map(np.array, zip(*rows, strict=True)))
     return ClipTable(names, classes, targets.astype("f"), np.ones(clips, bool), events), scores

@@ -21,8 +21,7 @@ from dcasefast._core.tables import write_table
 from dcasefast.cli import main
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.features import LogMelSettings
-from dcasefast.inference.predictor import Scored
-from dcasefast.inference.streaming.scoring import Scores
+from dcasefast.inference.scores import RecordingScores
 from dcasefast.reporting import charts
 from dcasefast.reporting.excerpts import make_excerpt
 from dcasefast.reporting.findings import Findings
@@ -78,7 +77,7 @@ def findings_of(tmp_path, targets, clip_scores, examples=12, **fields):
     )
     findings = Findings(predictor, table, 0.2, examples)
     for name, scores in zip(table.filenames, clip_scores, strict=True):
-        findings.add(Scored(name, 1.0, Scores(scores, np.tile(scores, (8, 1)), 8), None))
+        findings.add(RecordingScores(scores, np.tile(scores, (8, 1)), 0.125, 1.0, filename=name))
     return findings
 
 

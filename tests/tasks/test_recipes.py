@@ -14,8 +14,8 @@ from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.directions import to_angles, to_vectors
 from dcasefast.data.store import FeatureStore
 from dcasefast.features import LogMelSettings, make_settings
-from dcasefast.inference.decoding import decode_events
-from dcasefast.inference.streaming.scoring import score_features, segment_starts
+from dcasefast.inference.streaming.scoring import score_features
+from dcasefast.inference.streaming.windows import segment_starts
 from dcasefast.models import DirectionOutputs
 from dcasefast.models.decoding import Decoding
 from dcasefast.ops.mixup_batch import Batch
@@ -25,6 +25,7 @@ from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.losses import doa_loss
 from dcasefast.training.setup import new_model, new_run, prepare, seeded_model
 from tests.support.command_line import run_command
+from tests.support.decoded import decoded_rows
 
 SMALL = LogMelSettings(8000, n_fft=256, hop_length=125, n_mels=8)
 
@@ -121,7 +122,7 @@ def test_two_threshold_decoding_is_kongs():
     kongs = Decoding.uniform(
         scores.shape[1], max_gap_seconds=0.25, peak_threshold=0.9, min_event_seconds=0.25
     )
-    assert len(expected) > 40 and decode_events(scores, 1 / 8, 10, kongs) == sorted(expected)
+    assert len(expected) > 40 and decoded_rows(scores, 1 / 8, 10, kongs) == sorted(expected)
 
 
 def test_segments_cover_a_clip_to_its_last_frame():

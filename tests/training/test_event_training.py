@@ -14,7 +14,6 @@ from dcasefast.cli import main
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.labels import read_labels
 from dcasefast.data.store import FeatureStore
-from dcasefast.inference.decoding import decode_events
 from dcasefast.inference.streaming import scoring
 from dcasefast.models import registry
 from dcasefast.models.decoding import Decoding
@@ -25,6 +24,7 @@ from dcasefast.training import threshold_search as tuning
 from dcasefast.training.batches.event_sampling import EventSampler, with_gaps
 from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.plan import follow_events
+from tests.support.decoded import decoded_rows
 from tests.support.pips import pips, write_pips
 from tests.support.tones import FRONT_END, RATE, tone
 
@@ -101,7 +101,7 @@ def test_targets_outputs_and_times_share_one_grid(frames_per_step):
     targets = frame_targets(table_of([(0, *span, 0) for span in true]), np.array([200001]), rate)
     best = targets[:-1].reshape(-1, frames_per_step, 2).mean(1)  # what the loss asks of each step
     best += rng.uniform(-1e-3, 1e-3, best.shape)
-    errors = np.array(decode_events(best, frames_per_step / rate, 2000, Decoding.uniform(2)))[:, :2] - true
+    errors = np.array(decoded_rows(best, frames_per_step / rate, 2000, Decoding.uniform(2)))[:, :2] - true
     assert np.abs(errors.mean(0)).max() < 0.03 * frames_per_step / rate
     assert np.abs(errors).max() <= (frames_per_step + 1) / 2 / rate
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._core.files import parse_versioned, write_json
+from ..._core.formats import Format
 from ..._core.tables import path_cell, path_from_cell, text_cell, write_table
 from ...errors import InputError
 from ..audio.recordings import Recordings
@@ -16,7 +16,7 @@ from ..sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
 from .clip_sheet import tags_cell
 from .reading import read_labels
 
-FORMAT, VERSION = "dcasefast-pseudo-labels", 1
+_RECEIPT = Format("dcasefast-pseudo-labels", 1)
 THRESHOLD, MAX_LABELS = 0.3, 3
 _TITLES = ("filename", "label", "score", "source_model", "audio_folder")
 
@@ -79,12 +79,12 @@ def _receipt_path(sheet: Path) -> Path:
 def write_receipt(sheet: Path, source: str, known: Iterable[KnownClips], fields: dict[str, Any]) -> None:
     """Notes what the sheet was made from. `known` are the clips of the runs that `source` names."""
     content = {"source": text_cell(source), "clips": [clips.to_dict() for clips in known], **fields}
-    write_json(_receipt_path(sheet), {"format": FORMAT, "version": VERSION, **content})
+    _RECEIPT.write(_receipt_path(sheet), content)
 
 
 def read_receipt(sheet: Path) -> dict[str, Any] | None:
     path = _receipt_path(sheet)
-    return parse_versioned(path.read_bytes(), path, FORMAT, VERSION) if path.exists() else None
+    return _RECEIPT.read(path) if path.exists() else None
 
 
 def refuse_leaking_tagger(sheet: Sheet, validation: Recordings) -> None:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.files import atomic_write, parse_versioned, write_json
+from ..._core.files import atomic_write
+from ..._core.formats import Format
 from ...errors import InputError
 
 MANIFEST = "store.json"
 INDEX_FOLDER = "index"
-_FORMAT = "dcasefast-features"
-_VERSION = 1
+_FORMAT = Format("dcasefast-features", 1, fields={"layout": str, "mono": bool, "settings": dict})
 
 
 class Entry(NamedTuple):
@@ -42,13 +42,12 @@ _ENTRY_TYPE = np.dtype([(field, "<i8") for field in Entry._fields])
 
 
 def write_manifest(folder: Path, description: dict[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format": _FORMAT, "version": _VERSION, **description})
+    _FORMAT.write(folder / MANIFEST, description)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
     try:
-        manifest = parse_versioned(path.read_bytes(), path, _FORMAT, _VERSION)
+        manifest = _FORMAT.read(folder / MANIFEST)
     except OSError as error:
         raise InputError(f"{folder} is not a feature store: {MANIFEST}: {error.strerror}") from error
     del manifest["format"], manifest["version"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.files import atomic_write
+from ..._core.outputs import check_output_file
 from ...errors import InputError
 from ..predictor import load_model
 
@@ -36,10 +37,7 @@ def export(
             f"export needs onnx and onnxruntime: pip install onnx onnxruntime ({error})"
         ) from error
     path, folders = Path(out), [runs] if isinstance(runs, str | PathLike) else list(runs)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name a file, such as {path / 'model.onnx'}")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists; choose another name, or pass --overwrite")
+    check_output_file(path, overwrite)
     content = to_onnx(load_model(*folders, device="cpu", fused=False)).SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     predictor = load_model(*folders, device="cpu")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import __version__
+from ..._core.formats import Format
 from ...errors import InputError
 from ..predictor import Predictor
 from ..streaming.ensemble import front_ends, step_length
@@ -14,7 +15,7 @@ from .front_end import FrontEnd
 from .graph import Signature, pick, positions, size, trace
 from .scorer import Scorer
 
-FORMAT, VERSION = "dcasefast-onnx", 1
+FORMAT = Format("dcasefast-onnx", 1)
 # Protobuf's limit is 2 GiB, and the graph needs a little of it.
 _MOST_WEIGHT_BYTES = 2_000_000_000
 
@@ -37,8 +38,6 @@ def to_onnx(predictor: Predictor) -> onnx.ModelProto:
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shape))  # type: ignore[arg-type]
     model.producer_name, model.producer_version = "dcasefast", __version__
     settings = {
-        "format": FORMAT,
-        "version": VERSION,
         "classes": predictor.classes,
         "single_label": run.single_label,
         "sample_rate": run.front_end.sample_rate,
@@ -46,7 +45,7 @@ def to_onnx(predictor: Predictor) -> onnx.ModelProto:
         "step_seconds": predictor.step_seconds,
         "decoding": predictor.decoding.to_dict(),
     }
-    onnx.helper.set_model_props(model, {"dcasefast": json.dumps(settings)})
+    onnx.helper.set_model_props(model, {"dcasefast": json.dumps(FORMAT.wrap(settings))})
     return model
 
 
@@ -86,7 +85,8 @@ class _Whole(nn.Module):
             strict=True,
         )
         if len(self.runs) == 1:
-            return clips[0], steps[0][:, :, 0], *[steps[0][:, :, 1:]] * self.locates
+            angles = [steps[0][:, :, 1:]] if self.locates else []
+            return clips[0], steps[0][:, :, 0], *angles
         # Each of the finest steps takes from every run the step that holds its middle.
         middles, aligned = 2 * positions(size(steps[0], 1)) + 1, []
         for run, own in zip(self.runs, steps, strict=True):

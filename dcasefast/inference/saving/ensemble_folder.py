@@ -4,19 +4,19 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._core.files import PathLike, parse_versioned, write_json
+from ..._core.files import PathLike
+from ..._core.formats import Format, interpreting
 from ...errors import InputError
 from ...models.decoding import Decoding
 
-FORMAT, VERSION = "dcasefast-ensemble", 1
+_FORMAT = Format("dcasefast-ensemble", 1)
 ENSEMBLE_FILE = "ensemble.json"
 
 
 def save_ensemble(folder: PathLike, members: Sequence[PathLike], decoding: Decoding) -> None:
     """Names the members by relative paths, so that they can be moved together with the folder."""
     paths = [os.path.relpath(Path(member).resolve(), Path(folder).resolve()) for member in members]
-    content = {"format": FORMAT, "version": VERSION, "members": paths, "decoding": decoding.to_dict()}
-    write_json(Path(folder, ENSEMBLE_FILE), content)
+    _FORMAT.write(Path(folder, ENSEMBLE_FILE), {"members": paths, "decoding": decoding.to_dict()})
 
 
 def read_ensemble(folder: PathLike) -> tuple[list[Path], Decoding] | None:
@@ -24,14 +24,10 @@ def read_ensemble(folder: PathLike) -> tuple[list[Path], Decoding] | None:
     path = Path(folder, ENSEMBLE_FILE)
     if not path.is_file():
         return None
-    content = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
-    try:
+    content = _FORMAT.read(path)
+    with interpreting(path):
         members = [Path(folder, member).resolve() for member in content["members"]]
         decoding = Decoding.from_dict(content["decoding"])
-    except KeyError as error:
-        raise InputError(f"{path} lacks the field {error}") from error
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from error
     if not members:
         raise InputError(f"{path} names no run")
     if missing := [member for member in members if not member.is_dir()]:

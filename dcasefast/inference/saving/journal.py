@@ -10,20 +10,21 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ... import distributed
-from ..._core.files import PathLike, atomic_write, locked_folder, parse_versioned, write_json
+from ..._core.files import PathLike, atomic_write
+from ..._core.formats import Format
+from ..._core.outputs import OutputExists, OutputFolder, or_overwrite
+from ..._core.progress import Progress
 from ...data.audio.recordings import Recordings
 from ...errors import InputError
+from ..averaged_runs import AveragedRuns
 from ..results import Predictions, nothing_readable
-from ..streaming.pipeline import Group, Pipeline, Progress, plan_groups
-from .group_results import Findings
+from ..streaming.pipeline import Group, Pipeline, plan_groups
+from .group_results import GroupResults
 
-if TYPE_CHECKING:
-    from ..predictor import Predictor
-
-FORMAT, VERSION = "dcasefast-journal", 1
+_FORMAT = Format("dcasefast-journal", 1)
 _JOB_FILE, _PART_SUFFIX = "job.json", ".part"
 
 
@@ -36,7 +37,7 @@ class Journal:
 
     def __init__(
         self,
-        predictor: "Predictor",
+        predictor: AveragedRuns,
         recordings: Recordings,
         folder: PathLike,
         *,
@@ -71,23 +72,20 @@ class Journal:
         self._held.close()
 
     def _open(self) -> tuple[list[Group], list[Group]]:
-        self._held.enter_context(locked_folder(self.folder, "predicting"))
+        self._held.enter_context(OutputFolder(self.folder).lock("predicting"))
         self._remove(*self.folder.glob(".partial-*"))
         if self._stored() and (difference := self._difference()):
             if not self._overwrite:
-                raise InputError(
-                    f"{self._shown} holds {difference}; choose another folder, or pass --overwrite"
-                )
+                raise OutputExists(f"{self._shown} holds {difference}", or_overwrite("folder"))
             self._remove(*self._stored())
-        write_json(self.folder / _JOB_FILE, {"format": FORMAT, "version": VERSION, **self._job})
+        _FORMAT.write(self.folder / _JOB_FILE, self._job)
         groups = plan_groups(self._recordings)
         # Large ones first, so that no core or rank is left with one at the end.
         return groups, sorted((one for one in groups if not self._is_done(one)), key=lambda one: -one.size)
 
     def _difference(self) -> str | None:
-        path = self.folder / _JOB_FILE
         try:
-            theirs = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
+            theirs = _FORMAT.read(self.folder / _JOB_FILE)
         except (FileNotFoundError, InputError):
             return "results of unknown origin"
         differences = {
@@ -118,7 +116,7 @@ class Journal:
             progress(self.total, self.total)
 
     def _work(self, group: Group) -> None:
-        found = Findings.of(*self._pipeline.hear(group, lambda: self._predictor.finder(self._decoding)))
+        found = GroupResults.of(*self._pipeline.score(group, lambda: self._predictor.finder(self._decoding)))
         with atomic_write(self._path(group)) as file:
             file.write(found.to_bytes())
 
@@ -143,13 +141,13 @@ class Journal:
     def _stored(self) -> set[Path]:
         return set(self.folder.glob(f"*{_PART_SUFFIX}"))
 
-    def _read(self, group: Group) -> Findings | None:
+    def _read(self, group: Group) -> GroupResults | None:
         try:
-            return Findings.from_bytes(self._path(group).read_bytes())
+            return GroupResults.from_bytes(self._path(group).read_bytes())
         except FileNotFoundError:
             return None
 
-    def _load(self, group: Group) -> Findings:
+    def _load(self, group: Group) -> GroupResults:
         if (found := self._read(group)) is None:
             raise InputError(
                 f"{self._path(group)} is missing or damaged; the ranks need a file system in common"

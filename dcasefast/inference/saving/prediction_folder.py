@@ -8,12 +8,15 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ... import distributed
-from ..._core.files import parse_versioned, write_json
+from ..._core.files import write_json
+from ..._core.formats import Format
+from ..._core.outputs import OutputExists, or_overwrite
+from ..._core.progress import Progress
 from ...data.audio.recordings import Recordings
 from ...errors import InputError, InputWarning
+from ..averaged_runs import AveragedRuns
 from ..results import (
     JOURNAL_FOLDER,
     RECORD_FILE,
@@ -23,14 +26,10 @@ from ..results import (
     check_output_folder,
     write_tables,
 )
-from ..streaming.pipeline import Progress
 from .event_files import LABEL_FORMATS, label_paths, write_label_files
 from .journal import Journal, keeping_finished_work
 
-if TYPE_CHECKING:
-    from ..predictor import Predictor
-
-FORMAT, VERSION = "dcasefast-predictions", 1
+_FORMAT = Format("dcasefast-predictions", 1, fields={"written": dict})
 EVENT_FORMATS = ("tsv", *LABEL_FORMATS)
 _LONGEST_NAME = 255  # bytes
 
@@ -53,7 +52,7 @@ class Summary:
 @contextlib.contextmanager
 def predicted_into(
     out: Path,
-    predictor: "Predictor",
+    predictor: AveragedRuns,
     recordings: Recordings,
     event_format: str,
     threshold: float | None,
@@ -77,7 +76,7 @@ class _Folder:
     """Its record gives, for each format, the digest of the job that wrote it, or None while it is written."""
 
     def __init__(
-        self, out: Path, predictor: "Predictor", recordings: Recordings, event_format: str, overwrite: bool
+        self, out: Path, predictor: AveragedRuns, recordings: Recordings, event_format: str, overwrite: bool
     ) -> None:
         self._out, self._predictor, self._recordings = out, predictor, recordings
         self._format, self._overwrite = event_format, overwrite
@@ -86,10 +85,10 @@ class _Folder:
     def _read_record(self) -> dict[str, str | None]:
         if not self._record_file.exists():
             return {}
-        return parse_versioned(self._record_file.read_bytes(), self._record_file, FORMAT, VERSION)["written"]
+        return _FORMAT.read(self._record_file)["written"]
 
     def _write_record(self, written: dict[str, str | None]) -> None:
-        write_json(self._record_file, {"format": FORMAT, "version": VERSION, "written": written})
+        _FORMAT.write(self._record_file, {"written": written})
 
     def _paths(self, kind: str) -> list[Path]:
         return [self._out / name for name in (TABLES if kind == "tsv" else [kind])]
@@ -108,9 +107,9 @@ class _Folder:
                 if len(os.fsencode(os.path.basename(path))) > _LONGEST_NAME:
                     raise InputError(f"{filename}: the name is too long for a label file; shorten it")
                 if not is_own and (folder / path).exists():
-                    raise InputError(
-                        f"{folder / path} exists, and may hold your own labels; choose another folder, "
-                        f"or move {folder} away"
+                    raise OutputExists(
+                        f"{folder / path} exists, and may hold your own labels",
+                        f"choose another folder, or move {folder} away",
                     )
         return self._overwrite or self._was_emptied()
 
@@ -134,10 +133,10 @@ class _Folder:
                 if is_current and present == self._paths(kind):
                     continue
                 if is_current or kind not in written:
-                    raise InputError(f"{present[0]} exists; choose another folder, or pass --overwrite")
-                raise InputError(
-                    f"the recordings have changed since {present[0]} was written; choose another folder, "
-                    "or pass --overwrite, which scores only what has changed"
+                    raise OutputExists(f"{present[0]} exists", or_overwrite("folder"))
+                raise OutputExists(
+                    f"the recordings have changed since {present[0]} was written",
+                    or_overwrite("folder") + ", which scores only what has changed",
                 )
             due.append(kind)
         return due
@@ -176,7 +175,7 @@ class _Folder:
         write_label_files(folder, kind, own, journal.parts, self._predictor.front_end)
         write_json(listing, {path: _checksum(folder / path) for path in own.values()})
         if edited := [path for filename, path in paths.items() if filename not in own]:
-            others = f", as are {len(edited) - 1} more" * (len(edited) > 1)
+            others = f", as are {len(edited) - 1} more" if len(edited) > 1 else ""
             warnings.warn(
                 f"{folder / edited[0]} was edited, and is left as it is{others}; to get the model's events "
                 "there, move it away and repeat the command",

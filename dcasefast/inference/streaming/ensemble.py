@@ -10,7 +10,8 @@ import numpy as np
 from ...data.directions import to_angles, to_vectors
 from ...features import LogMelSettings
 from ...models.run import Run
-from .scoring import Batcher, Lanes, ScoreStream, Sink
+from ..scores import Sink
+from .scoring import Batcher, Lanes, ScoreStream
 from .windows import Tape
 
 
@@ -34,7 +35,7 @@ class Ensemble:
     """Takes recordings through all the runs. Their sinks have the mean scores after `drain`."""
 
     def __init__(self, runs: Sequence[Run], lanes: Lanes | None = None) -> None:
-        self.front_ends = front_ends(runs)
+        self.front_ends, self.audio_channels = front_ends(runs), runs[0].audio_channels
         self._uses = [self.front_ends.index(FrontEnd(run.front_end, run.intensity)) for run in runs]
         self._batchers = [Batcher(run, lanes=lanes) for run in runs]
         self._step_lengths = [step_length(run) for run in runs]
@@ -96,7 +97,7 @@ class _Mean:
             self._sink.finish(np.mean([member.clip for member in self.members if member.clip is not None], 0))
 
 
-class _Member:
+class _Member(Sink):
     def __init__(self, mean: _Mean, ratio: Fraction) -> None:
         self._mean, self._steps = mean, _Steps(ratio)
         mean.members.append(self._steps)

@@ -9,22 +9,22 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from ... import _native
+from ..._core.progress import Progress
 from ...data.audio import AudioError, AudioReader
 from ...data.audio.recordings import Recordings
 from ...data.store.workers import stamp
 from ...models.run import Run
 from ..device import convolution_search
+from ..scores import S
 from .ensemble import Ensemble, FrontEnd, front_ends
-from .scoring import Outcome, Sink
+from .scoring import Outcome
 from .sources import Blocks, file_blocks
 
-Progress = Callable[[float, int], None]
-S = TypeVar("S", bound=Sink)
 T = TypeVar("T")
 
 # A group's usual size. A killed job loses one group for each core, and each group ends with a part batch.
@@ -41,15 +41,6 @@ class Group(NamedTuple):
     filenames: list[str]
     size: int  # bytes
     key: str  # changes when one of the files does
-
-
-class Heard(NamedTuple, Generic[S]):
-    """A recording that has gone through the model."""
-
-    filename: str
-    duration: float
-    sink: S
-    remark: str | None
 
 
 def plan_groups(recordings: Recordings) -> list[Group]:
@@ -81,8 +72,8 @@ class Pipeline:
     wait at every layer for the member that a decoding thread has displaced.
     """
 
-    def __init__(self, runs: Sequence[Run], root: Path, listener: type[Ensemble] = Ensemble) -> None:
-        self._runs, self._root, self._listener = runs, root, listener
+    def __init__(self, runs: Sequence[Run], root: Path, ensemble_type: type[Ensemble] = Ensemble) -> None:
+        self._runs, self._root, self._ensemble_type = runs, root, ensemble_type
         self._device = next(runs[0].model.parameters()).device
         self._threads = _native.get_num_threads()
         self._lane_count = _GPU_LANES if self._device.type == "cuda" else self._threads
@@ -101,7 +92,7 @@ class Pipeline:
     def map(
         self, work: Callable[[Group], T], groups: Sequence[Group], progress: Progress | None = None
     ) -> Iterator[T]:
-        """`work`, which calls `hear`, for each group in order. `progress` counts files, on this thread."""
+        """`work`, which calls `score`, for each group in order. `progress` counts files, on this thread."""
         waiting, total, done = collections.deque(groups), sum(len(group.filenames) for group in groups), 0
         started: collections.deque[Future[T]] = collections.deque()
         running: dict[Future[T], Group] = {}
@@ -149,9 +140,9 @@ class Pipeline:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
-    def hear(self, group: Group, new_sink: Callable[[], S]) -> tuple[list[Heard[S]], dict[str, str]]:
-        """The group's recordings, and the cause for each that could not be read to its end."""
-        ensemble, heard, failed = self._listener(self._runs, self if self._lanes else None), [], {}
+    def score(self, group: Group, new_sink: Callable[[], S]) -> tuple[list[S], dict[str, str]]:
+        """A sink for each of the group's recordings, or the cause if it could not be read to its end."""
+        ensemble, sinks, failed = self._ensemble_type(self._runs, self if self._lanes else None), [], {}
         for place, filename in enumerate(group.filenames):
             try:
                 with self._open(filename, ensemble.front_ends) as reader:
@@ -160,14 +151,14 @@ class Pipeline:
             except AudioError as error:
                 failed[filename] = error.cause
             else:
-                heard.append(
-                    Heard(filename, reader.source_samples_read / reader.source_rate, sink, reader.remark)
-                )
+                sink.filename, sink.remark = filename, reader.remark
+                sink.duration = reader.source_samples_read / reader.source_rate
+                sinks.append(sink)
         ensemble.drain()
-        return heard, failed
+        return sinks, failed
 
     def cause(self, filename: str) -> str | None:
-        """Why `hear` would fail on this file, if it would."""
+        """Why `score` would fail on this file, if it would."""
         wanted = front_ends(self._runs)
         try:
             with self._open(filename, wanted) as reader:

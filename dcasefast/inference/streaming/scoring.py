@@ -2,65 +2,27 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.store import FeatureStore
 from ...models import DirectionCNN
 from ...models.run import Run
 from ..device import autocast, convolution_search
+from ..scores import Collector, RecordingScores, Sink
 from .windows import Cutter, Piece, Segmenter, Stitcher, Tape, Window, capped, segment_starts, window_steps
-
-__all__ = ["Scores", "score_features", "segment_starts"]
 
 # Frames in one pass through the model, which bounds its memory.
 _BATCH_FRAMES = {"cpu": 4096, "cuda": 32768}
+# Stored recordings whose scores are held at once.
+_GROUP_FRAMES = 1 << 18
 
 Outcome = list[Window] | Tensor  # a piece's windows, or the (steps, width) embedding of a stretch
-
-
-class Scores(NamedTuple):
-    clip: np.ndarray  # (classes,)
-    steps: np.ndarray  # (steps, classes)
-    frames_per_step: int
-    angles: np.ndarray | None = None  # (steps, 2, classes): azimuth and elevation in degrees
-
-    def steps_at(self, frames: np.ndarray) -> np.ndarray:
-        """The step that each of these frames lies in. The last step holds to the end of the recording."""
-        return np.minimum(frames // self.frames_per_step, len(self.steps) - 1)
-
-    def at(self, frames: np.ndarray) -> np.ndarray:
-        """The scores at these frames."""
-        return self.steps[self.steps_at(frames)]
-
-
-class Sink(Protocol):
-    """Takes a recording's scores as they become final."""
-
-    def push(self, steps: np.ndarray) -> None:
-        """(steps, 1, classes) scores, or (steps, 3, classes) with azimuth and elevation."""
-
-    def finish(self, clip: np.ndarray) -> None: ...
-
-
-class Collector:
-    """The sink that keeps everything."""
-
-    def __init__(self, frames_per_step: int) -> None:
-        self._frames_per_step, self._steps = frames_per_step, Tape()
-
-    def push(self, steps: np.ndarray) -> None:
-        self._steps.append(steps)
-
-    def finish(self, clip: np.ndarray) -> None:
-        steps = self._steps.read(0, self._steps.end)
-        self.scores = Scores(
-            clip, steps[:, 0], self._frames_per_step, steps[:, 1:] if steps.shape[1] > 1 else None
-        )
 
 
 class Lanes(Protocol):
@@ -73,16 +35,45 @@ class Lanes(Protocol):
     def submit(self, batch: Callable[[], list[Outcome]]) -> Future[list[Outcome]]: ...
 
 
-def score_features(run: Run, recordings: Sequence[np.ndarray], precision: str = "fp32") -> list[Scores]:
-    """Scores for each unscaled (frames, channels, mels) array, from the run's model in evaluation mode."""
-    batcher, collectors = Batcher(run, precision), [Collector(run.model.frames_per_step) for _ in recordings]
+def score_into(
+    sinks: Sequence[Sink], run: Run, recordings: Sequence[np.ndarray], precision: str = "fp32"
+) -> None:
+    """Scores each unscaled (frames, channels, mels) array into its sink. The model is in evaluation mode."""
+    batcher = Batcher(run, precision)
     with convolution_search(False):
-        for features, sink in sorted(zip(recordings, collectors, strict=True), key=lambda pair: len(pair[0])):
+        for features, sink in sorted(zip(recordings, sinks, strict=True), key=lambda pair: len(pair[0])):
             stream = ScoreStream(batcher, sink)
             stream.push(features)
             stream.finish()
         batcher.drain()
-    return [collector.scores for collector in collectors]
+
+
+def score_features(
+    run: Run, recordings: Sequence[np.ndarray], precision: str = "fp32"
+) -> list[RecordingScores]:
+    """`score_into`, keeping all. A recording is taken to last as long as its frames."""
+    collectors, frame_rate = [Collector() for _ in recordings], run.front_end.frame_rate
+    score_into(collectors, run, recordings, precision)
+    for collector, features in zip(collectors, recordings, strict=True):
+        collector.duration = len(features) / frame_rate
+    return [collector.scores(run.model.frames_per_step / frame_rate) for collector in collectors]
+
+
+def score_stored(
+    run: Run, store: FeatureStore, filenames: Sequence[str], precision: str = "fp32"
+) -> Iterator[RecordingScores]:
+    """The scores of a store's recordings, in order. Only a few are held at once, but each of those whole."""
+    for rows in frame_groups(store.lengths(filenames)):
+        names = [filenames[row] for row in rows]
+        group = score_features(run, [store[name] for name in names], precision)
+        for scores, name, duration in zip(group, names, store.durations(names).tolist(), strict=True):
+            scores.filename, scores.duration = name, duration
+            yield scores
+
+
+def frame_groups(lengths: np.ndarray) -> list[np.ndarray]:
+    """The rows of recordings of these lengths, in groups to score together."""
+    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(lengths.cumsum() // _GROUP_FRAMES)) + 1)
 
 
 class Batcher:

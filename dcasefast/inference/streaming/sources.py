@@ -1,7 +1,7 @@
 """Features for one or more front ends, from a file that is decoded once or from waveforms."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from ...data.audio import AudioReader
 from ...data.audio.reader import check_sample_rate, resample_blocks
 from ...data.store.file_features import feature_blocks, waveform_features
 from ...errors import InputError
-from .ensemble import FrontEnd
+from ..device import convolution_search
+from ..scores import S
+from .ensemble import Ensemble, FrontEnd
 
 Blocks = Iterator[tuple[int, np.ndarray]]  # (frames, channels, mels), with the index of their front end
 
@@ -48,6 +50,23 @@ def _branches(blocks: Iterator[np.ndarray], count: int) -> list[Iterator[np.ndar
             yield block
 
     return list(map(branch, queues)) if count > 1 else [blocks]
+
+
+def score_waveforms(
+    ensemble: Ensemble, audio: np.ndarray | torch.Tensor, sample_rate: int | None, new_sink: Callable[[], S]
+) -> list[S]:
+    """A sink for each waveform, named by its position."""
+    if sample_rate is None:
+        raise InputError("a waveform needs its sample_rate")
+    sinks = []
+    with convolution_search(False):
+        for index, wave in enumerate(as_waveforms(audio, ensemble.audio_channels)):
+            sink = new_sink()
+            ensemble.add(waveform_blocks(wave, sample_rate, ensemble.front_ends, str(index)), sink)
+            sink.filename, sink.duration = str(index), wave.shape[1] / sample_rate
+            sinks.append(sink)
+        ensemble.drain()
+    return sinks
 
 
 def as_waveforms(audio: np.ndarray | torch.Tensor, channels: int) -> np.ndarray:

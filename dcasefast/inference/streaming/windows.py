@@ -149,7 +149,7 @@ class Stitcher:
     def add(self, window: Window) -> np.ndarray:
         """The steps before this window, which no later one can change."""
         steps, weights = window.steps.copy(), _weights(len(window.steps))
-        heard = np.tile(window.clip, (len(steps), 1))
+        ceiling = np.tile(window.clip, (len(steps), 1))
         if not self._count:
             done, self._clip = steps[:0], window.clip.astype(np.float64)
         else:
@@ -161,11 +161,11 @@ class Stitcher:
                 weights[:shared] += self._weights[shift:]
                 share = self._weights[shift:] / weights[:shared]
                 steps[:shared, 0] += share * (self._steps[shift:, 0] - steps[:shared, 0])
-                np.maximum(heard[:shared], self._heard[shift:], out=heard[:shared])
+                np.maximum(ceiling[:shared], self._ceiling[shift:], out=ceiling[:shared])
         self._first_step: int = window.first_step
         self._steps: np.ndarray = steps
         self._weights: np.ndarray = weights
-        self._heard: np.ndarray = heard
+        self._ceiling: np.ndarray = ceiling
         self._count += 1
         return done
 
@@ -175,16 +175,16 @@ class Stitcher:
         return self._capped(np.arange(len(self._steps))), clip.astype(np.float32)
 
     def _capped(self, places: np.ndarray) -> np.ndarray:
-        return capped(self._steps[places], self._heard[places])
+        return capped(self._steps[places], self._ceiling[places])
 
 
-def capped(steps: np.ndarray, heard: np.ndarray) -> np.ndarray:
-    """In place. A model trained on clip labels is trusted about a step only where it hears the class."""
-    np.minimum(steps[:, 0], heard, out=steps[:, 0])
+def capped(steps: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
+    """In place. No step scores higher than its window, since the model may have learnt from tags alone."""
+    np.minimum(steps[:, 0], ceiling, out=steps[:, 0])
     return steps
 
 
 def _weights(length: int) -> np.ndarray:
-    """A window counts least at its edges, where it hears only one side."""
+    """A window counts least at its edges, where it has context on only one side."""
     places = np.arange(length, dtype=np.float32)[:, None]
     return np.minimum(places + 1, length - places)

@@ -17,7 +17,8 @@ from ..task import DataSet, Split, Task
 from .layout import base_name, find_root, find_test_sets, under
 
 if TYPE_CHECKING:
-    from ...inference.predictor import Predictor, Scored
+    from ...inference.predictor import Predictor
+    from ...inference.scores import RecordingScores
 
 # The held-out set and the sheets' suffix: today, during the 2019 challenge, and in 2018.
 _EDITIONS = (("validation", "tsv"), ("validation", "csv"), ("test", "csv"))
@@ -53,7 +54,9 @@ class Domestic(Task):
         data.splits[1] = Split(training, validation, validation)
         return data
 
-    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
+    def write(
+        self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
+    ) -> Path:
         rows: list[Sequence[object]] = [("filename", "onset", "offset", "event_label")]
         for clip in clips:
             name, events = base_name(clip.filename), _detect(predictor, clip)
@@ -63,13 +66,13 @@ class Domestic(Task):
         write_table(stem.with_suffix(".tsv"), rows, "\t")
         return stem.with_suffix(".tsv")
 
-    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         assert truth.events is not None
         rows = [(row, *event) for row, clip in enumerate(clips) for event in _detect(predictor, clip)]
         row, onset, offset, label = np.reshape(rows, (-1, 4)).T
         found = Events(row.astype(np.int64), onset, offset, label.astype(np.int64))
         report = event_report(truth.events, found, truth.classes, official=True)
-        tags = tag_report(truth.targets, np.array([clip.scores.clip for clip in clips]), truth.classes)
+        tags = tag_report(truth.targets, np.array([clip.clip for clip in clips]), truth.classes)
         report.metrics["mean_average_precision"] = tags.metrics["mean_average_precision"]
         report.per_class["average_precision"] = tags.per_class["average_precision"]
         return report
@@ -105,8 +108,9 @@ def _has_audio(path: Path) -> bool:
         return False
 
 
-def _detect(predictor: "Predictor", clip: "Scored") -> list[tuple[float, float, int]]:
+def _detect(predictor: "Predictor", clip: "RecordingScores") -> list[tuple[float, float, int]]:
+    _, *columns = (column.tolist() for column in predictor.detect(clip))
     return [
         (round(onset, _TIME_DECIMALS), round(offset, _TIME_DECIMALS), label)
-        for onset, offset, label in predictor.detect(clip)
+        for onset, offset, label in zip(*columns, strict=True)
     ]

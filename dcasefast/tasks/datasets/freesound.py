@@ -16,7 +16,8 @@ from ..task import FOLDS, DataSet, Split, Task, chosen_folds, score_cells
 from .layout import base_name, find_root, find_test_sets, require_audio, under
 
 if TYPE_CHECKING:
-    from ...inference.predictor import Predictor, Scored
+    from ...inference.predictor import Predictor
+    from ...inference.scores import RecordingScores
 
 _SOURCES = ("curated", "noisy")
 # A part's audio folder and sheet, as Kaggle and as Zenodo have them.
@@ -63,13 +64,15 @@ class Freesound(Task):
             splits[fold] = Split(*map(table.select, (chosen & ~held_out, chosen & held_out, held_out)))
         return DataSet(root, splits, find_test_sets(root, {"test": folder.format("test")}), notes)
 
-    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
-        rows = ([base_name(clip.filename), *score_cells(clip.scores.clip)] for clip in clips)
+    def write(
+        self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
+    ) -> Path:
+        rows = ([base_name(clip.filename), *score_cells(clip.clip)] for clip in clips)
         write_table(stem.with_suffix(".csv"), [["fname", *predictor.classes], *rows])
         return stem.with_suffix(".csv")
 
-    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
-        scores, report = np.array([clip.scores.clip for clip in clips]), Report("official", {})
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
+        scores, report = np.array([clip.clip for clip in clips]), Report("official", {})
         for part in _SOURCES:
             if np.any(own := truth.groups == part):
                 figures = tag_report(truth.targets[own], scores[own], truth.classes, official=True)

@@ -18,7 +18,8 @@ from ..task import DataSet, Split, Task
 from .layout import find_root, require_audio
 
 if TYPE_CHECKING:
-    from ...inference.predictor import Predictor, Scored
+    from ...inference.predictor import Predictor
+    from ...inference.scores import RecordingScores
 
 _SHEETS = ("evaluation_setup/fold1_train.csv", "evaluation_setup/fold1_evaluate.csv")
 _TEST_SHEET = "evaluation_setup/test.csv"
@@ -76,15 +77,17 @@ class Scenes(Task):
                 require_audio(*sets[part], _TEST_SHEET)
         return sets
 
-    def _labels(self, predictor: "Predictor", clips: Sequence["Scored"]) -> list[str]:
+    def _labels(self, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> list[str]:
         thresholds, labels = predictor.thresholds, []
         for clip in clips:
-            best = clip.scores.clip.argmax()
-            is_known = self.subtask != "c" or clip.scores.clip[best] >= thresholds[best]
+            best = clip.clip.argmax()
+            is_known = self.subtask != "c" or clip.clip[best] >= thresholds[best]
             labels.append(predictor.classes[best] if is_known else UNKNOWN)
         return labels
 
-    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
+    def write(
+        self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
+    ) -> Path:
         path, names = stem.with_suffix(".csv"), [clip.filename for clip in clips]
         labels = self._labels(predictor, clips)
         if stem.name == "leaderboard":
@@ -94,7 +97,7 @@ class Scenes(Task):
             write_table(path, zip(names, labels, strict=True), "\t")
         return path
 
-    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         true = [truth.classes[row.argmax()] if row.any() else UNKNOWN for row in truth.targets]
         devices = list(map(device_of, truth.filenames)) if self.subtask == "b" else None
         return scene_report(true, self._labels(predictor, clips), devices, self.subtask == "c", official=True)

@@ -18,7 +18,8 @@ from ..task import FOLDS, DataSet, Split, Task, chosen_folds
 from .layout import find_root, find_test_sets, require_audio
 
 if TYPE_CHECKING:
-    from ...inference.predictor import Predictor, Scored
+    from ...inference.predictor import Predictor
+    from ...inference.scores import RecordingScores
 
 _METADATA = "metadata_dev/"
 _GRID_DEGREES = 10
@@ -67,13 +68,15 @@ class Seld(Task):
             rows[:, AZIMUTH] = (rows[:, AZIMUTH] + 180) % 360 - 180
         return rows.astype(np.int64)
 
-    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
+    def write(
+        self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
+    ) -> Path:
         for clip in clips:
             rows = self._rows(_sources(predictor, clip)).tolist()
             write_table(stem / f"{PurePosixPath(clip.filename).stem}.csv", rows)
         return stem
 
-    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         assert truth.events is not None and truth.directions is not None
         clip_of, onset, offset, label = truth.events
         columns = label, onset, offset, *truth.directions.T
@@ -108,10 +111,11 @@ def _read_table(root: Path, audio: str) -> ClipTable:
     )
 
 
-def _sources(predictor: "Predictor", clip: "Scored") -> np.ndarray:
+def _sources(predictor: "Predictor", scores: "RecordingScores") -> np.ndarray:
     """Rows of output frame, class, azimuth and elevation. Each copies the nearest model frame."""
-    scores, frames = clip.scores, np.arange(math.ceil(clip.duration * FRAME_RATE))
+    frames = np.arange(math.ceil(scores.duration * FRAME_RATE))
     assert scores.angles is not None
-    steps = scores.steps_at((frames * predictor.front_end.frame_rate / FRAME_RATE).round().astype(np.int64))
+    nearest = (frames * predictor.front_end.frame_rate / FRAME_RATE).round().astype(np.int64)
+    steps = np.minimum(nearest // predictor.frames_per_step, len(scores.steps) - 1)
     frame, label = np.nonzero(scores.steps[steps] > predictor.thresholds)
     return np.column_stack([frame, label, scores.angles[steps[frame], :, label]])

@@ -15,7 +15,8 @@ from ..task import DataSet, Split, Task, score_cells
 from .layout import base_name, find_root, find_test_sets, require_audio, under
 
 if TYPE_CHECKING:
-    from ...inference.predictor import Predictor, Scored
+    from ...inference.predictor import Predictor
+    from ...inference.scores import RecordingScores
 
 _ANNOTATIONS, _TAXONOMY = "annotations.csv", "dcase-ust-taxonomy.yaml"
 
@@ -60,7 +61,9 @@ class Urban(Task):
         )
         return DataSet(root, {1: split}, find_test_sets(root, {"evaluation": "audio-eval"}))
 
-    def write(self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["Scored"]) -> Path:
+    def write(
+        self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
+    ) -> Path:
         tags = data.splits[1].scored.classes
         scores = _scores(tags, predictor, clips)
         rows = (
@@ -69,15 +72,15 @@ class Urban(Task):
         write_table(stem.with_suffix(".csv"), [["audio_filename", *tags], *rows])
         return stem.with_suffix(".csv")
 
-    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["Scored"]) -> Report:
+    def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         if self.level == "coarse":
             truth = truth.without_classes([tag for tag in truth.classes if tag not in predictor.classes])
         return sonyc_report(truth.targets > 0, _scores(truth.classes, predictor, clips), truth.classes)
 
 
-def _scores(tags: Sequence[str], predictor: "Predictor", clips: Sequence["Scored"]) -> np.ndarray:
+def _scores(tags: Sequence[str], predictor: "Predictor", clips: Sequence["RecordingScores"]) -> np.ndarray:
     """(clips, tags). A fine model gives a category its best tag's score; a coarse one gives fine tags 0."""
-    own = np.array([clip.scores.clip for clip in clips])
+    own = np.array([clip.clip for clip in clips])
     covered = [
         [name == tag or name.startswith(tag.partition("_")[0] + "-") for name in predictor.classes]
         for tag in tags

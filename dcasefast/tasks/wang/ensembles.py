@@ -1,5 +1,6 @@
 """The last stage: the CRNNs' mean scores, decoded with searched thresholds, on the reported clips."""
 
+import dataclasses
 import hashlib
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,10 +17,10 @@ from ...data.store import FeatureStore
 from ...data.store.extraction import extract
 from ...errors import InputError
 from ...inference import Predictor, load_model
-from ...inference.decoding import TimedScores, detect_all
-from ...inference.predictor import Scored
+from ...inference.decoding import detect_all
 from ...inference.saving.ensemble_folder import save_ensemble
-from ...inference.streaming.scoring import Scores, score_features
+from ...inference.scores import RecordingScores
+from ...inference.streaming.scoring import score_features
 from ...inference.thresholds import search_decoding
 from ...metrics import Report, event_report, tag_report
 from ...metrics.figures import by_class, defined_mean, ratio
@@ -127,10 +128,11 @@ def _save_scores(path: Path, member: Member, filenames: list[str], device: torch
     save_tensors(path, {name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
-def _load_scores(path: Path, frames_per_step: int) -> tuple[list[Scores], list[float]]:
+def _load_scores(path: Path, step_seconds: float) -> list[RecordingScores]:
     arrays = {name: tensor.numpy() for name, tensor in load_tensors(path)[0].items()}
-    parts = zip(arrays["clips"], np.split(arrays["steps"], arrays["ends"][:-1]), strict=True)
-    return [Scores(*part, frames_per_step) for part in parts], arrays["durations"].tolist()
+    steps = np.split(arrays["steps"], arrays["ends"][:-1])
+    parts = zip(arrays["clips"], steps, arrays["durations"].tolist(), strict=True)
+    return [RecordingScores(clip, own, step_seconds, duration) for clip, own, duration in parts]
 
 
 def _systems(members: Sequence[Member]) -> Iterator[tuple[str, list[int]]]:
@@ -155,27 +157,24 @@ def _finish(
     for stale in (_ENSEMBLES_FOLDER, SUBMISSION_FOLDER):
         shutil.rmtree(folder / stale, ignore_errors=True)
     runs = [load_run(member.run) for member in members]
-    loaded = [_load_scores(path, run.model.frames_per_step) for path, run in zip(paths, runs, strict=True)]
+    loaded = [
+        _load_scores(path, run.model.frames_per_step / run.front_end.frame_rate)
+        for path, run in zip(paths, runs, strict=True)
+    ]
     reports: dict[str, dict[str, Report]] = {name: {} for name in clips.reported}
     ensembles, submissions = [], {}
     for index, (system, rows) in enumerate(_systems(members)):
         predictor = Predictor([runs[row] for row in rows])
-        means = zip(
-            map(predictor.mean, zip(*(loaded[row][0] for row in rows), strict=True)),
-            loaded[0][1],
-            strict=True,
-        )
+        means = map(predictor.mean, zip(*(loaded[row] for row in rows), strict=True))
         searched, *scored = (
             [
-                Scored(name, duration, scores, None)
-                for name, (scores, duration) in zip(table.filenames, means, strict=False)
+                dataclasses.replace(one, filename=name)
+                for name, one in zip(table.filenames, means, strict=False)
             ]
             for table in (clips.searched, *clips.reported.values())
         )
         collar = members[0].recipe.collar
-        predictor.decoding = search_decoding(
-            predictor.decoding, clips.searched, _timed(predictor, searched), collar
-        )
+        predictor.decoding = search_decoding(predictor.decoding, clips.searched, searched, collar)
         if index >= len(members):
             ensembles.append(system)
             home = folder if system == ALL else folder / _ENSEMBLES_FOLDER / system
@@ -201,16 +200,14 @@ def _finish(
     return _result(folder, record)
 
 
-def _timed(predictor: Predictor, scored: Sequence[Scored]) -> list[TimedScores]:
-    return [TimedScores(*one.scores[:2], predictor.step_seconds, one.duration) for one in scored]
-
-
-def _report(truth: ClipTable, predictor: Predictor, scored: Sequence[Scored], collar: float) -> Report:
+def _report(
+    truth: ClipTable, predictor: Predictor, scored: Sequence[RecordingScores], collar: float
+) -> Report:
     """For a user's clips: event scores if they have times, and otherwise the F1 of their tags."""
     if truth.events is not None:
-        found = detect_all(_timed(predictor, scored), predictor.decoding)
+        found = detect_all(scored, predictor.decoding)
         return event_report(truth.events, found, truth.classes, collar)
-    scores, present = np.array([one.scores.clip for one in scored]), truth.targets > 0
+    scores, present = np.array([one.clip for one in scored]), truth.targets > 0
     report, heard = tag_report(present, scores, truth.classes), scores >= predictor.thresholds
     f1 = ratio(2 * (heard & present).sum(0), heard.sum(0) + present.sum(0))
     report.metrics["clip_f1_macro"] = defined_mean(f1)

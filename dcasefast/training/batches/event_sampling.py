@@ -103,7 +103,7 @@ def with_gaps(table: ClipTable, gap: float) -> ClipTable:
     """
     if not gap or table.events is None:
         return table
-    track, onset, offset = tracks(table.events, len(table.classes)), *table.events[1:3]
+    track, onset, offset = tracks(table.events, len(table.classes)), table.events.onset, table.events.offset
     order = np.argsort(sort_key(track, onset), kind="stable")
     first, second = order[:-1], order[1:]
     apart = onset[second] - offset[first]

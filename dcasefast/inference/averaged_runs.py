@@ -1,0 +1,82 @@
+"""One run, or the mean of several, as a model that scores features and files."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..data.audio.recordings import Recordings
+from ..data.clips import Events
+from ..errors import InputError
+from ..models import DirectionCNN
+from ..models.decoding import Decoding
+from ..models.run import Run, run_settings
+from .decoding import decode_events
+from .scores import Collector, RecordingScores
+from .streaming.ensemble import front_ends, mean_into, step_length
+from .streaming.event_finder import EventFinder
+from .streaming.pipeline import Pipeline, plan_groups
+from .streaming.scoring import score_features
+
+
+class AveragedRuns:
+    """Its steps and its `front_end` are those of the run with the shortest steps."""
+
+    def __init__(self, runs: Sequence[Run], decoding: Decoding | None = None) -> None:
+        self.runs = list(runs)
+        self.decoding = decoding or Decoding.mean([run.decoding for run in runs])
+        finest = min(runs, key=step_length)
+        self.classes, self.front_end = finest.classes, finest.front_end
+        self.frames_per_step = finest.model.frames_per_step
+        self.step_seconds = self.frames_per_step / self.front_end.frame_rate
+        self.locates = all(isinstance(run.model, DirectionCNN) for run in runs)
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        return self.decoding.thresholds
+
+    @property
+    def identity(self) -> str:
+        """A SHA-256 of all that the scores depend on: the runs' weights and settings, but no thresholds."""
+        digest = hashlib.sha256()
+        for run in self.runs:
+            digest.update(json.dumps(run_settings(run) | {"version": None, "decoding": None}).encode())
+            for _, tensor in sorted(run.model.state_dict().items()):
+                digest.update(tensor.cpu().contiguous().numpy())
+        return digest.hexdigest()
+
+    def score(self, features: Sequence[np.ndarray]) -> list[RecordingScores]:
+        """Clip and step scores for each (frames, channels, mels) array from the runs' common front end."""
+        if len(front_ends(self.runs)) > 1:
+            raise InputError("these runs have different front ends, so they score audio and not features")
+        by_run = [score_features(run, features) for run in self.runs]
+        return [self.mean(scores) for scores in zip(*by_run, strict=True)]
+
+    def mean(self, members: Sequence[RecordingScores]) -> RecordingScores:
+        """The mean of each run's scores for one recording."""
+        mean, first = Collector(), members[0]
+        mean.filename, mean.duration, mean.remark = first.filename, first.duration, first.remark
+        for sink, scores in zip(mean_into(mean, list(map(step_length, self.runs))), members, strict=True):
+            steps = scores.steps[:, None]
+            sink.push(steps if scores.angles is None else np.concatenate([steps, scores.angles], 1))
+            sink.finish(scores.clip)
+        return mean.scores(self.step_seconds)
+
+    def score_files(
+        self, root: Path, filenames: list[str], failed: dict[str, str]
+    ) -> Iterator[RecordingScores]:
+        """The scores of files under `root`, in order. Those that cannot be read go to `failed` instead."""
+        pipeline, groups = Pipeline(self.runs, root), plan_groups(Recordings(root, filenames))
+        for sinks, unread in pipeline.map_for_latency(lambda group: pipeline.score(group, Collector), groups):
+            failed |= unread
+            yield from (sink.scores(self.step_seconds) for sink in sinks)
+
+    def detect(self, scores: RecordingScores, threshold: float | None = None) -> Events:
+        """A recording's events. `threshold` replaces both of the runs' thresholds."""
+        return decode_events(scores, self.decoding.with_threshold(threshold))
+
+    def finder(self, decoding: Decoding | None) -> EventFinder:
+        """A sink for one recording's scores."""
+        return EventFinder(decoding, self.frames_per_step, self.front_end.frame_rate)
