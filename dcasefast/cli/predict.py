@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .options import Device
-from .show import progress_bars, warn_of_files
+from .show import counts_text, progress_bars, warn_of_files
 
 
 def predict(
@@ -33,9 +33,5 @@ def predict(
         )
     warn_of_files("warning", done.remarks)
     warn_of_files("failed", done.failed, out / FAILED_FILE)
-    counts = {"failed": len(done.failed), "done earlier": done.reused}
-    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    print(
-        f"Scored {done.scored} of {done.total} recordings and found {done.events} events: {out}"
-        + f" ({notes})" * bool(notes)
-    )
+    notes = counts_text({"failed": len(done.failed), "done earlier": done.reused})
+    print(f"Scored {done.scored} of {done.total} recordings and found {done.events} events: {out}{notes}")

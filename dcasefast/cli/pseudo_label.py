@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ..data.labels.pseudo_sheet import MAX_LABELS, THRESHOLD
 from .options import Device
-from .show import progress_bars, warn_of_files
+from .show import counts_text, progress_bars, warn_of_files
 
 
 def pseudo_label(
@@ -49,5 +49,4 @@ def pseudo_label(
         "labelled already": done.labelled,
         "failed": len(done.failed),
     }
-    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    print(f"Gave {done.tagged} of {done.total} recordings labels: {out}" + f" ({notes})" * bool(notes))
+    print(f"Gave {done.tagged} of {done.total} recordings labels: {out}{counts_text(counts)}")

@@ -45,7 +45,8 @@ def on_ranks(command: str) -> Iterator[None]:
 def fail(message: str) -> NoReturn:
     """Ends the command with one line."""
     rank = _launched_rank()
-    line = "error: " + f"rank {rank}: " * bool(rank) + " ".join(message.splitlines())
+    cause = " ".join(message.splitlines())
+    line = f"error: rank {rank}: {cause}" if rank else f"error: {cause}"
     if rank:
         time.sleep(_SECONDS_FOR_THE_LEADER)
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):

@@ -51,7 +51,10 @@ def report(
             progress=functools.partial(progress, "Scoring"),
             **label_keywords(context.params),
         )
-    print(f"Wrote {path}" + ", which holds audio from the recordings" * bool(audio and errors))
+    if audio and errors:
+        print(f"Wrote {path}, which holds audio from the recordings")
+    else:
+        print(f"Wrote {path}")
 
 
 def point_to_report(run: Path) -> None:

@@ -24,11 +24,17 @@ def figures_text(figures: Mapping[str, float]) -> str:
     )
 
 
+def counts_text(counts: Mapping[str, int]) -> str:
+    """Those that are not zero, in brackets, to end a line with."""
+    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return f" ({notes})" if notes else ""
+
+
 def formats_text(counts: collections.Counter[tuple[int, int]]) -> str:
     """How many recordings have each sample rate and number of channels."""
     common = counts.most_common(_MOST_FORMATS_NAMED)
     formats = [
-        f"{count} at {rate} Hz with {channels} channel{'s' * (channels > 1)}"
+        f"{count} at {rate} Hz with {channels} {'channels' if channels > 1 else 'channel'}"
         for (rate, channels), count in common
     ]
     if others := counts.total() - sum(count for _, count in common):

@@ -25,11 +25,21 @@ from .streaming.windows import Cutter, Piece
 
 @dataclasses.dataclass(eq=False)
 class Embeddings:
-    filenames: list[str]  # of each row
-    vectors: np.ndarray  # float32 (rows, width)
-    times: np.ndarray  # (rows, 2): the seconds at which each row's audio begins and ends
-    failed: dict[str, str]  # the cause, by file name
-    remarks: dict[str, str]  # faults in files that were read all the same
+    """What `Predictor.embed` found.
+
+    Attributes:
+        filenames: The recording of each row.
+        vectors: A float32 (rows, width) array.
+        times: (rows, 2) seconds at which each row's audio begins and ends.
+        failed: Why a recording could not be read, by file name.
+        remarks: What is wrong with a recording that was read all the same, by file name.
+    """
+
+    filenames: list[str]
+    vectors: np.ndarray
+    times: np.ndarray
+    failed: dict[str, str]
+    remarks: dict[str, str]
 
     def save(self, path: PathLike) -> None:
         with atomic_write(path) as file:

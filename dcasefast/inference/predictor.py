@@ -28,10 +28,19 @@ _RATE_OF_A_FILE = "sample_rate is for waveforms in one array or tensor; a file s
 
 
 def load_model(*runs: PathLike, device: str | torch.device | None = None, fused: bool = True) -> "Predictor":
-    """A predictor for a run folder, or for the mean scores of several. It uses a GPU if there is one.
+    """Loads a run, or several whose scores are averaged. Loading never executes code.
 
-    The folder of a cross-validation stands for the runs of its folds, and that of an ensemble for its members
-    with the ensemble's own thresholds.
+    Args:
+        *runs: Run folders. That of a cross-validation stands for the runs of its folds, and that of an
+            ensemble, or of `tune`, for its members with its own thresholds.
+        device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
+        fused: Whether the model uses this package's kernels, or stock PyTorch layers.
+
+    Returns:
+        A predictor for files and waveforms.
+
+    Example:
+        >>> found = dcasefast.load_model("run").predict("recordings")
     """
     if not runs:
         raise InputError("load_model needs a run folder")
@@ -82,12 +91,24 @@ class Predictor(AveragedRuns):
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Predictions:
-        """Scores a folder, a file, a list of files, or (samples,) or (batch, samples) waveforms.
+        """Scores recordings and finds the events in them.
 
-        Waveforms need their `sample_rate`, and are named by position; for a run of several audio channels
-        those are the axis before the samples. `threshold` replaces the run's own for events. With `out`, the
-        results are also saved there, as by `predict_to`. An unreadable file is listed in `failed`, unless no
-        file at all can be read. `progress(done, total)` counts recordings.
+        Args:
+            audio: A folder, a file, a list of files, or (samples,) or (batch, samples) waveforms, which are
+                named by position. For a run of several audio channels, those are the axis before the samples.
+            out: A folder in which to save the results as well, as `predict_to` does.
+            sample_rate: That of the waveforms, in Hz.
+            threshold: The score that starts an event, in place of the run's own thresholds.
+            format: "tsv"; or "raven" or "audacity", which add a label file for each recording to `out`.
+            overwrite: Whether to replace earlier results in `out`.
+            progress: Called with the number of recordings done and their total.
+
+        Returns:
+            The scores and events. An unreadable file is listed in `failed`, unless no file can be read.
+
+        Example:
+            >>> found = model.predict(waveform, sample_rate=32000)
+            >>> found.labels, found.events
         """
         _check_options(threshold, format)
         are_waveforms = isinstance(audio, np.ndarray | torch.Tensor)
@@ -122,10 +143,21 @@ class Predictor(AveragedRuns):
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Summary:
-        """What the command does: writes the results to `out`, and keeps none of them in memory.
+        """Writes scores and events to a folder, and keeps none of them in memory. The same call resumes.
 
-        After an interruption the same call resumes. `format` "raven" or "audacity" adds a label file for each
-        recording. Finished results are replaced only with `overwrite`.
+        Args:
+            audio: A folder, a file or a list of files.
+            out: The folder for scores.csv, events.tsv and failed.csv.
+            threshold: The score that starts an event, in place of the run's own thresholds.
+            format: "tsv"; or "raven" or "audacity", which add a label file for each recording.
+            overwrite: Whether to replace finished results of another model, setting or set of recordings.
+            progress: Called with the number of recordings done and their total.
+
+        Returns:
+            How many recordings were scored, and which failed.
+
+        Example:
+            >>> model.predict_to("recordings", "results", format="raven").failed
         """
         _check_options(threshold, format)
         recordings = find_recordings(audio)
@@ -142,9 +174,21 @@ class Predictor(AveragedRuns):
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Embeddings:
-        """A vector for each recording, or with `windows` for each window. `audio` is as for `predict`.
+        """A vector for each recording, from the model's last layer before the classes.
 
-        With `out`, they are also saved to that .npz file.
+        Args:
+            audio: As for `predict`.
+            out: A .npz file in which to save the vectors as well.
+            sample_rate: That of the waveforms, in Hz.
+            windows: Whether each window of a recording gets a row of its own.
+            overwrite: Whether to replace earlier embeddings in `out`.
+            progress: Called with the number of recordings done and their total.
+
+        Returns:
+            The vectors, with each row's file name and times.
+
+        Example:
+            >>> vectors = model.embed("recordings").vectors
         """
         if len(self.runs) > 1:
             raise InputError(

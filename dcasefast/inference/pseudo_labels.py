@@ -75,10 +75,27 @@ def pseudo_label(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
 ) -> PseudoLabels:
-    """Writes the sheet `out` of the tags that the mean of `runs` gives a folder or a list of recordings.
+    """Tags unlabelled recordings with a model. The same call resumes, or returns the finished result.
 
-    The clips that the runs were trained on or held out get none, nor do the recordings of the folders and
-    sheets in `exclude`. The same call again resumes, or returns the finished result.
+    The clips that the runs trained on or held out are passed over, and so are their copies.
+
+    Args:
+        runs: A run folder, or several to average.
+        audio: A folder, a file or a list of files.
+        out: The sheet to write: comma-separated if it ends in .csv, and otherwise tab-separated.
+        threshold: The least score of a label.
+        max_labels: The most labels of one recording.
+        exclude: Folders or sheets of further recordings to pass over.
+        overwrite: Whether to replace earlier pseudo-labels.
+        device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
+        progress: Called with the number of recordings done and their total.
+
+    Returns:
+        What became of the recordings. It is also the sheet's path.
+
+    Example:
+        >>> sheet = dcasefast.pseudo_label("tagger", "unlabelled", "pseudo.tsv")
+        >>> dcasefast.train("audio", ["tags.tsv", sheet], "run")
     """
     if not isinstance(threshold, numbers.Real) or not 0 < threshold <= 1:
         raise InputError(f"threshold must be above 0 and at most 1, got {threshold!r}")

@@ -19,21 +19,34 @@ RECORD_FILE = f"{JOURNAL_FOLDER}/outputs.json"  # says which job wrote the resul
 
 
 class Event(NamedTuple):
+    """A detection of the class `label`, with its times in seconds."""
+
     filename: str
-    onset: float  # seconds
+    onset: float
     offset: float
     label: str
 
 
 @dataclasses.dataclass(eq=False)
 class Predictions:
+    """What `Predictor.predict` found.
+
+    Attributes:
+        classes: The names of the classes.
+        filenames: The recordings that were scored.
+        scores: (recordings, classes) probabilities.
+        events: The detections, by recording and onset.
+        failed: Why a recording could not be scored, by file name.
+        remarks: What is wrong with a recording that was scored all the same, by file name.
+        directions: From a model that locates sounds, each event's azimuth and elevation in degrees.
+    """
+
     classes: list[str]
-    filenames: list[str]  # of the recordings that were scored
-    scores: np.ndarray  # (recordings, classes) probabilities
+    filenames: list[str]
+    scores: np.ndarray
     events: list[Event]
-    failed: dict[str, str]  # the cause, by file name
-    remarks: dict[str, str]  # faults in files that were scored all the same
-    # Each event's azimuth and elevation in degrees, from a model that locates sounds.
+    failed: dict[str, str]
+    remarks: dict[str, str]
     directions: list[tuple[float, float]] | None = None
 
     @property
@@ -55,7 +68,15 @@ class Predictions:
         )
 
     def save(self, out: PathLike, overwrite: bool = False) -> None:
-        """Writes the three tables."""
+        """Writes scores.csv, events.tsv and failed.csv.
+
+        Args:
+            out: The folder for them.
+            overwrite: Whether to replace earlier results.
+
+        Example:
+            >>> model.predict("recordings").save("results")
+        """
         check_output_folder(out, overwrite)
         for name in (RECORD_FILE, SCORES_FILE):
             Path(out, name).unlink(missing_ok=True)

@@ -46,10 +46,27 @@ def tune(
     progress: Progress | None = None,
     **label_options: Any,
 ) -> Tuned:
-    """Searches on the clips of `labels`, or of its `fold`, and writes a folder that stands for the runs.
+    """Searches each class's threshold and median filter on labelled recordings.
 
     A test fold is never searched on, and no figure is given: on these clips it would be too good.
-    `folds` is as in `train`, and `label_options` are those of `read_labels`.
+
+    Args:
+        runs: A run folder, or several to average.
+        audio: The folder of recordings.
+        labels: Their labels, in any format that `read_labels` reads.
+        out: A new folder, which `load_model` takes in place of the runs.
+        fold: Search on this fold of the labels only.
+        folds: As in `train`, for labels without folds.
+        collar: How exact an event's times must be, in seconds.
+        device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
+        progress: Called with the number of recordings done and their total.
+        **label_options: Keywords of `read_labels`.
+
+    Returns:
+        The thresholds and filters. It is also the path `out`.
+
+    Example:
+        >>> model = dcasefast.load_model(dcasefast.tune("run", "audio", "events.tsv", "tuned", fold=2))
     """
     folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     OutputFolder(out).check()

@@ -56,7 +56,7 @@ def write_page(
         "curves": [
             chart
             for name, record in records.items()
-            for chart in charts.training_charts(record, f"{name}: " * (len(records) > 1))
+            for chart in charts.training_charts(record, f"{name}: " if len(records) > 1 else "")
         ],
         "official": official,
         "checked": checked,

@@ -78,7 +78,7 @@ def test_a_folder_is_scored_with_its_bad_files_listed(run_folder, tmp_path):
         ["broken.wav", found.failed["broken.wav"]],
     ]
 
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         predictor.predict(tmp_path / "audio" / "b.flac", out)
     with pytest.raises(InputError, match=r"broken\.wav"):
         predictor.predict(tmp_path / "audio" / "broken.wav", out, overwrite=True)

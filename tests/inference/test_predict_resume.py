@@ -138,7 +138,7 @@ def test_results_of_another_model_or_setting_are_never_mixed_in(predictor, audio
     rescaled.mean[0, 0] += 1
     before = {path: path.read_bytes() for path in out.rglob("*.*") if path.is_file()}
     for runs in ([retrained], [rescaled], [loudness_run(window_frames=50)], [loudness_run(), retrained]):
-        with pytest.raises(InputError, match=r"another model.*--overwrite"):
+        with pytest.raises(InputError, match=r"another model.*overwrite=True"):
             Predictor(runs).predict_to(audio, out)
     with pytest.raises(InputError, match="other thresholds"):
         predictor.predict_to(audio, out, threshold=0.4)
@@ -159,7 +159,7 @@ def test_finished_results_are_replaced_only_when_asked(predictor, audio, tmp_pat
     (out / "audacity" / "00 reviewed.txt").write_text("mine")
     (audio / "00.wav").rename(audio / "20.wav")
     before = results(out)
-    with pytest.raises(InputError, match=r"recordings have changed.*--overwrite"):
+    with pytest.raises(InputError, match=r"recordings have changed.*overwrite=True"):
         predictor.predict_to(audio, out)
     assert results(out) == before
     assert predictor.predict_to(audio, out, overwrite=True).reused > 0

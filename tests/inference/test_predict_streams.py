@@ -17,9 +17,9 @@ from dcasefast.data.labels import read_labels
 from dcasefast.data.store.file_features import file_features
 from dcasefast.features import LogMelSettings
 from dcasefast.inference import Predictor
-from dcasefast.inference.saving import group_results as findings
+from dcasefast.inference.saving import group_results
 from dcasefast.inference.saving.ensemble_folder import save_ensemble
-from dcasefast.inference.streaming import pipeline, scoring
+from dcasefast.inference.streaming import event_finder, pipeline, scoring
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import save_run
 from tests.support.decoded import event_rows
@@ -178,21 +178,22 @@ def test_an_ensemble_folder_brings_its_own_thresholds(tmp_path):
 
 
 def test_an_events_direction_is_the_sum_of_its_steps(monkeypatch):
-    monkeypatch.setattr(findings, "_SPOOLED_BYTES", 100)
+    monkeypatch.setattr(event_finder, "_SPOOLED_BYTES", 100)
     steps = np.random.default_rng(0).uniform([[0], [-180], [-60]], [[1], [180], [60]], (60, 3, 2))
-    finder = findings.Finder(Decoding.uniform(2), 4, 32)
+    finder = event_finder.EventFinder(Decoding.uniform(2), 4, 32)
     for block in np.split(steps, [7, 8, 8, 40]):
         finder.push(block)
-    events = finder.events(60 / 8)
-    assert len(events) > 10
-    for onset, offset, label, *angles in events:
+    finder.duration = 60 / 8
+    events = event_finder.found_events([finder])
+    assert len(events.label) > 10
+    for _, onset, offset, label, angles in zip(*events, events.direction, strict=True):
         own = steps[round(onset * 8) : round(offset * 8), :, int(label)]
         np.testing.assert_allclose(angles, to_angles(own[:, 0] @ to_vectors(own[:, 1:])), atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["raven", "audacity"])
 def test_label_files_read_back_as_the_events_table(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(findings, "_EVENTS_AT_ONCE", 2)
+    monkeypatch.setattr(group_results, "_EVENTS_AT_ONCE", 2)
     audio, out = tmp_path / "audio", tmp_path / "out"
     names = ["=a.wav", "b.flac", "b.wav", "site 1/é.v2.WAV", "site 2/é.v2.WAV"]
     for index, name in enumerate(names):

@@ -245,7 +245,7 @@ def test_a_finished_sheet_is_returned_and_a_persons_is_never_replaced(trained, t
 
 def test_a_run_that_recorded_no_clips_needs_to_be_told_them(trained, tmp_path):
     old = shutil.copytree(trained / "run", tmp_path / "old", ignore=shutil.ignore_patterns("clips.json"))
-    with pytest.raises(InputError, match=r"does not record which clips it held out.*--exclude"):
+    with pytest.raises(InputError, match=r"does not record which clips it held out.*with exclude"):
         dcasefast.pseudo_label(old, trained, tmp_path / "pseudo.tsv")
     (tmp_path / "names.txt").write_text("\n".join(f"audio/{index:02d}.wav" for index in range(18)))
     for number, exclude in enumerate([trained / "audio", tmp_path / "names.txt"]):

@@ -49,7 +49,7 @@ def test_each_class_gets_what_it_needs_on_other_clips():
 
 def test_the_search_counts_what_the_decoder_and_the_metric_count():
     table, scores = simulated(5, 2)
-    scores[0] = scores[0]._replace(steps=scores[0].steps[:3], duration=0.17)
+    scores[0].steps, scores[0].duration = scores[0].steps[:3], 0.17
     start, tried = (
         Decoding.uniform(3, 0.5, 0.2, max_gap_seconds=0.1, peak_threshold=0.3),
         np.full((3, 2), [0.2, 0.7]),

@@ -110,7 +110,7 @@ def test_any_run_embeds_recordings_and_their_windows(start, tmp_path):
     saved = np.load(tmp_path / "out" / "vectors.npz", allow_pickle=False)
     assert saved["filenames"].tolist() == found.filenames and np.array_equal(saved["vectors"], found.vectors)
     assert dict(saved["failed"].tolist()) == found.failed
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         predictor.embed(tmp_path, tmp_path / "out" / "vectors.npz")
     with pytest.raises(InputError, match="one run"):
         dcasefast.load_model(start, start).embed(tmp_path)

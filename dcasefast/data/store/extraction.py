@@ -11,6 +11,7 @@ from typing import Any
 
 from ... import _native, distributed
 from ..._core.files import PathLike
+from ..._core.outputs import OutputExists
 from ..._core.pool import run_workers
 from ..._core.progress import Progress
 from ...errors import InputError
@@ -19,7 +20,7 @@ from ...features.foa import check_foa_settings
 from ..audio.recordings import Recordings, find_recordings
 from .catalog import MANIFEST, Catalog, Entry
 from .workers import Batch, Outcome, Task, Worker, digest, stamp
-from .writers import WRITERS, prepared_folder
+from .writers import WRITERS, discard_remedy, prepared_folder
 
 MAX_WORKERS = 1024
 # Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
@@ -74,15 +75,29 @@ def extract(
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
-    """Writes the log-mel features of a folder, a file or a list of recordings to the folder `out`.
+    """Writes the log-mel features of recordings to a folder. Those that it holds already are skipped.
 
-    Give `settings`, or the keyword `options` of dcasefast.logmel (the sample rate defaults to 32 kHz).
-    `filenames` picks recordings within the folder `audio`. `layout` is "store", for FeatureStore and
-    training, "npy", or "samples": a store of waveforms, for mixing them in training.
-    Unchanged recordings that `out` already holds are skipped; `overwrite` discards
-    what it holds first. `progress(done, total)` is called on this thread, and counts recordings.
-    `intensity` keeps the four channels of first-order Ambisonics, and adds their intensity vectors.
-    The ranks of a job share the recordings, and each gets the report of them all.
+    Under torchrun the ranks share the recordings, and each gets the report of them all.
+
+    Args:
+        audio: A folder, a file or a list of files.
+        out: The folder for the features.
+        settings: The front end. Give either this or `options`.
+        filenames: Only these recordings within the folder `audio`.
+        mono: Whether to average a recording's channels.
+        intensity: Keep the four channels of first-order Ambisonics, and add their intensity vectors.
+        layout: "store", for `FeatureStore` and training; "npy", for a file per recording; or "samples", a
+            store of waveforms for mixing in training.
+        workers: Recordings at a time. By default one per core.
+        overwrite: Whether to discard the features that `out` holds first.
+        progress: Called on this thread with the number of recordings done and their total.
+        **options: Keywords of `dcasefast.logmel`. The sample rate defaults to 32 kHz.
+
+    Returns:
+        How many recordings were extracted or reused, and which failed.
+
+    Example:
+        >>> dcasefast.extract("audio", "features", n_mels=128).failed
     """
     if settings is not None and options:
         raise InputError(f"give either settings or {next(iter(options))}, not both")
@@ -160,9 +175,10 @@ def _reuse(filename: str, catalog: Catalog, task: Task, report: Report) -> bool:
     if not (is_alike and path == namesake and changed == entry.source_ctime_ns):
         has_same_bytes = digest(path) == entry.source_digest
         if not has_same_bytes and path != namesake and os.path.exists(namesake):
-            raise InputError(
+            raise OutputExists(
                 f"{task.folder} holds the features of {namesake}, which those of another {filename!r} "
-                "would replace; choose another folder, or discard them with extract --overwrite"
+                "would replace",
+                discard_remedy(),
             )
         if not (is_alike and has_same_bytes):
             return False

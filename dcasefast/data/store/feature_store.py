@@ -53,7 +53,15 @@ def _map_shard(path: Path, size: int) -> np.ndarray:
 
 
 class FeatureStore:
-    """The features that `extract` had written to `folder` when this was made, by file name."""
+    """The features that `extract` had written to a folder when this was made, by file name.
+
+    Args:
+        folder: The `out` of `extract`.
+
+    Example:
+        >>> store = FeatureStore("features")
+        >>> frames, channels, mels = store[store.filenames[0]].shape
+    """
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).absolute()
@@ -138,9 +146,18 @@ class FeatureStore:
         return Mapped(whole, whole.starts[used.searchsorted(shards)] + offsets, lengths, shape)
 
     def bank(self, filenames: Iterable[str], frames: int | None = None, padding: ArrayLike = 0) -> Bank:
-        """A copy of these recordings' features, end to end in the order given.
+        """Copies recordings' features into one array, end to end.
 
-        With `frames`, each is cut to that length, or filled up to it with the frame `padding`.
+        Args:
+            filenames: The recordings, in the order wanted.
+            frames: If given, each is cut or filled up to this length.
+            padding: The frame, or the value, to fill up with.
+
+        Returns:
+            The array, with each recording's start and length in it.
+
+        Example:
+            >>> features, starts, lengths = store.bank(store.filenames, frames=640)
         """
         filenames = list(filenames)
         rows = self._rows(filenames)

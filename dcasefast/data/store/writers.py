@@ -15,7 +15,8 @@ from typing import IO, Any
 import numpy as np
 
 from ..._core.files import PathLike, atomic_write
-from ...errors import InputError
+from ..._core.outputs import OutputExists
+from ...errors import InputError, option
 from .catalog import (
     INDEX_FOLDER,
     MANIFEST,
@@ -227,10 +228,8 @@ def _prepare(
             name = next(
                 name for name in [*new, *old] if name != "settings" and old.get(name) != new.get(name)
             )
-            raise InputError(
-                f"{folder} holds features with {name} {old.get(name)!r:.40}, not {new.get(name)!r:.40}; "
-                "choose another folder, or discard them with extract --overwrite"
-            )
+            cause = f"{folder} holds features with {name} {old.get(name)!r:.40}, not {new.get(name)!r:.40}"
+            raise OutputExists(cause, discard_remedy())
         _refuse_if_there(taken)
         _discard_features(folder, earlier["layout"])
     else:
@@ -240,6 +239,10 @@ def _prepare(
             if not (folder / MANIFEST).exists():  # else another job has just begun here
                 raise
     write_manifest(folder, description)
+
+
+def discard_remedy() -> str:
+    return f"choose another folder, or discard them with extract's {option('overwrite', True)}"
 
 
 def _refuse_if_there(paths: Iterable[Path]) -> None:

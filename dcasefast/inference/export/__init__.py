@@ -26,7 +26,19 @@ def export(
     *,
     overwrite: bool = False,
 ) -> Exported:
-    """Writes a run, or the mean of several, as an ONNX model, once ONNX Runtime has given Python's scores."""
+    """Writes an ONNX model, once ONNX Runtime has given Python's scores with it.
+
+    Args:
+        runs: A run folder, or several to average.
+        out: The file to write.
+        overwrite: Whether to replace an earlier export.
+
+    Returns:
+        The file's path, and the largest difference between its scores and Python's.
+
+    Example:
+        >>> dcasefast.export("run", "model.onnx")
+    """
     try:
         import onnxruntime
 

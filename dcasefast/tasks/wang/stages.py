@@ -15,6 +15,7 @@ import torch
 
 from ... import distributed
 from ..._core.files import PathLike, locked_folder
+from ..._core.outputs import OutputExists
 from ...data.audio.recordings import Recordings, find_recordings
 from ...data.clips import ClipTable
 from ...data.labels.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
@@ -207,12 +208,9 @@ class _Job:
                 device=self.device,
                 progress=lambda done, total: progress("Pseudo-labels", done, total, {}),
             )
-        except InputError as error:
-            if not str(error).endswith("--overwrite"):
-                raise
-            cause = str(error).rpartition("; ")[0]
+        except OutputExists as error:
             raise InputError(
-                f"{cause}; choose another folder, or leave pseudo-labels out of stages"
+                f"{error.cause}; choose another folder, or leave pseudo-labels out of stages"
             ) from error
         self.remarks |= found.remarks | {
             name: f"{cause}; it is left out" for name, cause in found.failed.items()
