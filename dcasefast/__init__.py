@@ -24,6 +24,7 @@ _HOME_OF = {
     "logmel": "_logmel",
     "pseudo_label": "inference.pseudo_labels",
     "report": "training.report",
+    "resample": "_resample",
     "set_num_threads": "_native",
     "train": "training.api",
     "train_chain": "tasks.wang.stages",

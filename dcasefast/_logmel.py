@@ -6,7 +6,7 @@ from typing import Any
 from . import features
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
@@ -38,7 +38,7 @@ def logmel(
         >>> logmel(clips, 16000, preset="kaldi").shape
         (8, 998, 80)
     """
-    if _is_tensor(x):
+    if is_tensor(x):
         from .ops.logmel import logmel_with_options
 
         return logmel_with_options(x, sample_rate, preset, lengths, options)
@@ -68,7 +68,7 @@ class LogMelStream(features.LogMelStream):
         super().__init__(features.make_settings(sample_rate, preset, **options))
 
     def _operations_for(self, chunk: Any) -> Any:
-        if not _is_tensor(chunk):
+        if not is_tensor(chunk):
             return super()._operations_for(chunk)
         from .ops.logmel_stream import operations_for
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from .features import LogMelSettings, mel_filters
+from .features.resample import resampled_length
+from .features.resample_filter import Sinc, find_filter
 from .inference.device import autocast, convolution_search
 from .models import create_model
 from .nn import ConvBNReLUPool, conv_chain
@@ -25,6 +27,7 @@ from .ops.gru import gru, gru_plain
 from .ops.logmel import logmel
 from .ops.logmel_plain import spectrogram_plain
 from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
+from .ops.resample import resample, resample_plain
 from .training.batches.sampling import Sampler
 from .training.recipe import Recipe
 
@@ -90,6 +93,16 @@ def _foa(setting: _Setting) -> Work:
     waves = setting.noise(setting.clips, 4, setting.frames * front_end.hop_length)
     # Intensities are too small beside decibels to count in one norm with them.
     return lambda: ((foa_features if setting.fused else foa_features_plain)(waves, front_end).split(4, 1), [])
+
+
+def _resample(setting: _Setting, sinc: Sinc | None = None) -> Work:
+    rates = 44100, 16000
+    waves = setting.noise(setting.clips, setting.frames * 500).requires_grad_()
+    if setting.fused:
+        return setting.work(lambda: resample(waves, *rates, sinc), [waves])
+    fir, length = find_filter(*rates, sinc), resampled_length(waves.shape[1], *rates, sinc)
+    assert fir is not None
+    return setting.work(lambda: resample_plain(waves, fir, length), [waves])
 
 
 def _logmel_by_stft(setting: _Setting) -> Work:
@@ -176,6 +189,8 @@ _FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "log-mel and its gradient": functools.partial(_logmel, backward=True),
     "log-mel, FFT 400": functools.partial(_logmel, n_fft=400, hop_length=160, n_mels=32),
     "intensity vectors": _foa,
+    "resampling and its gradient": _resample,
+    "resampling, torchaudio's filter": functools.partial(_resample, sinc=Sinc()),
     "mixup batch": _batch,
     "GRU": _gru,
 }

@@ -15,6 +15,7 @@ def operator(
     mutates: Sequence[str] = (),
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    has_second_derivative: bool = False,
 ) -> Callable[..., Any]:
     """Defines torch.ops.dcasefast.<the kernel's name>. The function returned takes positional arguments.
 
@@ -28,7 +29,8 @@ def operator(
     if save and backward:
 
         def gradients(ctx: Any, *grad_outputs: Any) -> Any:
-            refuse_second_derivative(name)
+            if not has_second_derivative:
+                refuse_second_derivative(name)
             return backward(ctx, *grad_outputs)
 
         definition.register_autograd(gradients, setup_context=save)

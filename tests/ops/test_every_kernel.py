@@ -7,6 +7,7 @@ import torch
 
 import dcasefast
 from dcasefast.features import LogMelSettings, Plan, make_window
+from dcasefast.features.resample_filter import Sinc
 from dcasefast.nn import conv_unit, fuse
 from dcasefast.ops.bn_relu_pool import bn_relu_pool
 from dcasefast.ops.conv.conv_tensor_core import has_tensor_cores
@@ -14,6 +15,7 @@ from dcasefast.ops.foa import foa_features
 from dcasefast.ops.gru import gru
 from dcasefast.ops.logmel import spectrogram
 from dcasefast.ops.mixup_batch import Bank, mixup_batch
+from dcasefast.ops.resample import resample
 from tests.support.banks import scattered
 from tests.support.conv_reference import Bottleneck, batch_norm, unit
 
@@ -120,3 +122,11 @@ def test_mixup_batch(backend):
             for form in scattered(bank, 60):
                 for part in mixup_batch(form.to(backend.device), plan.cuda(), 45):
                     assert_finite(part)
+
+
+def test_resample(backend):
+    with backend.launches("resample_bands"):
+        for rates, sinc in itertools.product([(44100, 16000), (8000, 22050), (48000, 16000)], [None, Sinc()]):
+            for samples in (5, 4001):
+                waveform = random(3, samples)
+                assert_finite(resample(waveform, *rates, sinc), waveform)

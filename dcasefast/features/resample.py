@@ -1,0 +1,80 @@
+"""Resampling of NumPy arrays, whole or as they arrive."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import InputError
+from .arrays import check_layout
+from .plan import as_waveform
+from .resample_filter import Filter, Floats, Sinc, find_filter
+
+MAX_SAMPLE_RATE = 10_000_000
+MAX_UPSAMPLING = 1000
+
+
+def check_sample_rate(sample_rate: float) -> None:
+    if not 1 <= sample_rate <= MAX_SAMPLE_RATE:
+        raise InputError(f"the sample rate must be between 1 and {MAX_SAMPLE_RATE} Hz, got {sample_rate}")
+
+
+def check_rates(orig_sr: float, target_sr: float) -> None:
+    check_sample_rate(orig_sr)
+    check_sample_rate(target_sr)
+    if target_sr > MAX_UPSAMPLING * orig_sr:
+        raise InputError(
+            f"cannot resample from {orig_sr} to {target_sr} Hz, more than {MAX_UPSAMPLING} times the rate"
+        )
+
+
+def resampled_length(samples: int, orig_sr: float, target_sr: float, sinc: Sinc | None = None) -> int:
+    """How many samples soxr gives, or with `sinc` torchaudio."""
+    if sinc is None or orig_sr == target_sr:
+        return int(samples / (orig_sr / target_sr) + 0.5)
+    common = math.gcd(int(orig_sr), int(target_sr))
+    up, down = int(target_sr) // common, int(orig_sr) // common
+    # It rounds to float32 first, and cannot give more than the periods that it has computed.
+    return min(math.ceil(np.float32(up * samples / down)), (samples // down + 1) * up)
+
+
+def resample(waveform: ArrayLike, orig_sr: float, target_sr: float) -> NDArray[Any]:
+    """`dcasefast.resample` for arrays."""
+    samples = as_waveform(waveform)
+    check_layout(samples.shape)
+    out = resample_array(samples, orig_sr, target_sr)
+    return out.astype(np.float16) if getattr(waveform, "dtype", None) == np.float16 else out
+
+
+def resample_array(samples: NDArray[Any], orig_sr: float, target_sr: float) -> NDArray[Any]:
+    """The same for an array that `as_waveform` gave, of any shape."""
+    check_rates(orig_sr, target_sr)
+    dtype = np.float64 if samples.dtype == np.float64 else np.float32
+    if orig_sr == target_sr:
+        return _as_rows(samples).reshape(samples.shape) if samples.dtype == np.int16 else samples
+    rows = _as_rows(samples)
+    out = np.empty((len(rows), resampled_length(rows.shape[1], orig_sr, target_sr)), np.float32)
+    if found := _fast_filter(orig_sr, target_sr):
+        found.fill(out, rows)
+    elif out.size:
+        import soxr
+
+        for target, row in zip(out, rows, strict=True):
+            target[:] = soxr.resample(row, orig_sr, target_sr, "HQ")
+    return out.reshape(*samples.shape[:-1], out.shape[1]).astype(dtype, copy=False)
+
+
+def _fast_filter(orig_sr: float, target_sr: float) -> Filter | None:
+    """None where soxr itself is as fast on a CPU."""
+    found = find_filter(orig_sr, target_sr)
+    return found if found and found.blocks else None
+
+
+def _as_rows(samples: NDArray[Any]) -> Floats:
+    rows = samples.reshape(math.prod(samples.shape[:-1]), samples.shape[-1])
+    if rows.dtype == np.int16:
+        return np.multiply(rows, 2.0**-15, dtype=np.float32, order="C")
+    if rows.dtype == np.float32 and rows.strides[1] == rows.itemsize:
+        return rows
+    return rows.astype(np.float32, order="C")
