@@ -87,7 +87,7 @@ def test_a_cut_file_is_never_shortened_silently(tmp_path, suffix):
     with AudioReader(path) as reader:
         assert sum(map(len, reader.blocks())) == 80_000 and reader.remark is None
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match="decoded") if suffix == "flac" else pytest.warns(match="cut short"):
+    with pytest.warns(match="cut short"):
         assert 0 < len(load_audio(path, RATE)) < 80_000
 
 
@@ -107,13 +107,13 @@ def test_an_mp3_without_a_summary_is_read_past_its_estimated_length(tmp_path, ta
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "ogg"])
-def test_joined_files_are_reported(tmp_path, suffix):
+@pytest.mark.filterwarnings("error")
+def test_joined_files_are_read_whole(tmp_path, suffix):
     parts = [tmp_path / f"{name}.{suffix}" for name in "ab"]
     for part in parts:
         soundfile.write(part, noise(9000), RATE)
     parts[0].write_bytes(b"".join(part.read_bytes() for part in parts))
-    with pytest.warns(match="only the first was read"):
-        load_audio(parts[0], RATE)
+    np.testing.assert_array_equal(load_audio(parts[0], RATE), np.tile(load_audio(parts[1], RATE), 2))
 
 
 def test_an_absurd_rate_is_refused(tmp_path):
@@ -122,10 +122,10 @@ def test_an_absurd_rate_is_refused(tmp_path):
         load_audio(tmp_path / "a.wav", RATE)
 
 
-def test_sound_past_a_stale_length_is_reported(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_sound_past_a_stale_length_is_read(tmp_path):
     (tmp_path / "a.wav").write_bytes(wav_bytes(pcm16(noise(9000)), 2000))
-    with pytest.warns(match="16000 bytes lie past"):
-        load_audio(tmp_path / "a.wav", RATE)
+    np.testing.assert_array_equal(load_audio(tmp_path / "a.wav", RATE), noise(9000))
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,8 @@ def test_real_files_of_every_format(real_data):
         "flac/45_no_total_number_of_samples_set.flac": (336410, 0.099177),
         "hound/pcmwaveformat-24bit-4byte-48kHz-stereo.wav": (2, 0.705932),
         "hound/waveformatextensible-24bit-4byte-48kHz-stereo.wav": (2, 0.705932),
+        # As scipy reads them.
+        **{f"scipy/test-8000Hz-le-3ch-5S-{bits}bit.wav": (5, 0.577350) for bits in (36, 53, 64)},
     }
     rows = list(csv.DictReader((folder / "soundfile_results.csv").read_text().splitlines()))
     assert find_recordings(folder).filenames == sorted(row["file"] for row in rows)

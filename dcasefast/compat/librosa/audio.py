@@ -43,7 +43,7 @@ def load(
     elif not hasattr(path, "readinto"):
         raise InputError(f"path must be a file name or an open binary file, got {type(path).__name__}")
 
-    with AudioReader(path, sr, mono) as reader:
+    with AudioReader(path, sr, mono, refuse_cancelling=False) as reader:
         old_rate, new_rate = reader.source_rate, reader.sample_rate
         count = None if duration is None else int(duration * old_rate)
         blocks = reader.source_blocks(int((offset or 0) * old_rate), count, dtype)

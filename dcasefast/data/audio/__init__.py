@@ -1,5 +1,5 @@
 """Finding and decoding recordings."""
 
-from .reader import AudioError, AudioReader, load_audio
+from .reader import AudioError, AudioReader, load_audio, read_sample_rate
 
-__all__ = ["AudioError", "AudioReader", "load_audio"]
+__all__ = ["AudioError", "AudioReader", "load_audio", "read_sample_rate"]

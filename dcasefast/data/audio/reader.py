@@ -1,43 +1,29 @@
 """Reading recordings, whole or block by block."""
 
 import contextlib
-import functools
+import numbers
 import os
-import re
 import stat
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 import numpy as np
-import soundfile
-import soxr
+from numpy.typing import DTypeLike
 
 from ..._core.files import PathLike
-from ...errors import InputError
-from . import compressed, wav
-from .recordings import find_recordings
+from ...errors import InputError, option
+from .cancellation import CancellationMeter
+from .conversion import converted, resample_blocks, to_floats
+from .decoders import open_decoder, open_header
+from .decoders.base import MAX_SAMPLE_RATE, FileView, Losses, Reading, Undecodable
 
-__all__ = ["AudioError", "AudioReader", "find_recordings", "load_audio", "resample_blocks"]
+__all__ = ["AudioError", "AudioReader", "load_audio", "read_sample_rate", "resample_blocks"]
 
 Source = PathLike | BinaryIO
-MAX_SAMPLE_RATE = 10_000_000
 # A block and its resampled copy stay in the L2 cache.
 _BLOCK_SAMPLES = 1 << 17
-# libsndfile hands these over several times faster as integers than as floats.
-_INTEGER_TYPES = {
-    "PCM_16": "int16",
-    "PCM_S8": "int16",
-    "PCM_U8": "int16",
-    "PCM_24": "int32",
-    "PCM_32": "int32",
-}
-_PLAIN_SUBTYPES = {*_INTEGER_TYPES, "FLOAT", "DOUBLE", "ULAW", "ALAW"}
-_UNKNOWN_LENGTH = 1 << 62
 _MAX_UPSAMPLING = 1000
-# How libsndfile's log shows the declared and the true size of an AIFF, AU or W64 file.
-_WRONG_SIZE = re.compile(r"(?:SSND|Data Size|riff) +: (\d+) \(should be (\d+)")
-_SMALLEST_PLACEHOLDER = 0x7F000000
 
 
 class AudioError(InputError):
@@ -51,16 +37,18 @@ class AudioError(InputError):
         return f"{self.path}: {self.cause}"
 
 
-class _SequentialFile(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        # soundfile seeks after each read of a seekable file. That restarts the MP3 decoder, which changes
-        # the samples, and fails at the end of a FLAC file of unknown length.
-        return False
-
-
 def check_sample_rate(sample_rate: float) -> None:
     if not 1 <= sample_rate <= MAX_SAMPLE_RATE:
         raise InputError(f"the sample rate must be between 1 and {MAX_SAMPLE_RATE} Hz, got {sample_rate}")
+
+
+def check_channel(channel: int | None, mono: bool = True) -> None:
+    if channel is None:
+        return
+    if isinstance(channel, bool) or not isinstance(channel, numbers.Integral) or channel < 0:
+        raise InputError(f"{option('channel')} must be a channel's number, counted from 0, got {channel!r}")
+    if not mono:
+        raise InputError(f"{option('channel', channel)} picks one channel, but all channels are needed here")
 
 
 def _check_path(path: PathLike) -> None:
@@ -72,36 +60,72 @@ def _check_path(path: PathLike) -> None:
         raise AudioError(path, "has no header to give its sample rate and format")
 
 
-def _remark_on(file: BinaryIO, sound: soundfile.SoundFile) -> str | None:
-    if sound.format == "OGG":
-        if compressed.is_chained_ogg(file):
-            return compressed.JOINED
-        return "cut short" if "lacks an end-of-stream" in sound.extra_info else None
-    sizes = _WRONG_SIZE.search(sound.extra_info)
-    return "cut short" if sizes and int(sizes[2]) < int(sizes[1]) < _SMALLEST_PLACEHOLDER else None
+def _open_file(source: Source, resources: contextlib.ExitStack) -> FileView:
+    if not isinstance(source, str | os.PathLike):
+        return FileView.of(source)
+    _check_path(source)
+    return FileView.of(resources.enter_context(open(source, "rb")), source)
+
+
+@contextlib.contextmanager
+def _naming_the_file(path: Source) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AudioError(path, error.strerror or str(error)) from error
+    except Undecodable as error:
+        raise AudioError(path, str(error)) from error
 
 
 class AudioReader:
-    """A recording, opened by name or from a binary file. `sample_rate=None` keeps the file's own rate.
+    """A recording, read block by block in memory that does not grow with its length.
 
-    After reading, `remark` says what is wrong with a file that could be read all the same, or is None.
+    Args:
+        path: A file's name, or an open binary file.
+        sample_rate: The rate of the blocks. None keeps the file's own.
+        mono: Whether to average the channels.
+        channel: The one channel to read instead of the average, counted from 0.
+        refuse_cancelling: Whether channels that cancel in the average are an error. It is raised after
+            the last block.
+
+    Attributes:
+        source_rate: The file's own sample rate.
+        source_channels: How many channels the file has.
+
+    Raises:
+        AudioError: The file cannot be read. The message names it and the cause.
+
+    Example:
+        ```python
+        with AudioReader("night.flac", 32000) as reader:
+            peak = max(abs(block).max() for block in reader.blocks())
+        print(peak, reader.remark)
+        ```
     """
 
-    def __init__(self, path: Source, sample_rate: float | None = None, mono: bool = True) -> None:
+    def __init__(
+        self,
+        path: Source,
+        sample_rate: float | None = None,
+        mono: bool = True,
+        channel: int | None = None,
+        *,
+        refuse_cancelling: bool = True,
+    ) -> None:
         if sample_rate is not None:
             check_sample_rate(sample_rate)
-        self.path, self.mono = path, mono
-        self.remark: str | None = None
-        self._wanted_rate = sample_rate or 0
-        self._length_is_stated = True
-        self._shift = 0
-        self._packed: wav.BareSamples | None = None
-        with contextlib.ExitStack() as resources, self._naming_the_cause():
-            self._sound = self._open(resources)
+        check_channel(channel, mono)
+        self.path, self.mono, self.channel = path, mono, channel
+        with contextlib.ExitStack() as resources, _naming_the_file(path):
+            self._decoder = open_decoder(_open_file(path, resources))
+            resources.callback(self._decoder.close)
+            self.source_rate: int = self._decoder.rate
+            self.source_channels: int = self._decoder.channels
+            self.sample_rate = sample_rate or self.source_rate
+            self._check_format()
             self._resources = resources.pop_all()
-        self.source_rate: int = self._sound.samplerate
-        self.source_channels: int = self._sound.channels
-        self.sample_rate = sample_rate or self.source_rate
+        self._watches_mix = refuse_cancelling and mono and channel is None and self.source_channels > 1
+        self._losses = Losses()
         self.source_samples_read = 0
 
     def __enter__(self) -> Self:
@@ -111,154 +135,119 @@ class AudioReader:
         self._resources.close()
 
     @property
+    def remark(self) -> str | None:
+        """After reading: how much sound was lost from a file that is damaged or cut short, or None."""
+        return self._losses.remark()
+
+    @property
     def fraction_read(self) -> float:
-        return float(self.source_samples_read / max(1, self._sound.frames))
+        length = self._decoder.length
+        return min(1.0, self.source_samples_read / length) if length else 0.0
 
-    @contextlib.contextmanager
-    def _naming_the_cause(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise AudioError(self.path, error.strerror or str(error)) from error
-        except soundfile.LibsndfileError as error:
-            cause = error.error_string.removeprefix("Error : ").rstrip(".") or "the file is damaged"
-            # libsndfile says this of any file that its MP3 decoder cannot start on.
-            cause = "no valid MP3 frames" if cause.startswith("File does not exist") else cause
-            raise AudioError(self.path, f"cannot be decoded ({cause})") from error
+    def _check_format(self) -> None:
+        if self.sample_rate > _MAX_UPSAMPLING * self.source_rate:
+            raise Undecodable.of_rate(self.source_rate)
+        if self.channel is not None and self.channel >= self.source_channels:
+            held = "one channel" if self.source_channels == 1 else f"{self.source_channels} channels"
+            raise Undecodable(f"has {held}, counted from 0, so {option('channel', self.channel)} names none")
 
-    def _open(self, resources: contextlib.ExitStack) -> soundfile.SoundFile:
-        source: Any = self.path
-        if isinstance(source, str | os.PathLike):
-            _check_path(source)
-            file = resources.enter_context(open(source, "rb"))  # noqa: SIM115
-            # As bytes, a name that is not valid in the file system's encoding opens too.
-            source = os.fspath(source) if os.name == "nt" else os.fsencode(source)
-        else:
-            file = source
-        sound = resources.enter_context(_SequentialFile(source))
-        if not self._wanted_rate / _MAX_UPSAMPLING <= sound.samplerate <= MAX_SAMPLE_RATE:
+    def raw_blocks(
+        self, start: int = 0, count: int | None = None, dtype: DTypeLike = np.float32
+    ) -> Iterator[np.ndarray]:
+        """`count` samples from `start` (all by default), checked but not converted.
+
+        Blocks are contiguous (samples, channels) arrays of int16, int32, float32 or `dtype`, and the type
+        may change from one to the next. Each may be read-only, and is valid only until the next is asked for.
+        """
+        # From a low rate, the resampled block is the larger one.
+        size = int(_BLOCK_SAMPLES * min(1, 4 * self.source_rate / self.sample_rate)) // self.source_channels
+        if count is not None:
+            size = min(size, count)
+        is_whole = start == 0 and count is None
+        meter = CancellationMeter(self.source_rate) if self._watches_mix and is_whole else None
+        self._losses = Losses()
+        position = start
+        with _naming_the_file(self.path):
+            for block in self._decoder.blocks(start, Reading(max(size, 1), np.dtype(dtype), self._losses)):
+                if count is not None:
+                    block = block[: start + count - position]
+                if self.channel is not None:
+                    block = np.ascontiguousarray(block[:, self.channel, None])
+                if block.dtype.kind == "f":
+                    self._check_finite(block, position)
+                if meter:
+                    meter.add(block)
+                if len(block):
+                    yield block
+                position += len(block)
+                self.source_samples_read += len(block)
+                if position - start == count:
+                    return
+        if meter and meter.cancels():
             raise AudioError(
-                self.path, f"claims a sample rate of {sound.samplerate} Hz, which is out of range"
+                self.path,
+                "its channels are in opposite phase and cancel in the mono mix; "
+                f"read one of them with {option('channel', 0)}",
             )
-        position = file.tell()
-        if sound.format == "MP3":
-            replacement = self._check_mp3(file)
-        elif layout := wav.find_layout(file):
-            replacement = self._check_wav(file, layout, sound)
-        else:
-            replacement, self.remark = None, _remark_on(file, sound)
-        if replacement is not None:
-            return resources.enter_context(replacement)
-        file.seek(position)
-        return sound
 
-    def _check_mp3(self, file: BinaryIO) -> soundfile.SoundFile | None:
-        layout = compressed.find_mp3_layout(file)
-        self.remark = compressed.JOINED if layout.is_joined else None
-        self._length_is_stated = layout.states_length
-        if layout.states_length:
-            return None
-        return _SequentialFile(compressed.OverstatedFile(file, layout.start))
-
-    def _check_wav(
-        self, file: BinaryIO, layout: wav.WavLayout, sound: soundfile.SoundFile
-    ) -> soundfile.SoundFile | None:
-        self.remark = layout.remark
-        if sound.subtype == "PCM_24" and not (layout.padded_24_bit or layout.big_endian):
-            self._packed = wav.BareSamples(file, layout)
-        if not layout.misleading or sound.subtype not in _PLAIN_SUBTYPES:
-            return None
-        self._shift = 8 if layout.padded_24_bit and wav.holds_low_24_bits(file, layout) else 0
-        return _SequentialFile(
-            wav.BareSamples(file, layout),
-            format="RAW",
-            subtype="PCM_32" if layout.padded_24_bit else sound.subtype,
-            endian="BIG" if layout.big_endian else "LITTLE",
-            samplerate=sound.samplerate,
-            channels=sound.channels,
-        )
+    def _check_finite(self, block: np.ndarray, position: int) -> None:
+        if not np.isfinite(block).all():
+            first = position + int(np.isfinite(block).all(axis=1).argmin())
+            raise AudioError(self.path, f"has a NaN or infinite sample at {first / self.source_rate:.3f} s")
 
     def source_blocks(
-        self, start: int = 0, count: int | None = None, dtype: Any = np.float32
+        self, start: int = 0, count: int | None = None, dtype: DTypeLike = np.float32
     ) -> Iterator[np.ndarray]:
         """`count` samples from `start` (all by default) at the file's rate, as (samples, channels) blocks."""
-        sound = self._sound
-        stored_type = _INTEGER_TYPES.get(sound.subtype, dtype)
-        # From a low rate, the resampled block is the larger one.
-        size = int(_BLOCK_SAMPLES * min(1, 4 * self.source_rate / self.sample_rate)) // sound.channels
-        left = max(0, sound.frames - start) if count is None else min(count, max(0, sound.frames - start))
-        buffer = np.empty((min(max(size, 1), left), sound.channels), stored_type)
-        with self._naming_the_cause():
-            if self._packed:
-                self._packed.seek(3 * sound.channels * start)
-            elif start and left:
-                sound.seek(start)
-            while left and len(block := self._read(buffer[:left])):
-                left -= len(block)
-                yield self._to_floats(block, dtype)
-                self.source_samples_read += len(block)
-        if left and self._length_is_stated and sound.frames < _UNKNOWN_LENGTH:
-            self.remark = f"cut short or damaged: {left} of {sound.frames} samples are missing"
-
-    def _read(self, out: np.ndarray) -> np.ndarray:
-        return wav.read_packed_24_bit(self._packed, out) if self._packed else self._sound.read(out=out)
-
-    def _to_floats(self, block: np.ndarray, dtype: Any) -> np.ndarray:
-        scale = 1.0
-        if block.dtype.kind == "i":
-            scale = 2.0 ** (1 - 8 * block.itemsize)
-            block = block << self._shift if self._shift else block
-        elif not np.isfinite(block).all():
-            first = self.source_samples_read + int(np.isfinite(block).all(axis=1).argmin())
-            raise AudioError(self.path, f"has a NaN or infinite sample at {first / self.source_rate:.3f} s")
-        samples = block.astype(dtype)
-        if self.mono and (channels := block.shape[1]) > 1:
-            # Column by column: NumPy's mean over a short last axis is ten times slower.
-            samples = functools.reduce(np.add, samples.T)[:, None]
-            scale /= channels
-        if scale != 1:
-            samples *= scale
-        return samples
+        return (to_floats(block, self.mono, dtype) for block in self.raw_blocks(start, count, dtype))
 
     def blocks(self) -> Iterator[np.ndarray]:
         """The recording as float32 blocks of shape (samples,), or (channels, samples) unless `mono`."""
-        return self.resampled(self.source_blocks(), self.sample_rate)
+        return self._shaped(converted(self.raw_blocks(), self.source_rate, self.sample_rate, self.mono))
 
     def resampled(self, source_blocks: Iterable[np.ndarray], sample_rate: float) -> Iterator[np.ndarray]:
         """`blocks` at any rate, for callers that share one pass of `source_blocks` among several rates."""
-        for block in resample_blocks(source_blocks, self.source_rate, sample_rate):
+        return self._shaped(resample_blocks(source_blocks, self.source_rate, sample_rate))
+
+    def _shaped(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for block in blocks:
             yield block[:, 0] if self.mono else block.T
         if self.source_samples_read == 0:
             raise AudioError(self.path, "holds no samples")
 
 
-def resample_blocks(
-    blocks: Iterable[np.ndarray], old_rate: float, new_rate: float, quality: str = "soxr_hq"
-) -> Iterator[np.ndarray]:
-    """Resamples (samples, channels) blocks as one signal of librosa's length, ceil(samples * new / old)."""
-    if old_rate == new_rate:
-        yield from blocks
-        return
-    stream, taken, given = None, 0, 0
-    for block in blocks:
-        stream = stream or soxr.ResampleStream(old_rate, new_rate, block.shape[1], block.dtype, quality)
-        resampled = stream.resample_chunk(block)
-        taken, given = taken + len(block), given + len(resampled)
-        if len(resampled):
-            yield resampled
-    if stream:
-        rest = stream.resample_chunk(block[:0], last=True)
-        tail = np.zeros((int(np.ceil(taken * (new_rate / old_rate))) - given, block.shape[1]), block.dtype)
-        tail[: len(rest)] = rest[: len(tail)]
-        yield tail
+def read_sample_rate(path: PathLike) -> int:
+    """A recording's own sample rate, from its first bytes alone. Raises AudioError if it cannot be read."""
+    with contextlib.ExitStack() as resources, _naming_the_file(path):
+        decoder = open_header(_open_file(path, resources))
+        decoder.close()
+    return decoder.rate
 
 
-def load_audio(path: PathLike, sample_rate: int, mono: bool = True) -> np.ndarray:
-    """A recording as float32 samples at `sample_rate`: (samples,), or (channels, samples) unless `mono`.
+def load_audio(path: PathLike, sample_rate: int, mono: bool = True, channel: int | None = None) -> np.ndarray:
+    """Reads a recording, or the sound of a video, and resamples it.
 
-    Full scale is 1. A file that is cut short gives what it holds, with a warning.
+    A file that is damaged or cut short gives what it holds, with a warning that says how much is lost.
+
+    Args:
+        path: The file. Its format is told from its content.
+        sample_rate: The rate to resample to, in Hz.
+        mono: Whether to average the channels.
+        channel: The one channel to read instead of the average, counted from 0.
+
+    Returns:
+        float32 samples whose full scale is 1: (samples,), or (channels, samples) unless `mono`.
+
+    Raises:
+        AudioError: The file cannot be read, or its channels cancel in the average.
+
+    Example:
+        ```python
+        waveform = dcasefast.load_audio("memo.m4a", sample_rate=32000)
+        left = dcasefast.load_audio("stereo.wav", sample_rate=32000, channel=0)
+        ```
     """
-    with AudioReader(path, sample_rate, mono) as reader:
+    with AudioReader(path, sample_rate, mono, channel) as reader:
         samples = np.ascontiguousarray(np.concatenate(list(reader.blocks()), axis=-1))
     if reader.remark:
         warnings.warn(f"{path}: {reader.remark}", stacklevel=2)

@@ -18,8 +18,28 @@ AUDIO_SUFFIXES = tuple(
     for suffix in (
         *("wav", "wave", "bwf", "rf64", "w64", "flac", "ogg", "oga", "opus", "mp3", "mp2"),
         *("aif", "aiff", "aifc", "au", "snd", "caf", "sph"),
-        # libsndfile decodes none of these. They are found so that they are reported, and not passed over.
-        *("m4a", "aac", "wma", "amr", "wv", "ape"),
+        *(
+            "m4a",
+            "m4b",
+            "m4r",
+            "aac",
+            "adts",
+            "3ga",
+            "amr",
+            "awb",
+            "wma",
+            "weba",
+            "mka",
+            "spx",
+            "mpga",
+            "mpa",
+        ),
+        *("wv", "ape", "tta", "tak", "shn", "mpc", "alac", "ac3", "eac3", "ec3", "dts", "dsf", "dss", "voc"),
+        *("bw64", "amb", "nist", "ra", "qta"),
+        *("mp4", "m4v", "mov", "3gp", "3gpp", "3g2", "webm", "mkv", "avi", "wmv", "asf", "flv", "ogv"),
+        *("mpg", "mpeg", "vob", "ts", "mts", "m2ts", "mxf", "dv", "rm"),
+        # No decoder here reads these. They are found so that they are reported, and not passed over.
+        *("w4v", "wac", "zc", "sud", "x3", "x3a", "dtg", "ds2", "dff", "m4p", "raw", "pcm", "gsm", "vox"),
     )
 )
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
