@@ -91,16 +91,16 @@ def test_every_file_is_scored_or_listed_even_if_it_breaks_half_way(tmp_path):
         audio, tmp_path / "out", format="audacity", progress=lambda *n: seen.append(n)
     )
 
-    assert (done.total, done.scored, done.events, list(done.remarks)) == (6, 3, 2, ["f.wav"])
+    assert (done.total, done.scored, done.events, list(done.remarks)) == (6, 4, 3, ["e.flac", "f.wav"])
     assert "NaN or infinite sample at 800.000 s" in done.failed["b.wav"]
     names = {name: [row[0] for row in read_table(tmp_path / "out" / name)[1:]] for name in TABLES}
     assert list(names.values()) == [
-        ["a.wav", "d.wav", "f.wav"],
-        ["a.wav", "f.wav"],
-        ["b.wav", "c.wav", "e.flac"],
+        ["a.wav", "d.wav", "e.flac", "f.wav"],
+        ["a.wav", "e.flac", "f.wav"],
+        ["b.wav", "c.wav"],
     ]
     sizes = {path.name: path.stat().st_size for path in (tmp_path / "out" / "audacity").iterdir()}
-    assert sorted(sizes) == ["a.txt", "d.txt", "f.txt"] and sizes["d.txt"] == 0
+    assert sorted(sizes) == ["a.txt", "d.txt", "e.txt", "f.txt"] and sizes["d.txt"] == 0
     assert seen == sorted(seen) and seen[-1] == (6, 6)
     assert predictor.predict(audio).failed == done.failed
 
@@ -146,10 +146,14 @@ def test_an_ensemble_of_front_ends_decodes_once_and_averages_by_time(tmp_path, m
         one.steps[[min(time // length, len(one.steps) - 1) for time in middles]]
         for one, length in zip(members, lengths, strict=True)
     ]
-    read, counts = audio_module.AudioReader._read, []
-    monkeypatch.setattr(
-        audio_module.AudioReader, "_read", lambda self, out: counts.append(len(out)) or read(self, out)
-    )
+    read, counts = audio_module.AudioReader.raw_blocks, []
+
+    def counted(*arguments):
+        for block in read(*arguments):
+            counts.append(len(block))
+            yield block
+
+    monkeypatch.setattr(audio_module.AudioReader, "raw_blocks", counted)
     predictor = Predictor(runs)
     (scored,) = predictor.score_files(tmp_path, ["a.wav"], {})
     assert sum(counts) == 530 * RATE and predictor.step_seconds == pytest.approx(62 / 3000)
