@@ -171,7 +171,7 @@ class ContainerDecoder(_FfmpegDecoder):
 
     def blocks(self, start: int, reading: Reading) -> Iterator[np.ndarray]:
         with self._open() as container:
-            stream = container.streams.best("audio")
+            stream: Any = container.streams.best("audio")
             first = self._seek(container, stream, start)
             pieces = self._pieces(container, stream, first, reading.losses)
             yield from skipping(self._blocks(pieces, max(reading.block_size, 4096)), start - first)
