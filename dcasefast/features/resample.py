@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import InputError
 from .arrays import check_layout
+from .pcm import fill_floats, float_rows
 from .plan import as_waveform
-from .resample_filter import Filter, Floats, Sinc, find_filter
+from .resample_filter import Filter, Floats, Sinc, find_filter, suits_fft
 
 MAX_SAMPLE_RATE = 10_000_000
 MAX_UPSAMPLING = 1000
@@ -55,7 +56,7 @@ def resample_array(samples: NDArray[Any], orig_sr: float, target_sr: float) -> N
         return _as_rows(samples).reshape(samples.shape) if samples.dtype == np.int16 else samples
     rows = _as_rows(samples)
     out = np.empty((len(rows), resampled_length(rows.shape[1], orig_sr, target_sr)), np.float32)
-    if found := _fast_filter(orig_sr, target_sr):
+    if found := fast_filter(orig_sr, target_sr):
         found.fill(out, rows)
     elif out.size:
         import soxr
@@ -65,16 +66,57 @@ def resample_array(samples: NDArray[Any], orig_sr: float, target_sr: float) -> N
     return out.reshape(*samples.shape[:-1], out.shape[1]).astype(dtype, copy=False)
 
 
-def _fast_filter(orig_sr: float, target_sr: float) -> Filter | None:
-    """None where soxr itself is as fast on a CPU."""
-    found = find_filter(orig_sr, target_sr)
-    return found if found and found.blocks else None
+def fast_filter(orig_sr: float, target_sr: float) -> Filter | None:
+    """soxr's filter, or None where soxr itself is as fast on a CPU."""
+    return find_filter(orig_sr, target_sr) if suits_fft(orig_sr, target_sr) else None
 
 
 def _as_rows(samples: NDArray[Any]) -> Floats:
     rows = samples.reshape(math.prod(samples.shape[:-1]), samples.shape[-1])
-    if rows.dtype == np.int16:
-        return np.multiply(rows, 2.0**-15, dtype=np.float32, order="C")
-    if rows.dtype == np.float32 and rows.strides[1] == rows.itemsize:
-        return rows
-    return rows.astype(np.float32, order="C")
+    return rows if rows.dtype == np.float32 and rows.strides[1] == rows.itemsize else float_rows(rows)
+
+
+class ResampleStream:
+    """Applies a `fast_filter` to chunks. Their results, joined, are the whole signal's, bit for bit.
+
+    With `mono` the channels are averaged first.
+    """
+
+    def __init__(self, fir: Filter, mono: bool = False) -> None:
+        assert fir.blocks is not None
+        self._filter, self._blocks, self._mono = fir, fir.blocks, mono
+        self._window = np.empty((0, 0), np.float32)
+        self._held = 0  # samples in the window
+        self._start = 0  # the one of them at which the next output lies
+
+    def push(self, chunk: NDArray[Any]) -> Floats:
+        """Takes what `fill_floats` does, and gives the (channels, samples) that are now final."""
+        blocks, held = self._blocks, self._held + chunk.shape[1]
+        # The kernel takes blocks in pairs, and a pair is final once its second block is whole.
+        step, needed = 2 * blocks.input_hop, blocks.input_hop + blocks.inputs - blocks.lead
+        if held > self._window.shape[1] or not len(self._window):
+            window = np.empty(
+                (1 if self._mono else len(chunk), chunk.shape[1] + blocks.lead + needed), np.float32
+            )
+            if self._held:
+                window[:, : self._held] = self._window[:, : self._held]
+            self._window = window
+        fill_floats(self._window[:, self._held : held], chunk)
+        self._held = held
+        pairs = max(0, (held - self._start - needed) // step + 1)
+        out = self._outputs(pairs * 2 * blocks.output_hop)
+        if pairs:
+            kept = self._window[:, self._start + pairs * step - blocks.lead : held]
+            self._held, self._start = kept.shape[1], blocks.lead
+            self._window[:, : self._held] = kept
+        return out
+
+    def finish(self, count: int) -> Floats:
+        """The next `count` samples, with zeros after the last chunk."""
+        return self._outputs(count)
+
+    def _outputs(self, count: int) -> Floats:
+        out = np.empty((len(self._window), count), np.float32)
+        if count:
+            self._filter.fill(out, self._window[:, : self._held], self._start)
+        return out

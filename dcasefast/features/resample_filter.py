@@ -71,7 +71,7 @@ class Filter:
         self.up, self.down, self.taps, self.head = up, down, taps, head
         self.band_limited = band_limited
         self.centre = len(taps) // 2
-        self.blocks = _choose_blocks(up, down, self.centre) if band_limited else None
+        self.blocks = _choose_blocks(up, down, self.centre) if band_limited and suits_fft(down, up) else None
         self._fft_plans: dict[ModuleType, object] = {}
 
     @functools.cached_property
@@ -120,14 +120,18 @@ def _band_width(up: int, down: int, centre: int) -> int:
     return centre // up + (up - 1 + (BAND_OUTPUTS - 1) * down + centre) // up + 1
 
 
-def _choose_blocks(up: int, down: int, centre: int) -> Blocks | None:
-    """None if the rates' ratio has a prime factor above 7, which the FFT is slow at."""
-    rest = up * down
+def suits_fft(orig_sr: float, target_sr: float) -> bool:
+    """Whether the rates' ratio is a fraction with no prime factor above 7. The FFT is slow at those."""
+    if orig_sr % 1 or target_sr % 1:
+        return False
+    rest = int(orig_sr) * int(target_sr) // math.gcd(int(orig_sr), int(target_sr)) ** 2
     for prime in (2, 3, 5, 7):
         while rest % prime == 0:
             rest //= prime
-    if rest != 1:
-        return None
+    return rest == 1
+
+
+def _choose_blocks(up: int, down: int, centre: int) -> Blocks:
     periods = _BLOCK_MULTIPLE
     while periods * min(up, down) < _SHORTEST_BLOCK:
         periods *= 2

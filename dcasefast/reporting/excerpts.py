@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 from ..data.audio import AudioError, AudioReader
-from ..data.audio.reader import resample_blocks
+from ..data.audio.conversion import converted
 from ..features import LogMelSettings, logmel
 
 _LONGEST_SECONDS, _LONGEST_PLAYING_SECONDS = 10.0, 20.0
@@ -41,7 +41,7 @@ def make_excerpt(path: Path, start: float, stop: float, front_end: LogMelSetting
     with AudioReader(path) as reader:
         rate = reader.source_rate
         blocks = reader.source_blocks(round(start * rate), max(1, round((stop - start) * rate)))
-        heard = list(resample_blocks(blocks, rate, front_end.sample_rate))
+        heard = list(converted(blocks, rate, front_end.sample_rate))
     if not heard:
         raise AudioError(path, f"has no samples at {start:.2f} s")
     wave = np.concatenate(heard)
@@ -81,7 +81,7 @@ def _spectrogram(wave: np.ndarray, front_end: LogMelSettings) -> str:
 def _sound(wave: np.ndarray, front_end: LogMelSettings) -> str:
     """MP3, which every browser plays, at one loudness: field recordings are often too quiet to hear."""
     rate = front_end.sample_rate / slowdown(front_end)
-    wave = np.concatenate(list(resample_blocks([wave], rate, _PLAYING_RATE)))
+    wave = np.concatenate(list(converted([wave], rate, _PLAYING_RATE)))
     wave = wave * (_PEAK / max(np.abs(wave).max(), _PEAK / _LARGEST_GAIN))
     soundfile.write(file := io.BytesIO(), wave, _PLAYING_RATE, format="MP3")
     return _data_url("audio/mpeg", file)

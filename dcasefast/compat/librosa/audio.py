@@ -28,7 +28,7 @@ def load(
 ) -> tuple[np.ndarray, float]:
     """A recording's samples and their rate. `path` may also be an open binary file."""
     from ...data.audio import AudioReader
-    from ...data.audio.reader import resample_blocks
+    from ...data.audio.conversion import converted
 
     if res_type not in _SOXR_TYPES + _SCIPY_TYPES:
         raise InputError(f"res_type must be one of {', '.join(_SOXR_TYPES + _SCIPY_TYPES)}, got {res_type!r}")
@@ -46,9 +46,9 @@ def load(
     with AudioReader(path, sr, mono, refuse_cancelling=False) as reader:
         old_rate, new_rate = reader.source_rate, reader.sample_rate
         count = None if duration is None else int(duration * old_rate)
-        blocks = reader.source_blocks(int((offset or 0) * old_rate), count, dtype)
-        if res_type in _SOXR_TYPES:
-            blocks = resample_blocks(blocks, old_rate, new_rate, res_type)
+        raw_blocks = reader.raw_blocks(int((offset or 0) * old_rate), count, dtype)
+        rate = new_rate if res_type in _SOXR_TYPES else old_rate
+        blocks = converted(raw_blocks, old_rate, rate, mono, dtype, res_type)
         samples = np.concatenate([np.empty((0, 1 if mono else reader.source_channels), dtype), *blocks])
     if reader.remark:
         warnings.warn(f"{path}: {reader.remark}", stacklevel=2)

@@ -13,17 +13,17 @@ from numpy.typing import DTypeLike
 
 from ..._core.files import PathLike
 from ...errors import InputError, option
+from ...features.resample import MAX_UPSAMPLING, check_sample_rate
 from .cancellation import CancellationMeter
-from .conversion import converted, resample_blocks, to_floats
+from .conversion import converted, to_floats
 from .decoders import open_decoder, open_header
-from .decoders.base import MAX_SAMPLE_RATE, FileView, Losses, Reading, Undecodable
+from .decoders.base import FileView, Losses, Reading, Undecodable
 
-__all__ = ["AudioError", "AudioReader", "load_audio", "read_sample_rate", "resample_blocks"]
+__all__ = ["AudioError", "AudioReader", "load_audio", "read_sample_rate"]
 
 Source = PathLike | BinaryIO
 # A block and its resampled copy stay in the L2 cache.
 _BLOCK_SAMPLES = 1 << 17
-_MAX_UPSAMPLING = 1000
 
 
 class AudioError(InputError):
@@ -35,11 +35,6 @@ class AudioError(InputError):
 
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}"
-
-
-def check_sample_rate(sample_rate: float) -> None:
-    if not 1 <= sample_rate <= MAX_SAMPLE_RATE:
-        raise InputError(f"the sample rate must be between 1 and {MAX_SAMPLE_RATE} Hz, got {sample_rate}")
 
 
 def check_channel(channel: int | None, mono: bool = True) -> None:
@@ -145,7 +140,7 @@ class AudioReader:
         return min(1.0, self.source_samples_read / length) if length else 0.0
 
     def _check_format(self) -> None:
-        if self.sample_rate > _MAX_UPSAMPLING * self.source_rate:
+        if self.sample_rate > MAX_UPSAMPLING * self.source_rate:
             raise Undecodable.of_rate(self.source_rate)
         if self.channel is not None and self.channel >= self.source_channels:
             held = "one channel" if self.source_channels == 1 else f"{self.source_channels} channels"
@@ -207,7 +202,7 @@ class AudioReader:
 
     def resampled(self, source_blocks: Iterable[np.ndarray], sample_rate: float) -> Iterator[np.ndarray]:
         """`blocks` at any rate, for callers that share one pass of `source_blocks` among several rates."""
-        return self._shaped(resample_blocks(source_blocks, self.source_rate, sample_rate))
+        return self._shaped(converted(source_blocks, self.source_rate, sample_rate))
 
     def _shaped(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for block in blocks:

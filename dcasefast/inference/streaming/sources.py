@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from ...data.audio import AudioReader
-from ...data.audio.reader import check_sample_rate, resample_blocks
+from ...data.audio.conversion import converted
 from ...data.store.file_features import feature_blocks, waveform_features
 from ...errors import InputError
+from ...features.resample import check_rates
 from ..device import convolution_search
 from ..scores import S
 from .ensemble import Ensemble, FrontEnd
@@ -20,10 +21,12 @@ Blocks = Iterator[tuple[int, np.ndarray]]  # (frames, channels, mels), with the 
 def file_blocks(reader: AudioReader, front_ends: Sequence[FrontEnd]) -> Blocks:
     """The front end that is furthest behind goes next, so that little audio waits for it."""
     rates = collections.Counter(one.settings.sample_rate for one in front_ends)
-    samples = {
-        rate: _branches(reader.resampled(source, rate), rates[rate])
-        for rate, source in zip(rates, _branches(reader.source_blocks(), len(rates)), strict=True)
-    }
+    if list(rates) == [reader.sample_rate]:
+        resampled = [reader.blocks()]
+    else:
+        sources = _branches(reader.source_blocks(), len(rates))
+        resampled = list(map(reader.resampled, sources, rates))
+    samples = {rate: _branches(blocks, rates[rate]) for rate, blocks in zip(rates, resampled, strict=True)}
     streams = [feature_blocks(reader, *one, samples[one.settings.sample_rate].pop()) for one in front_ends]
     seconds = dict.fromkeys(range(len(streams)), 0.0)
     while seconds:
@@ -87,12 +90,12 @@ def as_waveforms(audio: np.ndarray | torch.Tensor, channels: int) -> np.ndarray:
 
 def waveform_blocks(wave: np.ndarray, sample_rate: int, front_ends: Sequence[FrontEnd], name: str) -> Blocks:
     """For one of `as_waveforms`."""
-    check_sample_rate(sample_rate)
     wave = wave.astype(np.float32) / (2**15 if wave.dtype == np.int16 else 1)
     if not np.isfinite(wave).all():
         raise InputError(f"waveform {name} holds NaN or infinity")
     for index, (settings, intensity) in enumerate(front_ends):
-        blocks = resample_blocks([np.ascontiguousarray(wave.T)], sample_rate, settings.sample_rate)
+        check_rates(sample_rate, settings.sample_rate)
+        blocks = converted([wave.T], sample_rate, settings.sample_rate)
         resampled = np.concatenate(list(blocks)).T
         if not settings.frame_count(resampled.shape[1]):
             raise InputError(f"waveform {name} is shorter than one frame")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ...._core.files import PathLike
+from ....features.resample import MAX_SAMPLE_RATE
 
-MAX_SAMPLE_RATE = 10_000_000
 MAX_CHANNELS = 1024
 SCAN_BYTES = 1 << 20
 

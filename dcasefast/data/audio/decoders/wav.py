@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....features.pcm import unpack_24_bit
 from .base import MAX_CHANNELS, SCAN_BYTES, Decoder, FileView, Reading
 from .chunks import Layout
 
@@ -83,6 +84,8 @@ class WavDecoder(Decoder):
                 return samples.astype(np.float32 if width == 4 else reading.float_type, copy=False)
         if width == 2:
             return np.ndarray(count, order + "i2", buffer, 16).astype(np.int16, copy=False)
+        if width == 3 and order == "<":
+            return unpack_24_bit(buffer[16 : 16 + 3 * count])
         # The top four bytes of each sample.
         offset = 16 + (width - 4 if order == "<" else 0)
         samples = np.ndarray(count, order + "i4", buffer, offset, (width,)).astype(np.int32, copy=width != 4)
