@@ -11,7 +11,7 @@ WITH_HOST_CUDA := --config-settings cmake.define.DCASEFAST_HOST_CUDA=ON
 SANITIZED := LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 
-.PHONY: demo checkers test lint bench gpu-check
+.PHONY: demo checkers test lint docs bench gpu-check
 
 # Without build isolation, sed_eval's source needs a setuptools here that can make wheels.
 $(BIN)/cmake: Makefile
@@ -24,7 +24,7 @@ demo: $(BIN)/cmake
 	$(BIN)/dcasefast demo
 
 checkers: $(BIN)/cmake
-	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test,lint]"
+	$(INSTALL) $(WITH_HOST_CUDA) --editable ".[test,lint,docs]"
 
 # The test processes share the cores, so a thread that spins while it waits holds up another's work.
 test: export OMP_WAIT_POLICY = passive
@@ -43,6 +43,10 @@ lint: checkers
 	$(BIN)/ruff format --check .
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
+
+# The reference pages are generated from the package, so it has to be installed.
+docs: checkers
+	$(BIN)/mkdocs build --strict
 
 bench: $(BIN)/cmake
 	$(INSTALL) --editable ".[bench]"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds, tests, sanitizes and benchmarks on a card, with no network. Usage: gpu_check.sh RESULTS_FOLDER [STEP...]
-# $PYTHON must already have the dependencies: see docs/gpu.md.
+# $PYTHON must already have the dependencies: see docs/internals/gpu-checks.md.
 set -uo pipefail
 mkdir -p "$1" && results=$(realpath "$1") && cd "$(dirname "$0")/.." || exit 1
 shift

@@ -1,4 +1,4 @@
-"""Prints the table of docs/drop-ins.md and draws its plot. Arguments: the results file and the picture."""
+"""Prints the drop-ins' table for docs/performance.md, and draws its plot. Usage: RESULTS_FILE PICTURE"""
 
 import json
 import statistics

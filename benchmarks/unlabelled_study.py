@@ -3,7 +3,7 @@
     python benchmarks/unlabelled_study.py ESC10 WORK
 
 ESC10 holds `meta.csv` and `audio/`. Everything is kept in WORK, and the same command resumes.
-docs/unlabelled.md has the design and the results.
+docs/performance.md has the design and the results.
 """
 
 import argparse

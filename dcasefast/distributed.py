@@ -1,4 +1,4 @@
-"""The processes that torchrun starts, as ranks of one job. docs/scale.md describes its use.
+"""The processes that torchrun starts, as ranks of one job. docs/guides/scale.md describes its use.
 
 Outside `joined()` a process is rank 0 of 1 and nothing here imports torch, so callers need no second path.
 Every rank must call `gather`, `barrier` and `on_leader` in the same order, and from one thread.

@@ -13,7 +13,7 @@ LONGEST_MEDIAN_SECONDS = 3600
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decoding:
-    """docs/events.md describes each field."""
+    """docs/guides/events.md describes each field."""
 
     thresholds: np.ndarray  # (classes,): a class is active at or above its own
     median_seconds: np.ndarray  # (classes,): the length of each class's median filter

@@ -32,7 +32,7 @@ FORMAT = Format("dcasefast-run", 2, {1: _add_median_filters})
 
 @dataclasses.dataclass(eq=False)
 class Run:
-    """docs/runs.md describes each field."""
+    """docs/reference/files.md describes each field."""
 
     model_name: str
     model: Model

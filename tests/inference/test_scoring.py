@@ -1,4 +1,4 @@
-"""Scores of long recordings, against the definition in docs/predict.md worked out on whole arrays."""
+"""Scores of long recordings, against the definition in docs/guides/predict.md worked out on whole arrays."""
 
 import dataclasses
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import dcasefast
 from dcasefast.cli import app, main
 from dcasefast.diagnostics import time_kernels
 from dcasefast.training.recipe import Recipe
@@ -15,13 +16,18 @@ from tests.support import docs_inputs
 from tests.support.tiny_runs import thin_models
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # Which positional argument of these functions names what they write.
 OUTPUT_POSITION = {"train": 2, "train_task": 2, "extract": 1}
 STEPS, BATCH_SIZE = 2, 4
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def page_name(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=page_name)
 
 
 @pytest.fixture
@@ -85,10 +91,12 @@ def strings(nodes):
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if {"python", "sh"} & dict(blocks(page)).keys()],
-    ids=lambda page: page.name,
+    ids=page_name,
 )
 def test_examples_run(page, tmp_path, monkeypatch, short_training):
     monkeypatch.chdir(tmp_path)
+    if page.parent.name == "tutorials":  # they must run as written, in an empty folder
+        monkeypatch.setattr(docs_inputs, "MAKERS", {})
     namespace = {"__name__": "__main__"}
     for kind, text in blocks(page):
         if kind == "python":
@@ -106,17 +114,43 @@ def test_every_block_says_whether_it_runs(page):
     assert not re.findall(r"\n\n    \S.*|\n +```", BLOCK.sub("", page.read_text())), "fence it, at the margin"
 
 
+@pytest.fixture(scope="module")
+def known_commands():
+    return typer.main.get_command(app).commands
+
+
 @each_page
-def test_commands_that_are_not_run_have_real_flags(page):
-    known = typer.main.get_command(app).commands
+def test_commands_that_are_not_run_have_real_flags(page, known_commands):
     for words in (words for kind, text in blocks(page) if kind == "shell" for words in commands(text)):
         if "dcasefast" in words[:-1]:
             command, *rest = words[words.index("dcasefast") + 1 :]
-            flags = {flag for one in known[command].params for flag in (*one.opts, *one.secondary_opts)}
+            options = known_commands[command].params
+            flags = {flag for one in options for flag in (*one.opts, *one.secondary_opts)}
             assert {word.partition("=")[0] for word in rest if word.startswith("--")} <= flags
 
 
+def test_the_table_of_commands_lists_each_one(known_commands):
+    text = (ROOT / "docs/reference/commands.md").read_text()
+    assert set(re.findall(r"^\| \[`([\w-]+)", text, re.MULTILINE)) == set(known_commands)
+
+
+def test_the_api_pages_list_every_top_level_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/api/*.md"))
+    assert set(dcasefast.__all__) <= set(re.findall(r"^\| `dcasefast\.(\w+)`", text, re.MULTILINE))
+
+
+def test_the_index_links_to_every_page():
+    text = (ROOT / "docs/index.md").read_text()
+    assert {name for name in map(page_name, PAGES) if f"]({name})" not in text} == {"README.md", "index.md"}
+
+
 @each_page
+def test_paths_in_the_repository_exist(page):
+    paths = re.findall(r"\b(?:benchmarks|csrc|docs|tests)/[\w./*-]*\w", page.read_text())
+    assert not [path for path in paths if "STEM" not in path and not list(ROOT.glob(path))]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / name if name else page

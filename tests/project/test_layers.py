@@ -1,4 +1,4 @@
-"""The layers of docs/architecture.md import only from those before them."""
+"""The layers of docs/internals/architecture.md import only from those before them."""
 
 import ast
 import importlib.util

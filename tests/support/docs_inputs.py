@@ -100,17 +100,11 @@ def selection_tables(folder):
         write_table(folder / f"{Path(name).stem}.Table.1.selections.txt", [header, *rows], "\t")
 
 
-@makes("esc10")
-def esc10(folder):
-    labelled_recordings(folder / "audio")
-    one_label_each(folder / "meta.csv")
-
-
 @makes("run", "run1", "run2", "run3", "detector")
 def trained_run(folder):
     sheet = "events.tsv" if folder.name == "detector" else "labels.csv"
     make("recordings"), make(sheet)
-    dcasefast.train("recordings", sheet, folder, valid_fold=4)
+    dcasefast.train("recordings", sheet, folder, valid_fold=4, report=False)
 
 
 @makes("validation.tsv", "detections.tsv")

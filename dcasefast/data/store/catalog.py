@@ -1,7 +1,7 @@
 """The manifest and index of a folder of features: which recordings are done, and where their features lie.
 
 Each writer keeps an index file of its own and replaces it atomically, so writers need no lock.
-docs/data.md describes the format.
+docs/reference/files.md describes the format.
 """
 
 import os
