@@ -13,6 +13,7 @@ from typer import Argument, Context, Exit, Option
 from ..features import FRONT_END_SETTINGS, front_end_from
 from .flags import with_setting_flags
 from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
+from .options import Channel
 from .show import formats_text, print_table, progress_bars
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def check(
     blank_labels: Blank = None,
     unlisted: Unlisted = None,
     encoding: Encoding = "utf-8",
+    channel: Channel = None,
     workers: Annotated[int | None, Option(help="Recordings read at once.  [default: one per core]")] = None,
     show_all: Annotated[
         bool, Option("--all", help=f"List more than {_MOST_OF_A_KIND} problems of a kind.")
@@ -47,6 +49,7 @@ def check(
             audio,
             labels or (),
             front_end=front_end_from(**front_end),
+            channel=channel,
             workers=workers,
             progress=functools.partial(progress, "Reading"),
             **label_keywords(context.params),

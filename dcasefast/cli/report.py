@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
-from .options import Device
+from .options import Channel, Device
 from .show import progress_bars
 
 
@@ -31,6 +31,7 @@ def report(
     unlisted: Unlisted = None,
     encoding: Encoding = "utf-8",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
+    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Write one HTML page with a run's curves, its figures for each class and its worst errors."""
@@ -47,6 +48,7 @@ def report(
             collar=collar,
             errors=errors,
             overwrite=overwrite,
+            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
             **label_keywords(context.params),

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
-from .options import Device
+from .options import Channel, Device
 from .show import print_table, progress_bars
 
 
@@ -27,6 +27,7 @@ def tune(
     blank_labels: Blank = None,
     unlisted: Unlisted = None,
     encoding: Encoding = "utf-8",
+    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Search each class's threshold and median filter, on clips other than those that you will report."""
@@ -41,6 +42,7 @@ def tune(
             fold=fold,
             folds=folds,
             collar=collar,
+            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
             **label_keywords(context.params),

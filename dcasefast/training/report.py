@@ -38,6 +38,7 @@ def report(
     folds: int | None = None,
     collar: float | None = None,
     errors: int = REPORTED_ERRORS,
+    channel: int | None = None,
     overwrite: bool = False,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
@@ -60,7 +61,7 @@ def report(
         raise InputError(f"{path} is a folder; name a file, such as {path / REPORT_FILE}")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
-    predictor, records, checked = load_model(folder, device=device), _records(folder), None
+    predictor, records, checked = load_model(folder, device=device, channel=channel), _records(folder), None
     collar = _collar(records) if collar is None else collar
     if audio is not None and labels is not None:
         if not (root := Path(audio)).is_dir():
