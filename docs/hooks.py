@@ -34,7 +34,7 @@ def command_help() -> str:
 
 def definition(name: str) -> str:
     """Where a public name is defined. The package resolves names lazily, which mkdocstrings cannot follow."""
-    value = pkgutil.resolve_name(name.replace(".", ":", 1) if name.count(".") == 1 else name)
+    value = pkgutil.resolve_name(name)
     return f"{value.__module__}.{value.__qualname__}"
 
 
