@@ -1,6 +1,7 @@
 """The `dcasefast` command. Each subcommand imports torch only when it runs, so that help comes at once."""
 
 import functools
+import io
 import sys
 from typing import Annotated, Any
 
@@ -74,6 +75,8 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command. What a user can put right ends it with one line and no traceback."""
     words = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with on_ranks(words[0] if words else ""), plain_warnings():
             app(words, prog_name="dcasefast")

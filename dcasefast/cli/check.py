@@ -4,16 +4,14 @@ import functools
 import itertools
 import json
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Exit, Option
 
 from ..features import FRONT_END_SETTINGS, front_end_from
 from .flags import with_setting_flags
-from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
-from .options import Channel
+from .label_options import LABELS_HELP, with_label_flags
 from .show import formats_text, print_table, progress_bars
 
 if TYPE_CHECKING:
@@ -23,16 +21,12 @@ _MOST_OF_A_KIND = 10
 
 
 @with_setting_flags(FRONT_END_SETTINGS[name] for name in ("preset", "sample_rate", "fmin", "fmax"))
+@with_label_flags
 def check(
-    context: Context,
     audio: Annotated[Path, Argument(metavar="AUDIO", help="A folder of recordings, or a list of them.")],
     labels: Annotated[list[Path] | None, Option(help=f"{LABELS_HELP} It can be repeated.")] = None,
-    columns: Columns = None,
-    group_by: GroupBy = None,
-    blank_labels: Blank = None,
-    unlisted: Unlisted = None,
-    encoding: Encoding = "utf-8",
-    channel: Channel = None,
+    *,
+    label_options: dict[str, Any],
     workers: Annotated[int | None, Option(help="Recordings read at once.  [default: one per core]")] = None,
     show_all: Annotated[
         bool, Option("--all", help=f"List more than {_MOST_OF_A_KIND} problems of a kind.")
@@ -49,10 +43,9 @@ def check(
             audio,
             labels or (),
             front_end=front_end_from(**front_end),
-            channel=channel,
             workers=workers,
             progress=functools.partial(progress, "Reading"),
-            **label_keywords(context.params),
+            **label_options,
         )
     if as_json:
         print(json.dumps(report.as_dict(), indent=2))
@@ -64,10 +57,8 @@ def check(
 
 
 def _printable(text: object) -> str:
-    """File and class names may hold control characters, or some that the terminal's encoding lacks."""
-    plain = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text))
-    encoding = sys.stdout.encoding or "utf-8"
-    return plain.encode(encoding, "backslashreplace").decode(encoding)
+    """File and class names may hold control characters."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def _counted(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from .label_options import Columns, Encoding, parse_columns
+from .label_options import AcceptGuesses, Columns, Encoding, Worksheet, parse_columns
 from .show import print_table
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ def evaluate(
         Option("--prediction-column", metavar="ROLE=TITLE", help="The same for the predictions."),
     ] = None,
     encoding: Encoding = "utf-8",
+    worksheet: Worksheet = None,
+    accept_guesses: AcceptGuesses = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     official: Annotated[
         bool, Option("--official", help="Also print sed_eval's own report on events.")
@@ -75,6 +77,8 @@ def evaluate(
         columns=parse_columns(columns),
         prediction_columns=parse_columns(prediction_columns),
         encoding=encoding,
+        worksheet=worksheet,
+        accept_guesses=accept_guesses,
         extra_classes=extra_class or (),
         blank_labels=blank_labels,  # type: ignore[arg-type]  # the label reader checks it
     )
@@ -87,7 +91,9 @@ def evaluate(
 def _figure(value: float | None) -> str:
     if value is None:
         return ""
-    return str(value) if isinstance(value, int) else "undefined" if math.isnan(value) else f"{value:.4f}"
+    if isinstance(value, int):
+        return str(value)
+    return "undefined" if math.isnan(value) else f"{value:.4f}"
 
 
 def print_report(report: "Report") -> None:

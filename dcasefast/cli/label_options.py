@@ -1,20 +1,25 @@
 """The options that say how to read labels."""
 
+import functools
+import inspect
 from typing import Annotated, Any
 
 from typer import Option
 
+from .flags import Command
 from .options import parse_pairs
 
 LABELS_HELP = (
-    "A sheet, a Raven or Audacity file, a folder of those, or a folder with a folder for each class."
+    "A sheet or workbook, a Raven, Audacity or TextGrid file, a folder of those, or a folder with a folder "
+    "for each class."
 )
 Columns = Annotated[
     list[str] | None,
     Option(
         "--column",
         metavar="ROLE=TITLE",
-        help="The labels' column for file, label, onset, offset, fold or group, or none. It can be repeated.",
+        help="The labels' column for file, label, onset, offset, duration, verdict, fold or group, or none. "
+        "A TextGrid's tier is its label. It can be repeated.",
     ),
 ]
 GroupBy = Annotated[
@@ -32,6 +37,20 @@ Unlisted = Annotated[
     ),
 ]
 Encoding = Annotated[str, Option(help="The label files' encoding, such as cp1252 or utf-16.")]
+Worksheet = Annotated[str | None, Option(help="The worksheet with the labels, in a workbook of several.")]
+AcceptGuesses = Annotated[
+    bool, Option("--accept-guesses", help="Take a model's output as true labels, though nobody reviewed it.")
+]
+# Each keyword of `read_labels`, with its flag and default.
+_FLAGS = {
+    "columns": (Columns, None),
+    "group_by": (GroupBy, None),
+    "blank_labels": (Blank, None),
+    "unlisted": (Unlisted, None),
+    "encoding": (Encoding, "utf-8"),
+    "worksheet": (Worksheet, None),
+    "accept_guesses": (AcceptGuesses, False),
+}
 
 
 def parse_columns(texts: list[str] | None) -> dict[str, str]:
@@ -40,7 +59,28 @@ def parse_columns(texts: list[str] | None) -> dict[str, str]:
 
 def label_keywords(parameters: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `read_labels` that were given, from a command's parameters."""
-    given = {name: parameters[name] for name in ("blank_labels", "unlisted", "group_by")}
-    given["columns"] = parse_columns(parameters["columns"]) or None
-    given["encoding"] = None if parameters["encoding"] == "utf-8" else parameters["encoding"]
-    return {name: value for name, value in given.items() if value is not None}
+    values = {name: parameters.get(name, default) for name, (_, default) in _FLAGS.items()}
+    values["columns"] = parse_columns(values["columns"]) or None
+    return {name: value for name, value in values.items() if value != _FLAGS[name][1]}
+
+
+def with_label_flags(command: Command) -> Command:
+    """Puts the flags in place of the command's parameter `label_options`, which gets those that are given."""
+
+    @functools.wraps(command)
+    def with_flags(**values: Any) -> None:
+        own = {name: value for name, value in values.items() if name not in _FLAGS}
+        command(**own, label_options=label_keywords(values))
+
+    parameters = []
+    for parameter in inspect.signature(command).parameters.values():
+        if parameter.name == "label_options":
+            parameters += [
+                parameter.replace(name=name, annotation=annotation, default=default)
+                for name, (annotation, default) in _FLAGS.items()
+            ]
+        else:
+            parameters.append(parameter)
+    vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags

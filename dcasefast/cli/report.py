@@ -2,17 +2,17 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
-from .options import Channel, Device
+from .label_options import LABELS_HELP, with_label_flags
+from .options import Device
 from .show import progress_bars
 
 
+@with_label_flags
 def report(
-    context: Context,
     run: Annotated[Path, Argument(metavar="RUN", help="A run, or a folder of runs to average.")],
     audio: Annotated[
         Path | None, Argument(metavar="[AUDIO]", help="The folder of recordings to try it on.")
@@ -25,13 +25,9 @@ def report(
         float | None, Option(help="Seconds by which an onset may be off.  [default: the run's]")
     ] = None,
     errors: Annotated[int, Option(help="How many errors to show. With 0 the page holds no audio.")] = 12,
-    columns: Columns = None,
-    group_by: GroupBy = None,
-    blank_labels: Blank = None,
-    unlisted: Unlisted = None,
-    encoding: Encoding = "utf-8",
+    *,
+    label_options: dict[str, Any],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
-    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Write one HTML page with a run's curves, its figures for each class and its worst errors."""
@@ -48,10 +44,9 @@ def report(
             collar=collar,
             errors=errors,
             overwrite=overwrite,
-            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
-            **label_keywords(context.params),
+            **label_options,
         )
     if audio and errors:
         print(f"Wrote {path}, which holds audio from the recordings")

@@ -2,17 +2,17 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from .label_options import LABELS_HELP, Blank, Columns, Encoding, GroupBy, Unlisted, label_keywords
-from .options import Channel, Device
+from .label_options import LABELS_HELP, with_label_flags
+from .options import Device
 from .show import print_table, progress_bars
 
 
+@with_label_flags
 def tune(
-    context: Context,
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="A run, or several to average.")],
     audio: Annotated[Path, Argument(metavar="AUDIO", help="The folder of recordings.")],
     labels: Annotated[Path, Option(help=LABELS_HELP)],
@@ -22,12 +22,8 @@ def tune(
     collar: Annotated[
         float | None, Option(help="How exact an event's times must be, in seconds.  [default: by its length]")
     ] = None,
-    columns: Columns = None,
-    group_by: GroupBy = None,
-    blank_labels: Blank = None,
-    unlisted: Unlisted = None,
-    encoding: Encoding = "utf-8",
-    channel: Channel = None,
+    *,
+    label_options: dict[str, Any],
     device: Device = None,
 ) -> None:
     """Search each class's threshold and median filter, on clips other than those that you will report."""
@@ -42,10 +38,9 @@ def tune(
             fold=fold,
             folds=folds,
             collar=collar,
-            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
-            **label_keywords(context.params),
+            **label_options,
         )
     rows = zip(found.classes, found.decoding.thresholds, found.decoding.median_seconds, strict=True)
     print_table(["Class", "Threshold", "Filter, s"], ([name, f"{a:.2f}", f"{b:.3f}"] for name, a, b in rows))

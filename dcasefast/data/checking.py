@@ -89,7 +89,6 @@ def check(
     labels: PathLike | Iterable[PathLike] = (),
     *,
     front_end: LogMelSettings = _DEFAULT_FRONT_END,
-    channel: int | None = None,
     workers: int | None = None,
     progress: Callable[[float, int], None] | None = None,
     **options: Any,
@@ -100,7 +99,6 @@ def check(
         audio: A folder of recordings, a file that lists them, or their paths.
         labels: One source of labels, several, or none to check the audio alone.
         front_end: The model's log-mel settings, in whose band the labelled calls should lie.
-        channel: The one channel to read instead of the average, counted from 0.
         workers: How many recordings are read at once. The default is one for each core.
         progress: Is called with the number of recordings that are done, and their total.
         **options: Those of `read_labels`, such as `columns` and `group_by`.
@@ -127,7 +125,7 @@ def check(
     recordings = find_recordings(audio)
     problems: list[Problem] = []
     sources = list(_read_all(paths, recordings, label_options, problems))
-    found = survey(recordings, workers, progress or (lambda done, total: None), channel)
+    found = survey(recordings, workers, progress or (lambda done, total: None))
     surveys = dict(zip(recordings.filenames, found, strict=True))
 
     problems += _audio_problems(recordings.root, surveys)
@@ -141,6 +139,7 @@ def check(
         seconds = np.array([np.nan if clip.failure else clip.seconds for clip in own])
         problems += plausibility.late_events(source, seconds, np.array([bool(clip.remark) for clip in own]))
         problems += plausibility.calls_outside_band(source, front_end)
+        problems += plausibility.overlapping_events(source)
         problems += plausibility.unnamed_events(source)
     classes, first_rows = _count_classes(sources)
     problems += plausibility.similar_classes({name: first_rows[name] for name in classes})

@@ -13,13 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core.files import PathLike
+from .._core.tables import path_from_cell
 from ..errors import option
 from .problems import FileError, Problem
+from .workbooks import is_workbook, workbook_text
 
 MAX_SHEET_BYTES = 1 << 30
 FILE_COLUMNS = (
     *("filename", "fname", "file", "filepath", "path", "audiofilename", "audiofile", "audiopath"),
-    *("slicefilename", "audio", "recording", "clip", "wav"),
+    *("slicefilename", "audio", "recording", "clip", "wav", "infile"),
 )
 _SEPARATORS = "\t,;|"
 _MAX_TITLE_LINES = 100
@@ -81,7 +83,7 @@ def title_key(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, worksheet: str | None = None) -> str:
     """UTF-8 unless told otherwise, with any byte-order mark dropped and every line ended by a line feed."""
     try:
         size = os.stat(path).st_size
@@ -91,6 +93,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
                 data += file.read(MAX_SHEET_BYTES)
         if max(size, len(data)) > MAX_SHEET_BYTES:
             raise FileError(path, f"is larger than {MAX_SHEET_BYTES >> 30} GiB, the limit for a sheet")
+        if is_workbook(path):
+            return workbook_text(path, data, worksheet)
         text = data.decode(encoding or "utf-8")
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise FileError(path, "is not a whole gzip file") from error
@@ -222,7 +226,7 @@ def read_file_list(path: Path) -> list[str]:
     above = text.split("\n", header.above)[: header.above] if header else []
     if header and not any(os.path.isfile(path.parent / line.strip()) for line in above):
         sheet = parse_sheet(path, text, header)
-        names = sheet.cells(sheet.column(FILE_COLUMNS))
+        names = list(map(path_from_cell, sheet.cells(sheet.column(FILE_COLUMNS))))
     else:
         names = [line.strip().strip('"') for line in text.split("\n")]
         names = [name for name in names if not name.startswith("#") or os.path.exists(path.parent / name)]

@@ -1,1 +1,1 @@
-"""Recipes, batches, the training loop, losses and checkpoints. `dcasefast.train` is in `api`."""
+"""Recipes, batches, the training loop, losses and checkpoints. `dcasefast.train` is in `job`."""

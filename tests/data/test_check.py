@@ -162,3 +162,11 @@ def test_the_command_needs_no_torch():
         cwd=root,
     )
     assert result.returncode == 0 and "2 at 8000 Hz with 1 channel" in result.stdout
+
+
+def test_events_of_one_class_that_overlap():
+    rows = ["a,0,1.5,dog", "a,0.2,0.4,dog", "a,0.5,1,cat", "a,1,1.7,dog", "a,1.7,2,dog", "b,0,1,dog"]
+    Path("a.csv").write_text("\n".join(["file,onset,offset,label", *rows]))
+    found = dcasefast.check("audio", "a.csv").problems
+    assert [(problem.kind, problem.line) for problem in found] == [("overlapping events", n) for n in (3, 5)]
+    assert found[1].cause == "this 'dog' overlaps the one from 0 to 1.5 s on line 2; training merges them"

@@ -16,23 +16,8 @@ from dcasefast.metrics import evaluate
 from tests.support.clip_tables import events_of
 
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)\tAnnotation\n"
+pytestmark = pytest.mark.usefixtures("folder")
 SEQUENCE = "Selection\tBegin Time (s)\tEnd Time (s)\tBegin File\tFile Offset (s)\tSpecies\n"
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-@pytest.fixture
-def write(folder):
-    def write_files(files, encoding="utf-8"):
-        for name, text in files.items() if isinstance(files, dict) else dict.fromkeys(files, "").items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(text.encode(encoding))
-
-    return write_files
 
 
 @pytest.mark.parametrize(
@@ -122,7 +107,8 @@ def test_ravens_label_column_is_not_guessed(write):
 )
 def test_a_label_file_finds_its_recording_by_stem(write, recording, label_file):
     write({recording: "", "audio/hill/b.wav": "", label_file: "1\t2\towl\n", "labels/README.txt": "1 2 3"})
-    assert read_labels("labels", "audio").filenames == [recording.removeprefix("audio/")]
+    table = read_labels("labels", "audio", accept_guesses="BirdNET" in label_file)
+    assert table.filenames == [recording.removeprefix("audio/")]
 
 
 def test_namesakes_at_two_sites_keep_their_own_labels(write):
@@ -368,9 +354,9 @@ def test_the_files_that_predict_writes_read_back(write, folder, kind):
     write_label_files(folder / kind, kind, label_paths(names, kind), lambda: [found], LogMelSettings(32000))
     found.save("out")
     write(f"audio/{name}" for name in names)
-    table = read_labels(kind, "audio")
+    table = read_labels(kind, "audio", accept_guesses=True)
     assert sorted(table.filenames) == names and sorted(events_of(table)) == events
     write_labels("truth.tsv", table)
     for sides in (("truth.tsv", kind), (kind, "out/events.tsv")):
-        report = evaluate(*sides)
+        report = evaluate(*sides, accept_guesses=True)
         assert (report.settings["recordings"], report.metrics["event_f1_micro"]) == (len(names), 1)

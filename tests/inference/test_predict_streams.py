@@ -205,7 +205,7 @@ def test_label_files_read_back_as_the_events_table(tmp_path, monkeypatch, kind):
     (audio / "site 1" / "broken.wav").write_text("not audio")
     found = Predictor([loudness_run(classes=["=1+1", 'a "b", c'])]).predict(audio, out, format=kind)
 
-    table = read_labels(out / kind, audio)
+    table = read_labels(out / kind, audio, accept_guesses=True)
     rows = zip(*table.events, strict=True)
     read = sorted((table.filenames[clip], on, off, table.classes[label]) for clip, on, off, label in rows)
     assert len(read) == 10 and read == [

@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 import subprocess
 import sys
@@ -285,3 +286,10 @@ def test_the_command_needs_neither_torch_nor_sed_eval():
     ]
     printed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=True).stdout
     assert json.loads(printed)["metrics"]["event_f1_macro"] == 1
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    write("out/events.tsv", EVENTS.replace("cat", "żuraw"))
+    write("truth.csv", EVENTS.replace("cat", "żuraw"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
+    assert run() == 0 and rb"\u017curaw" in shown.getvalue()

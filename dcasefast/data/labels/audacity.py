@@ -3,14 +3,17 @@
 import csv
 import re
 
-from ..problems import Problem
 from ..sheets import Header, Sheet, with_stray_quotes_escaped
-from .cells import Numbers, labels_in
+from .cells import labels_in
 from .clip_sheet import labelled_rows
+from .guesses import Guesses, sign_of_model
 from .rows import UNNAMED, LabelFile, LabelOptions, Row
 from .source import LabelSource
+from .times import TimeColumns
 
-_TITLES = ["onset", "offset", "label"]
+_TITLES = ["onset", "offset", "label", "low freq", "high freq"]
+# Detectors put it after the text, where Audacity passes over it.
+_SCORE = re.compile(r"-?\d[.,]\d+(e-\d+)?")
 _TIME = r"[-+]?[.,]?\d[\d.,:'\u2019\u066b\u066c\xa0\u202f\uff0e]*(?:e[-+]?\d+)?(?: ?s)?"
 _QUOTED_TIME = rf' *"? *{_TIME} *"? *'
 # Audacity writes tabs. The others come from a spreadsheet or a keyboard.
@@ -56,28 +59,30 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def read(source: LabelSource) -> LabelFile:
-    path, problems = source.path, source.problems
     above, separator, _ = _find_track(source.text) or Header(0, "\t")
-    sheet = Sheet(path, _TITLES, [], separator)
-    bands: dict[int, list[str]] = {}
+    sheet = Sheet(source.path, _TITLES, [], separator)
+    has_scores = False
     for line, content in enumerate(source.text.split("\n")[above:], above + 1):
         if not content.strip(f' \t"{separator}`'):
             continue
         if len(content) > csv.field_size_limit():
             raise sheet.error(line, "the line is too long for a label")
-        start, end, label, *others = (*_cells(content, separator), "", "")
+        start, end, label, score, *others = (*_cells(content, separator), "", "", "")
         if start != "\\":
-            if any(others):
+            if any(others) or (score and not _SCORE.fullmatch(score)):
                 cause = "there is more than a start, an end and a text; give the columns a header"
-                problems.append(Problem("unreadable labels", path, line, cause))
+                source.problems.append(sheet.error(line, cause).problem)
+            elif score:
+                has_scores = True
             sheet.rows.append((line, [start, end, label]))
-        elif sheet.rows:
+        elif sheet.rows and len(cells := sheet.rows[-1][1]) < len(_TITLES):
             # Audacity keeps further lines of this kind for later versions.
-            bands.setdefault(len(sheet.rows) - 1, [end, label])
+            sheet.rows[-1] = sheet.rows[-1][0], [*cells, end, label]
+    sheet.rows[:] = [(line, [*cells, "", ""][: len(_TITLES)]) for line, cells in sheet.rows]
+    sign = "each label has a score" if has_scores else sign_of_model(sheet, None)
+    if sign and not source.options.accept_guesses:
+        raise Guesses(source.path, sign)
     labels = [labels_in(cells[2], several=False) or (UNNAMED,) for _, cells in sheet.rows]
-    rows = labelled_rows(sheet, [""] * len(labels), labels, (0, 1), _NO_OPTIONS, problems).rows
-    if bands:
-        numbers = Numbers([text for band in bands.values() for text in band], separator)
-        for row, (low, high) in bands.items():
-            rows[row] = rows[row]._replace(low=numbers.read(low), high=numbers.read(high))
-    return LabelFile(path, "Audacity", True, rows or [Row(path, None, "")])
+    names = [""] * len(labels)
+    rows = labelled_rows(sheet, names, labels, TimeColumns(0, 1), (), _NO_OPTIONS, source.problems).rows
+    return LabelFile(source.path, "Audacity", True, rows or [Row(source.path, None, "")])

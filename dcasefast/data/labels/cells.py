@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..._core.tables import text_from_cell
 
@@ -16,6 +16,7 @@ _ARABIC_MARKS = str.maketrans("\N{ARABIC DECIMAL SEPARATOR}", ".", "\N{ARABIC TH
 # pandas writes a list, a set, a tuple or an array as Python prints it: ['dog', 'cat'] or ['dog' 'cat'].
 _QUOTED = r"""'(?:[^'\\\n\0]|\\['"\\]|\\u[0-9a-f]{4})*'|"(?:[^"\\\n\0]|\\['"\\]|\\u[0-9a-f]{4})*\""""
 _QUOTED_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_QUOTED})[,\s]*)*[\])}}]")
+_MAPPING = re.compile(rf"\[?\{{\s*({_QUOTED})\s*:")
 
 
 @functools.lru_cache(1 << 14)
@@ -25,8 +26,28 @@ def labels_in(cell: str, several: bool) -> tuple[str, ...]:
     if several and _QUOTED_LIST.fullmatch(cell):
         names = [ast.literal_eval(name) for name in re.findall(_QUOTED, cell)]
     elif several:
-        names = re.split("[,;|]", cell[1:-1] if cell.startswith("[") and cell.endswith("]") else cell)
+        names = re.split("[,;|\n\u2028]", cell[1:-1] if cell.startswith("[") and cell.endswith("]") else cell)
     return tuple(" ".join(name.split()) for name in names if name.strip())
+
+
+def why_no_class(name: str, classes: Collection[str], was_split: bool) -> str:
+    """Why a label cannot be a class's name, if it cannot. A cell of tags `was_split` into labels."""
+    if re.search(r"[\x00-\x1f]", name):
+        return "holds a control character"
+    if is_spreadsheet_error(name):
+        return "is a spreadsheet's error"
+    has_open_bracket = any(name.count(left) != name.count(right) for left, right in ("()", "[]", "{}"))
+    if _MAPPING.match(name) or (was_split and has_open_bracket):
+        return "is only a part of its cell; write plain names, or a quoted list such as ['a, b', 'c']"
+    parts = labels_in(name, several=True)
+    is_list = _QUOTED_LIST.fullmatch(name) or (len(parts) > 1 and all(part in classes for part in parts))
+    if is_list and not was_split:
+        return "is a list of labels; give each label of an event a row of its own"
+    return ""
+
+
+def is_spreadsheet_error(cell: str) -> bool:
+    return bool(re.fullmatch(r"#(N/A|(NAME|REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC)[?!])|Err:\d{3}|#{3,}", cell))
 
 
 def label_key(name: str) -> str:

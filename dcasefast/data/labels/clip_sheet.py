@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,22 @@ from ..clips import ClipTable
 from ..problems import FileError, Problem
 from ..sheets import Sheet, title_key
 from .cells import Numbers, labels_in
+from .guesses import Guesses, rejected_rows, sign_of_model
 from .rows import EVENT_TITLES, LabelFile, LabelOptions, Row
 from .source import LabelSource
+from .times import TimeColumns, event_times, time_columns
+
+# BirdNET writes a row with this label for a recording in which it found nothing.
+_NOTHING_FOUND = "nocall"
+_NO_FREQUENCY = re.compile(r"(-.*|na|nan|n/a|none)?", re.IGNORECASE)
 
 
 def recognises(source: LabelSource) -> bool:
-    return source.header is not None and source.sheet.has(source.file_titles + source.options.names("onset"))
+    if source.header is None:
+        return False
+    sheet, options = source.sheet, source.options
+    has_durations = sheet.has(options.names("duration")) and sheet.has(options.names("label"))
+    return has_durations or sheet.has(source.file_titles + options.names("onset"))
 
 
 def read(source: LabelSource) -> LabelFile:
@@ -33,60 +43,69 @@ def read(source: LabelSource) -> LabelFile:
 
 def sheet_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -> LabelFile:
     """A sheet without a column of file names is about the recording that it is named after."""
-    file, label = options.column(sheet, "file"), options.column(sheet, "label")
+    file, label = options.column(sheet, "file"), _label_column(sheet, options)
+    rejected = rejected_rows(sheet, label, options, problems)
+    times = time_columns(sheet, file, options)
+    if file is None and times is None and options.title("onset") != "none":
+        raise FileError(sheet.path, f"needs a 'filename' column, or times; it has {sheet.listed_titles}")
+    labels = [labels_in(cell, several=not times) for cell in sheet.cells(label)]
+    found = labelled_rows(sheet, sheet.cells(file), labels, times, rejected, options, problems)
+    rows = found.rows
+    if rejected and not times and options.blank_labels is None:
+        # That a clip's label is wrong does not say what is right.
+        rows = [row for index, row in enumerate(rows) if index not in rejected]
+    if file is not None and not all(row.name for row in rows):
+        problems += (row.problem("missing audio", "the file name is empty") for row in rows if not row.name)
+        rows = [row for row in rows if row.name]
+    return found._replace(rows=rows)
+
+
+def _label_column(sheet: Sheet, options: LabelOptions) -> int:
+    label = options.column(sheet, "label")
     if label is None:
+        if not options.accept_guesses and (sign := sign_of_model(sheet, None)):
+            raise Guesses(sheet.path, sign)
         remedy = f"Name one with {option('columns', {'label': 'TITLE'})}"
         raise FileError(sheet.path, f"needs a 'label' column; it has {sheet.listed_titles}. {remedy}")
-    times = _time_columns(sheet, file, options)
-    labels = [labels_in(cell, several=not times) for cell in sheet.cells(label)]
-    found = labelled_rows(sheet, sheet.cells(file), labels, times, options, problems)
-    if file is not None and not all(row.name for row in found.rows):
-        empty = (row.line for row in found.rows if not row.name)
-        problems += (Problem("missing audio", sheet.path, line, "the file name is empty") for line in empty)
-        return found._replace(rows=[row for row in found.rows if row.name])
-    return found
-
-
-def _time_columns(sheet: Sheet, file_column: int | None, options: LabelOptions) -> tuple[int, int] | None:
-    given = options.title("onset"), options.title("offset")
-    # UrbanSound8K's times say where a slice was cut from its source, not where its events are.
-    is_slice = file_column is not None and title_key(sheet.titles[file_column]) == "slicefilename"
-    if "none" in given or (is_slice and not any(given)):
-        return None
-    onset, offset = options.column(sheet, "onset"), options.column(sheet, "offset")
-    if onset is not None and offset is not None:
-        return onset, offset
+    if options.title("label"):
+        return label
     for column, title in enumerate(sheet.titles):
-        is_given = any(given) and column in (onset, offset)
-        if is_given or re.match(r"(on|off)set|(start|begin|end)(time|ms|sample|$)", title_key(title)):
+        is_further = re.fullmatch(rf"{title_key(sheet.titles[label])}\d+", title_key(title))
+        if is_further and any(sheet.cells(column)):
             raise FileError(
                 sheet.path,
-                f"has a column {title!r}, but events need 'onset' and 'offset', both in seconds; name them "
-                f"with {option('columns')}, or pass {option('columns', {'onset': 'none'})} for labels "
-                "without times",
+                f"has more labels under {title!r}; give each a row of its own, or pass "
+                f"{option('columns', {'label': sheet.titles[label]})} to leave them out",
             )
-    return None
+    return label
 
 
 def labelled_rows(
     sheet: Sheet,
     names: Sequence[str],
     labels: Sequence[tuple[str, ...]],
-    times: tuple[int, int] | None,
+    times: TimeColumns | None,
+    rejected: Collection[int],
     options: LabelOptions,
     problems: list[Problem],
 ) -> LabelFile:
-    """A Row for each of the sheet's. One with bad times loses its labels, and is added to `problems`."""
+    """A Row for each of the sheet's. One that was rejected, or has bad times, loses its labels."""
+    labels = list(labels)
     onsets = offsets = lows = highs = [math.nan] * len(labels)
     if times:
-        onsets, offsets = event_times(sheet, times, list(map(bool, labels)), problems)
-        labels = [
-            own if start <= end else () for own, start, end in zip(labels, onsets, offsets, strict=True)
-        ]
+        are_labelled = [bool(own) or row in rejected for row, own in enumerate(labels)]
+        onsets, offsets = event_times(sheet, times, are_labelled, problems)
+        for row, (own, onset, offset) in enumerate(zip(labels, onsets, offsets, strict=True)):
+            if own and (own[0] == _NOTHING_FOUND or not onset <= offset):
+                labels[row] = ()
         low, high = options.column(sheet, "low"), options.column(sheet, "high")
         if low is not None and high is not None:
-            read = Numbers(sheet.cells(low) + sheet.cells(high), sheet.separator).read
-            lows, highs = list(map(read, sheet.cells(low))), list(map(read, sheet.cells(high)))
+            numbers = Numbers(sheet.cells(low) + sheet.cells(high), sheet.separator)
+            lows, highs = (_frequencies(sheet, column, numbers, problems) for column in (low, high))
+    elif (_NOTHING_FOUND,) in labels and sign_of_model(sheet, None):
+        labels = [() if own == (_NOTHING_FOUND,) else own for own in labels]
+    for row in rejected:
+        labels[row] = ()
     fold, group = options.column(sheet, "fold"), options.column(sheet, "group")
     lines, folds, groups = [line for line, _ in sheet.rows], sheet.cells(fold), sheet.cells(group)
     columns = [sheet.path] * len(lines), lines, names, labels, onsets, offsets, lows, highs, folds, groups
@@ -94,21 +113,13 @@ def labelled_rows(
     return LabelFile(sheet.path, "sheet", bool(times), rows, fold is not None, group is not None)
 
 
-def event_times(
-    sheet: Sheet, columns: tuple[int, int], are_labelled: Sequence[bool], problems: list[Problem]
-) -> tuple[list[float], list[float]]:
-    """Each row's onset and offset. A row with neither times nor labels is a recording without events."""
-    starts, ends = map(sheet.cells, columns)
-    numbers = Numbers(starts + ends, sheet.separator)
-    onsets, offsets = list(map(numbers.read, starts)), list(map(numbers.read, ends))
-    for row, (is_labelled, onset, offset) in enumerate(zip(are_labelled, onsets, offsets, strict=True)):
-        if is_labelled and not onset <= offset:
-            cause = numbers.why_no_event(starts[row], ends[row])
-            problems.append(Problem("impossible time", sheet.path, sheet.rows[row][0], cause))
-        elif not is_labelled and (starts[row] or ends[row]):
-            cause = "the event has times but no label"
-            problems.append(Problem("empty label", sheet.path, sheet.rows[row][0], cause))
-    return onsets, offsets
+def _frequencies(sheet: Sheet, column: int, numbers: Numbers, problems: list[Problem]) -> list[float]:
+    values = list(map(numbers.read, sheet.cells(column)))
+    for (line, cells), value in zip(sheet.rows, values, strict=True):
+        if math.isnan(value) and not _NO_FREQUENCY.fullmatch(cells[column]):
+            cause = f"{cells[column]!r:.40} is not a frequency; write a plain number of Hz, or nothing"
+            problems.append(Problem("unreadable labels", sheet.path, line, cause))
+    return values
 
 
 def write_labels(path: PathLike, table: ClipTable) -> None:

@@ -1,66 +1,163 @@
-"""Finds the label files in a folder."""
+"""Finds the label files in a folder, and refuses to pass over any that it cannot read."""
 
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from ..audio.recordings import AUDIO_SUFFIXES, NameMatcher, find_files
+from ..._core.files import PathLike
+from ...errors import option
+from ..audio.recordings import AUDIO_SUFFIXES, NameMatcher, find_files, name_stem
 from ..problems import FileError, Problem
 from .class_folders import read_class_folders
 from .formats import LABEL_SUFFIXES, NotLabels, read_label_file
-from .names import LabelNames
+from .guesses import Guesses, is_named_by_tool, written_by_predict
+from .names import LabelNames, without_ending
 from .rows import LabelFile, LabelOptions, Row
 from .source import LabelSource
 
-_DOCUMENTS = re.compile(r"(.*/)?(read_?me|licen[cs]e|copying|attribution|citation)s?\.\w+", re.IGNORECASE)
-_RUN_FILE, _PREDICTED_TABLES = "training.json", {"scores.csv", "failed.csv"}
+_DOCUMENTS = re.compile(r"(.*/)?(read_?me|licen[cs]e|copying|attribution|citation)s?(\.\w+)?", re.IGNORECASE)
+_LITTER = re.compile(r"(.*/)?(~\$.*|.*~|thumbs\.db|desktop\.ini)", re.IGNORECASE)
+_OUTPUT_MARKERS = ("training.json", "run.json", "store.json", "ensemble.json")
+_PREDICTED_TABLES = ("scores.csv", "failed.csv")
+# Formats of other programs that hold labels, and those that may.
+_FOREIGN_LABELS = (".eaf", ".jams", ".svl", ".rttm", ".trs", ".cha", ".exb", ".not.mat", ".phn", ".wrd")
+_DATA_FILES = (
+    *(".json", ".jsonl", ".xml", ".yaml", ".yml", ".parquet", ".feather", ".mat", ".pkl", ".rds", ".h5"),
+    *(".sqlite", ".db", ".numbers", ".arff", ".srt", ".vtt", ".tab", ".dat", ".aup", ".aup3"),
+)
+# Pictures, documents, features and audio editors' caches are often named after a recording too.
+_NO_LABELS = (
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".html", ".md", ".npy", ".npz", ".pt", ".zip"),
+    *(".md5", ".sha256", ".bak", ".asd", ".pkf", ".pk", ".sfk", ".reapeaks"),
+)
 
 
 def read_label_folder(
     folder: Path, matcher: NameMatcher | None, options: LabelOptions, problems: list[Problem]
 ) -> dict[str, LabelFile]:
     """The label files by their paths within `folder`. Without any, its sub-folders are the classes."""
-    names = find_files(folder, (*LABEL_SUFFIXES, *AUDIO_SUFFIXES, _RUN_FILE))
+    names = find_files(folder, ("",))
     recordings = [name for name in names if name.lower().endswith(AUDIO_SUFFIXES)]
     if options.title("label") == "folder" and recordings:
         return {"": read_class_folders(folder, recordings, options, problems)}
-    # Beside its events, the folder that `predict` wrote has two other tables.
-    other_tables = _PREDICTED_TABLES if {*names} >= _PREDICTED_TABLES else set()
     outputs = _output_folders(names)
-    cause = "was skipped: it holds a run or predictions, and not labels"
-    problems += (Problem("skipped file", folder / name, None, cause, is_error=False) for name in outputs)
-    files, has_unreadable = {}, False
-    for name in names:
-        if not name.lower().endswith(LABEL_SUFFIXES) or name in other_tables or name.startswith(outputs):
-            continue
-        if _DOCUMENTS.fullmatch(name) and not _has_recording(matcher, name):
-            continue
-        path = folder / name
-        try:
-            found = read_label_file(LabelSource(path, options, problems, is_alone=False))
-            if matcher and found.rows == [Row(path, None, "")] and not _has_recording(matcher, name):
-                raise NotLabels(path, "has no labels")
-            files[name] = found
-        except FileError as error:
-            if isinstance(error, NotLabels) and not _has_recording(matcher, name):
-                cause = "was skipped: it holds no labels that can be read, and is named after no recording"
-                problems.append(Problem("skipped file", path, None, cause, is_error=False))
-            else:
-                problems.append(error.problem)
-                has_unreadable = True
-    if files or has_unreadable:
-        return files
-    if not any("/" in name for name in recordings):
+    problems += (_skipped(folder / name, "it holds a run or predictions, and not labels") for name in outputs)
+    others = [
+        name for name in names if not name.startswith(outputs) and _may_hold_labels(folder, name, matcher)
+    ]
+    found = _Found(folder, matcher, options, problems)
+    for name in others:
+        if name.lower().endswith(LABEL_SUFFIXES):
+            found.read(name)
+
+    unknown = [name for name in others if not name.lower().endswith(LABEL_SUFFIXES)]
+    audio = recordings + (matcher.recordings.filenames if matcher else [])
+    foreign = list(_foreign_label_files(unknown, audio, found.files)) if unknown else []
+    if found.files or found.has_unreadable:
+        problems += (_unknown_kind(folder / name).problem for name in foreign)
+        problems += (_skipped(error.problem.path, "it holds a model's guesses") for error in found.guesses)
+        return found.files
+    has_subfolders = any("/" in name for name in recordings)
+    for error in found.guesses:
+        if not has_subfolders or not written_by_predict(Path(error.problem.path)):
+            raise error
+    problems += (_skipped(error.problem.path, "it holds a model's guesses") for error in found.guesses)
+    for name in (
+        foreign + found.unread_tables + [name for name in unknown if name.lower().endswith(_DATA_FILES)]
+    ):
+        raise _unknown_kind(folder / name, has_subfolders)
+    if not has_subfolders:
         raise FileError(folder, "holds neither label files nor a folder of recordings for each class")
     return {"": read_class_folders(folder, recordings, options, problems)}
 
 
+class _Found:
+    """What became of each file that was tried."""
+
+    def __init__(
+        self, folder: Path, matcher: NameMatcher | None, options: LabelOptions, problems: list[Problem]
+    ) -> None:
+        self._folder, self._matcher, self._options, self._problems = folder, matcher, options, problems
+        self.files: dict[str, LabelFile] = {}
+        self.guesses: list[Guesses] = []  # what a detector left beside the recordings
+        self.unread_tables: list[str] = []
+        self.has_unreadable = False
+
+    def read(self, name: str) -> None:
+        path, matcher = self._folder / name, self._matcher
+        source = LabelSource(path, self._options, self._problems, is_alone=False)
+        try:
+            file = read_label_file(source)
+            if matcher and file.rows == [Row(path, None, "")] and not _has_recording(matcher, name):
+                self._problems.append(_skipped(path, "it has no labels, and is named after no recording"))
+            else:
+                self.files[name] = file
+        except FileError as error:
+            if isinstance(error, Guesses) and (is_named_by_tool(path) or written_by_predict(path)):
+                self.guesses.append(error)
+            elif isinstance(error, NotLabels) and not _has_recording(matcher, name) and _is_prose(source):
+                why = "it holds no labels that can be read, and is named after no recording"
+                self._problems.append(_skipped(path, why))
+                if path.suffix.lower() != ".txt":
+                    self.unread_tables.append(name)
+            else:
+                self._problems.append(error.problem)
+                self.has_unreadable = True
+
+
+def _is_prose(source: LabelSource) -> bool:
+    """Whether no line has a recording's name beside another cell, as a sheet of labels would."""
+    suffixes = "|".join(map(re.escape, AUDIO_SUFFIXES))
+    row = rf'\w({suffixes})"?([\t,;|]| +\S+$)|[\t,;|].*\w({suffixes})"?$'
+    return not re.search(row, source.text[: 1 << 14], re.IGNORECASE | re.MULTILINE)
+
+
+def _may_hold_labels(folder: Path, name: str, matcher: NameMatcher | None) -> bool:
+    if name.lower().endswith((*AUDIO_SUFFIXES, *_NO_LABELS)) or _LITTER.fullmatch(name):
+        return False
+    if name in _PREDICTED_TABLES and written_by_predict(folder / name):
+        return False
+    return not _DOCUMENTS.fullmatch(name) or _has_recording(matcher, name)
+
+
+def _foreign_label_files(unknown: list[str], audio: list[str], files: dict[str, LabelFile]) -> Iterator[str]:
+    """Files of unknown kinds that seem to be about a recording which no other file labels."""
+    recordings = set(map(name_stem, audio))
+    labelled = {stem for name in files for stem in _stems(name)}
+    labelled.update(map(name_stem, {row.name for file in files.values() for row in file.rows}))
+    for name in unknown:
+        stems = _stems(name)
+        if stems.isdisjoint(labelled) and (stems & recordings or name.lower().endswith(_FOREIGN_LABELS)):
+            yield name
+
+
+def _stems(name: str) -> set[str]:
+    """The recordings that a file may be named after."""
+    parts = name_stem(name).split(".")[:-1]
+    stems = list(itertools.accumulate(parts, lambda stem, part: f"{stem}.{part}"))
+    return {*stems, *map(without_ending, stems)}
+
+
+def _unknown_kind(path: Path, may_be_sorted: bool = False) -> FileError:
+    cause = "may hold labels, but in no form that can be read; convert it to a sheet, or move it away"
+    if may_be_sorted:
+        cause += f". If the folders are the classes, pass {option('columns', {'label': 'folder'})}"
+    return FileError(path, cause)
+
+
+def _skipped(path: PathLike, why: str) -> Problem:
+    return Problem("skipped file", path, None, f"was skipped: {why}", is_error=False)
+
+
 def _output_folders(names: list[str]) -> tuple[str, ...]:
-    """Those that `train` and `predict` wrote below a folder. Their tables would pass for its labels."""
-    runs, *tables = (
-        {name.removesuffix(file) for name in names if name.endswith(f"/{file}")}
-        for file in (_RUN_FILE, *_PREDICTED_TABLES)
-    )
-    return tuple(sorted(runs | set.intersection(*tables)))
+    """Those that dcasefast wrote below a folder. Their tables would pass for its labels."""
+
+    def holding(file: str) -> set[str]:
+        return {name.removesuffix(file) for name in names if name.endswith(f"/{file}")}
+
+    predictions = set.intersection(*map(holding, _PREDICTED_TABLES))
+    return tuple(sorted(predictions.union(*map(holding, _OUTPUT_MARKERS))))
 
 
 def _has_recording(matcher: NameMatcher | None, relative: str) -> bool:

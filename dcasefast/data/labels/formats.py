@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ...errors import option
 from ..problems import FileError
 from ..sheets import missing_header
-from . import audacity, clip_sheet, raven
+from ..workbooks import WORKBOOK_SUFFIXES
+from . import audacity, clip_sheet, raven, textgrid
 from .rows import LabelFile
 from .source import LabelSource
 
@@ -18,11 +19,13 @@ class LabelFormat(NamedTuple):
 
 
 _TEXT = tuple(f".{kind}{gz}" for kind in ("txt", "csv", "tsv", "ann", "lab") for gz in ("", ".gz"))
-SHEET = LabelFormat(_TEXT, clip_sheet.recognises, clip_sheet.read)
+_TABLES = (*_TEXT, *WORKBOOK_SUFFIXES)
+SHEET = LabelFormat(_TABLES, clip_sheet.recognises, clip_sheet.read)
 # The first that recognises a file reads it.
 FORMATS = (
+    LabelFormat((textgrid.SUFFIX,), textgrid.recognises, textgrid.read),
     LabelFormat(_TEXT, audacity.recognises, audacity.read),
-    LabelFormat(_TEXT, raven.recognises, raven.read),
+    LabelFormat(_TABLES, raven.recognises, raven.read),
     SHEET,
 )
 LABEL_SUFFIXES = tuple({suffix for entry in FORMATS for suffix in entry.suffixes})

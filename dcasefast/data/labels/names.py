@@ -9,7 +9,8 @@ from ..audio.recordings import NameMatcher, is_generic_folder, name_stem
 _SUFFIX = re.compile(r"(\.[^./]*)(\.gz)?$", re.IGNORECASE)
 # What Raven, BirdNET and people add to the recording's name.
 _TOOL_ENDING = re.compile(
-    r"((\.table\.\d+|\.birdnet)?\.selections?(\.table)?|\.birdnet\.results)$", re.IGNORECASE
+    r"((\.table\.\d+|\.birdnet)?\.selections?(\.table)?|\.birdnet\.results(\.r|\.kaleidoscope)?)$",
+    re.IGNORECASE,
 )
 _OWN_ENDING = re.compile(r"[-_. ]+(labels?|annotations?|selections?|events|raven|audacity)$", re.IGNORECASE)
 

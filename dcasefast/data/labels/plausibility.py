@@ -46,6 +46,25 @@ def late_events(labels: Labels, seconds: np.ndarray, is_damaged: np.ndarray) -> 
             )
 
 
+def overlapping_events(labels: Labels) -> Iterator[Problem]:
+    """A detector says only whether a class sounds, so training makes one event of these."""
+    if (events := labels.table.events) is None:
+        return
+    tracks = (events.clip * len(labels.table.classes) + events.label).tolist()
+    longest, current = None, -1
+    for event in np.lexsort((events.onset, tracks)).tolist():
+        row = labels.event_rows[event]
+        if tracks[event] != current or longest is None:
+            longest, current = row, tracks[event]
+            continue
+        if row.onset < longest.offset:
+            other = f"the one from {longest.onset:g} to {longest.offset:g} s {longest.place(row)}".rstrip()
+            cause = f"this {row.labels[0]!r} overlaps {other}; training merges them"
+            yield row.problem("overlapping events", cause, is_error=False)
+        if row.offset > longest.offset:
+            longest = row
+
+
 def _outside_band(table: ClipTable, front_end: LogMelSettings) -> Iterator[tuple[int, str]]:
     """Events that lie mostly above or below the mel bands. A box from 0 Hz does not say how high."""
     if table.bands is None:

@@ -12,6 +12,7 @@ from ...errors import InputError
 from ..audio.recordings import Recordings
 from ..clips import ClipTable
 from ..leaks import KnownClips, refuse_trained_on
+from ..problems import FileError
 from ..sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
 from .clip_sheet import tags_cell
 from .reading import read_labels
@@ -40,7 +41,10 @@ def open_pseudo_labels(path: Path, encoding: str | None = None) -> Sheet | None:
     """The sheet, if a model's labels are what `path` holds."""
     if not path.is_file():
         return None
-    text = read_text(path, encoding or "utf-8")
+    try:
+        text = read_text(path, encoding or "utf-8")
+    except FileError:
+        return None  # the readers of people's labels know more formats, and name the cause
     if header := find_header(path, text, ("sourcemodel",), FILE_COLUMNS):
         sheet = parse_sheet(path, text, header)
         return None if sheet.column(("score",)) is None else sheet
@@ -61,7 +65,7 @@ def read_pseudo_labels(
         folder = Path(os.path.realpath(sheet.path.parent / path_from_cell(folders.pop())))
         if any((folder / path_from_cell(name)).exists() for name in sheet.cells(sheet.column(FILE_COLUMNS))):
             audio = _reached_from(folder, [audio, *others])
-    table = read_labels(sheet.path, audio, "unlabelled", encoding=encoding or "utf-8")
+    table = read_labels(sheet.path, audio, "unlabelled", encoding=encoding or "utf-8", accept_guesses=True)
     return audio, dataclasses.replace(table.select(table.annotated), events=None, bands=None)
 
 

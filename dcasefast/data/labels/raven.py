@@ -10,8 +10,10 @@ from ..problems import FileError, Problem
 from ..sheets import Sheet, parse_sheet, title_key, with_stray_quotes_escaped
 from .cells import Numbers, labels_in
 from .clip_sheet import labelled_rows
+from .guesses import rejected_rows
 from .rows import LABEL_COLUMNS, RAVEN_TITLES, UNNAMED, LabelFile, LabelOptions, Row
 from .source import LabelSource
+from .times import TimeColumns
 
 _LABEL_COLUMNS = ("label", "class", "species", "commonname", "annotation", *LABEL_COLUMNS)
 _NO_LABELS = re.compile(r"view|(begin|end).*|notes?|comments?|remarks?")
@@ -35,8 +37,13 @@ def read(source: LabelSource) -> LabelFile:
         text = with_stray_quotes_escaped(text)
     sheet = parse_sheet(source.path, text, source.header, problems)
     if not sheet.rows:  # nobody adds a column of labels to a table without selections
+        rejected_rows(sheet, None, LabelOptions(accept_guesses=options.accept_guesses), problems)
         return LabelFile(sheet.path, "Raven", True, [Row(sheet.path, None, "")])
     begin, end = options.column(sheet, "onset"), options.column(sheet, "offset")
+    is_duration = end is None
+    if is_duration:
+        end = options.column(sheet, "duration")
+        begin = sheet.column(("fileoffsets",)) if begin is None else begin
     if begin is None or end is None:
         raise FileError(sheet.path, "needs Raven's columns 'Begin Time (s)' and 'End Time (s)'")
     own_file = options.column(sheet, "file")
@@ -48,7 +55,8 @@ def read(source: LabelSource) -> LabelFile:
     for row, (_, cells) in enumerate(sheet.rows):
         if not (cells[begin] or cells[end] or (label is not None and cells[label])):
             labels[row] = ()
-    found = labelled_rows(sheet, sheet.cells(file), labels, (begin, end), options, problems)
+    rejected, times = rejected_rows(sheet, label, options, problems), TimeColumns(begin, end, is_duration)
+    found = labelled_rows(sheet, sheet.cells(file), labels, times, rejected, options, problems)
     sheet, rows = _once_each(sheet, found.rows, problems)
     if len(names := {row.name for row in rows}) > 1 and "" in names:
         raise sheet.error(next(row.line or 0 for row in rows if not row.name), "the file name is empty")
@@ -72,7 +80,7 @@ def _label_column(sheet: Sheet, options: LabelOptions, file: int | None) -> int 
     for name in _LABEL_COLUMNS:
         if name in keys and any(sheet.cells(column := sheet.column((name,)))):
             return column
-    others = file, *(options.column(sheet, role) for role in ("file", "fold", "group"))
+    others = file, *(options.column(sheet, role) for role in ("file", "fold", "group", "verdict"))
     for column, (title, key) in enumerate(zip(sheet.titles, keys, strict=True)):
         may_be_labels = column not in others and not _NO_LABELS.fullmatch(key) and "(" not in title
         if may_be_labels and any(re.match(r"[^\W\d]", cell) for cell in sheet.cells(column)):
@@ -106,7 +114,7 @@ def _once_each(sheet: Sheet, rows: list[Row], problems: list[Problem]) -> tuple[
 
 def _may_run_on(rows: list[Row]) -> Row | None:
     """The second file's first selection, unless the files' times interleave, as no sequence's do."""
-    events = sorted((row for row in rows if row.labels), key=lambda row: row.onset)
+    events = sorted((row for row in rows if row.onset <= row.offset), key=lambda row: row.onset)
     firsts = [next(run) for _, run in itertools.groupby(events, lambda row: row.name)]
     return firsts[1] if 1 < len(firsts) == len({row.name for row in firsts}) else None
 
@@ -116,7 +124,8 @@ def _in_their_files(sheet: Sheet, rows: list[Row], column: int, problems: list[P
     texts = sheet.cells(column)
     numbers = Numbers(texts, sheet.separator)
     offsets = list(map(numbers.read, texts))
-    starts = {row.name: row.onset - offset for row, offset in zip(rows, offsets, strict=True) if row.labels}
+    timed = ((row, offset) for row, offset in zip(rows, offsets, strict=True) if row.onset <= row.offset)
+    starts = {row.name: row.onset - offset for row, offset in timed}
     order = sorted((name for name in starts if not math.isnan(starts[name])), key=starts.__getitem__)
     following = dict(itertools.pairwise(order))
     # Tables that were joined end to end have no common clock.

@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
+import math
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ..audio.recordings import NameMatcher, Recordings, find_recordings, in_othe
 from ..clips import ClipTable, Events, fold_name
 from ..problems import FileError, Problem, raise_or_warn
 from ..splits import groups_from_names
-from .cells import group_name, label_key
+from .cells import group_name, is_spreadsheet_error, label_key, why_no_class
 from .discovery import read_label_folder
 from .formats import read_label_file
 from .names import LabelNames
@@ -46,8 +46,8 @@ def read_labels(
     """Reads labels in any format into a table with a row for each recording.
 
     Args:
-        sheet_path: A sheet, a Raven or Audacity file, a folder of such files, or a folder that has a folder
-            of recordings for each class.
+        sheet_path: A sheet or workbook, a Raven, Audacity or TextGrid file, a folder of such files, or a
+            folder that has a folder of recordings for each class.
         audio_folder: Where the recordings are. Each name in the labels is then replaced by the path of its
             recording there, and a name that fits none is an error.
         blank_labels: Whether an empty label in a sheet without times is `"negative"` (the clip has none of
@@ -55,7 +55,8 @@ def read_labels(
         **options: `columns` gives the title of the column that has a role, as in `{"label": "Art"}`.
             `group_by` says what stays in one fold: a column's title, `"folder"`, a regular expression or
             `"none"`. `unlisted="negative"` says that recordings without labels have none of the classes.
-            `encoding` is that of the files, if it is not UTF-8.
+            `encoding` is that of the files, if it is not UTF-8, and `worksheet` names one of a workbook's.
+            `accept_guesses=True` takes a model's output as true, though nobody has reviewed it.
 
     Returns:
         The clip table: `filenames`, `classes` and `targets`, and `events`, `folds` and `groups` where the
@@ -145,7 +146,8 @@ def assemble(
 
 
 def _has_times(path: Path, files: Mapping[str, LabelFile]) -> bool:
-    examples = {file.has_times: file.path for file in files.values() if any(row.line for row in file.rows)}
+    filled = (file for file in files.values() if any(row.line or row.labels for row in file.rows))
+    examples = {file.has_times: file.path for file in filled}
     if len(examples) > 1:
         raise FileError(
             path, f"{examples[True]} has times and {examples[False]} has none; keep them in two folders"
@@ -229,9 +231,8 @@ def _classes(rows: list[Row], problems: list[Problem]) -> dict[str, Row]:
             first_rows.setdefault(name, firsts[labels])
     spellings: dict[str, str] = {}
     for name, row in first_rows.items():
-        if re.search(r"[\x00-\x1f]", name):
-            cause = f"the label {name!r} holds a control character"
-            problems.append(row.problem("class name", cause))
+        if cause := why_no_class(name, first_rows, was_split=bool(row.line) and math.isnan(row.onset)):
+            problems.append(row.problem("class name", f"the label {name!r:.80} {cause}"))
         elif (other := spellings.setdefault(label_key(name), name)) != name:
             cause = f"{name!r} is spelled {other!r} {first_rows[other].place(row)}; use one spelling"
             problems.append(row.problem("class name", cause))
@@ -253,6 +254,9 @@ def _per_clip(
     spelling = fold_name if field == "fold" else group_name
     texts = [getattr(row, field) for row in rows]
     spelled = {text: spelling(text) for text in set(texts)}
+    for text in filter(is_spreadsheet_error, spelled):
+        cause = f"the {field} {text!r} is a spreadsheet's error"
+        problems.append(rows[texts.index(text)].problem("unreadable labels", cause))
     values = [""] * clips
     for row, text, clip in zip(rows, texts, clip_of_row.tolist(), strict=True):
         if not values[clip]:

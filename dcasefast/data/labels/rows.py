@@ -13,7 +13,7 @@ from ..sheets import FILE_COLUMNS, Sheet, title_key
 from ..splits import groups_from_names
 
 
-def _in_seconds(*names: str) -> tuple[str, ...]:
+def in_seconds(*names: str) -> tuple[str, ...]:
     return tuple(name + unit for name in names for unit in ("", "s", "sec", "secs", "seconds"))
 
 
@@ -21,25 +21,38 @@ def _in_hertz(*names: str) -> tuple[str, ...]:
     return tuple(name + unit for name in names for unit in ("freqhz", "freq", "frequencyhz", "frequency"))
 
 
+# What a person wrote beside a model's label, and that label.
+CORRECTED_COLUMNS = tuple(
+    who + what
+    for who in ("manual", "corrected", "correct", "true", "verified", "expert", "human")
+    for what in ("id", "label", "labels", "species", "class")
+)
+PREDICTED_COLUMNS = ("prediction", "predicted", "predictedlabel", "predictedclass", "pred", "ypred", "autoid")
 # Of several titles in one sheet, the earliest here is used.
 LABEL_COLUMNS = (
     *("label", "labels", "eventlabel", "eventlabels", "scenelabel", "class", "classes", "classname"),
     *("category", "tags", "tag", "species", "event", "target", "classid"),
     *("primarylabel", "commonname", "speciescode", "annotation"),
+    *CORRECTED_COLUMNS,
 )
-ONSET_COLUMNS = _in_seconds("onset", "onsettime", "start", "starttime", "begin", "begintime")
-OFFSET_COLUMNS = _in_seconds("offset", "offsettime", "end", "endtime", "stop", "stoptime")
+ONSET_COLUMNS = in_seconds("onset", "onsettime", "start", "starttime", "begin", "begintime")
+OFFSET_COLUMNS = in_seconds("offset", "offsettime", "end", "endtime", "stop", "stoptime")
 COLUMNS = {
     "file": FILE_COLUMNS,
     "label": LABEL_COLUMNS,
     "onset": ONSET_COLUMNS,
     "offset": OFFSET_COLUMNS,
+    "duration": in_seconds("duration", "eventduration", "deltatime", "length", "dur"),
+    "verdict": (
+        *("verdict", "correct", "iscorrect", "accepted", "accept", "approved", "confirmed", "verified"),
+        *("isverified", "validated", "truepositive", "tp", "tpfp", "keep", "present", "presence"),
+    ),
     "fold": ("fold", "split"),
     "group": ("group", "site", "identifier", "srcfile", "fsid"),
     "low": _in_hertz("low", "min"),
     "high": _in_hertz("high", "max"),
 }
-SHEET_TITLES = (*LABEL_COLUMNS, *ONSET_COLUMNS, *OFFSET_COLUMNS, *COLUMNS["fold"])
+SHEET_TITLES = (*LABEL_COLUMNS, *ONSET_COLUMNS, *OFFSET_COLUMNS, *COLUMNS["duration"], *COLUMNS["fold"])
 RAVEN_TITLES = ("selection", "beginfile", "beginpath", "fileoffsets")
 EVENT_TITLES = ("filename", "onset", "offset", "event_label")
 # The class of an Audacity label or a Raven selection that has no text.
@@ -57,6 +70,8 @@ class LabelOptions:
     columns: Mapping[str, str] | None = None
     group_by: str | None = None
     encoding: str | None = "utf-8"  # None is UTF-8, for a file whose encoding no flag can name
+    worksheet: str | None = None
+    accept_guesses: bool = False
 
     def __post_init__(self) -> None:
         for name in ("blank_labels", "unlisted"):

@@ -36,13 +36,18 @@ class LabelSource:
             return self.options.names("file")
         return self.options.names("file") + self.other_file_titles
 
+    @property
+    def time_titles(self) -> tuple[str, ...]:
+        """Any of them makes a table a sheet of events."""
+        return self.options.names("onset") + self.options.names("duration")
+
     @functools.cached_property
     def text(self) -> str:
-        return read_text(self.path, self.options.encoding)
+        return read_text(self.path, self.options.encoding, self.options.worksheet)
 
     @functools.cached_property
     def header(self) -> Header | None:
-        required = (*self.file_titles, *self.options.names("onset"))
+        required = (*self.file_titles, *self.time_titles)
         given = (*required, *self.options.names("offset"), *self.options.names("label"))
         known = (*SHEET_TITLES, *RAVEN_TITLES, *given, *self.other_titles)
         first_line = self.text[: self.text.find("\n") + 1 or None]

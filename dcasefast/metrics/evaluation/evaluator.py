@@ -14,7 +14,14 @@ from ..events import COLLAR, SEGMENT
 from ..figures import Report, note_on
 from ..seld import seld_report
 from .alignment import Truth, align_durations
-from .inputs import pair_direction_files, read_detections, read_output, read_reference, tables_in
+from .inputs import (
+    output_options,
+    pair_direction_files,
+    read_detections,
+    read_output,
+    read_reference,
+    tables_in,
+)
 from .name_matching import with_classes
 from .scorers import score_events, score_psds, score_scenes, score_tags, score_urban_tags
 from .task_tables import read_durations, read_seld_events, read_seld_output
@@ -35,6 +42,8 @@ def evaluate(
     columns: Mapping[str, str] | None = None,
     prediction_columns: Mapping[str, str] | None = None,
     encoding: str = "utf-8",
+    worksheet: str | None = None,
+    accept_guesses: bool = False,
     sed_eval: bool = False,
 ) -> Report:
     """Compares a system's output with the true labels.
@@ -56,6 +65,8 @@ def evaluate(
         columns: The titles of the reference's columns by role, as in `read_labels`.
         prediction_columns: The same for the predictions.
         encoding: That of the reference, if it is not UTF-8.
+        worksheet: The reference's, if it is a workbook with several.
+        accept_guesses: Takes a reference that a model wrote as true.
         sed_eval: Adds sed_eval's own report on the events.
 
     Returns:
@@ -71,8 +82,10 @@ def evaluate(
         raise InputError(f"there is no task {task!r}; the tasks are {', '.join(TASKS)}")
     scoring, official = TASKS.get(task or ""), task is not None
     reference, predictions = Path(reference), Path(predictions)
-    options = LabelOptions(blank_labels, columns=columns, encoding=encoding)
-    output_options = LabelOptions("unlabelled", columns=prediction_columns, encoding=None)
+    options = LabelOptions(
+        blank_labels, columns=columns, encoding=encoding, worksheet=worksheet, accept_guesses=accept_guesses
+    )
+    their_options = output_options(prediction_columns)
     event_options = {"collar": collar, "segment": segment, "sed_eval": sed_eval or None}
 
     kind, labels = read_reference(reference, scoring.kind if scoring else None, options)
@@ -90,10 +103,10 @@ def evaluate(
 
     if durations is not None:
         _refuse_given(event_options, "PSDS")
-        outputs = [read_detections(path, output_options) for path in tables_in(predictions)]
+        outputs = [read_detections(path, their_options) for path in tables_in(predictions)]
         truth, seconds = align_durations(truth, read_durations(durations), Path(durations))
         return _named(task, score_psds(truth, outputs, seconds, official))
-    output = read_output(predictions, kind, table.classes, output_options)
+    output = read_output(predictions, kind, table.classes, their_options)
     if kind == "scenes":
         return _named(task, score_scenes(truth, output, scoring))
     if kind == "tags":

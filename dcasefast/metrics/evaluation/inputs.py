@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import heapq
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,17 +15,19 @@ from ...data.labels.clip_sheet import sheet_labels
 from ...data.labels.formats import SHEET, format_of
 from ...data.labels.names import LabelNames
 from ...data.labels.reading import assemble, collect_labels
-from ...data.labels.rows import COLUMNS, LabelFile, LabelOptions
+from ...data.labels.rows import COLUMNS, PREDICTED_COLUMNS, LabelFile, LabelOptions
 from ...data.labels.source import LabelSource
 from ...data.problems import Problem, raise_errors, summaries
 from ...data.sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
+from ...data.workbooks import WORKBOOK_SUFFIXES
 from ...errors import InputError, option
 from ..challenge import Kind
 from .score_table import ScoreTable, holds_scores, score_table
 from .task_tables import SELD_LABEL_COLUMN, SONYC_ANNOTATOR_COLUMN, sonyc_annotations
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz")
-_PREDICTED_COLUMNS = ("prediction", "predicted", "predictedlabel", "predictedclass", "pred", "ypred")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz", *WORKBOOK_SUFFIXES)
+# All that a system detected is scored, whatever a reviewer made of it.
+_OUTPUT_OPTIONS = LabelOptions("unlabelled", columns={"verdict": "none"}, encoding=None, accept_guesses=True)
 
 
 class Labelled(NamedTuple):
@@ -153,7 +155,7 @@ def _open_output(path: Path, options: LabelOptions, classes: Sequence[str] = ())
             raise InputError(f"{path} has no events.tsv; {remedy}")
         return side
     chosen = {role: options.column(side, role) for role in options.columns or ()}
-    column = side.column(_PREDICTED_COLUMNS)
+    column = side.column(PREDICTED_COLUMNS)
     if column is not None and side.titles[column] not in classes:
         chosen.setdefault("label", column)
     for role, column in chosen.items():
@@ -169,8 +171,12 @@ def _is_event_table(file: LabelFile) -> bool:
     return not all(LabelNames(file.path.name).is_named_after(name) for name in names)
 
 
+def output_options(columns: Mapping[str, str] | None) -> LabelOptions:
+    return dataclasses.replace(_OUTPUT_OPTIONS, columns={"verdict": "none", **(columns or {})})
+
+
 def read_detections(path: Path, options: LabelOptions) -> Labelled:
-    return _labels_of(_open_output(path, options), dataclasses.replace(options, columns=None))
+    return _labels_of(_open_output(path, options), _OUTPUT_OPTIONS)
 
 
 def read_output(path: Path, kind: Kind, classes: Sequence[str], options: LabelOptions) -> Output:
@@ -185,7 +191,7 @@ def read_output(path: Path, kind: Kind, classes: Sequence[str], options: LabelOp
     side = _open_output(path, options, classes)
     if isinstance(side, Sheet) and (detections or kind == "urban tags" or holds_scores(side, classes)):
         return Output(path, detections, score_table(side, classes))
-    return Output(path, detections or _labels_of(side, dataclasses.replace(options, columns=None)))
+    return Output(path, detections or _labels_of(side, _OUTPUT_OPTIONS))
 
 
 def pair_direction_files(reference: Path, predictions: Path) -> list[tuple[str, Path, Path | None]]:

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ..._core.files import PathLike
+from ..._core.tables import path_from_cell
 from ...data.labels.cells import Numbers, label_key
-from ...data.labels.clip_sheet import event_times
 from ...data.labels.rows import OFFSET_COLUMNS, ONSET_COLUMNS
+from ...data.labels.times import TimeColumns, event_times
 from ...data.problems import Problem, raise_errors
 from ...data.sheets import FILE_COLUMNS, Sheet, read_sheet
 from ...errors import InputError
@@ -35,7 +36,7 @@ def read_durations(path: PathLike) -> dict[str, float]:
     name_column = required_column(sheet, FILE_COLUMNS)
     durations: dict[str, float] = {}
     for (line, cells), value in zip(sheet.rows, seconds[:, 0].tolist(), strict=True):
-        if durations.setdefault(cells[name_column].replace("\\", "/"), value) != value:
+        if durations.setdefault(path_from_cell(cells[name_column]).replace("\\", "/"), value) != value:
             raise sheet.error(line, f"{cells[name_column]!r} has another duration further up")
     return durations
 
@@ -49,7 +50,7 @@ def read_seld_events(path: PathLike) -> SeldEvents:
     label = np.array([position.get(label_key(cells[name]), -1) for _, cells in sheet.rows], np.int64)
     refuse_cells(sheet, [name], label < 0, f"one of {', '.join(SELD_CLASSES)}")
     problems: list[Problem] = []
-    onsets, offsets = event_times(sheet, (onset, offset), [True] * len(label), problems)
+    onsets, offsets = event_times(sheet, TimeColumns(onset, offset), [True] * len(label), problems)
     raise_errors(problems)
     return SeldEvents(label, np.array(onsets), np.array(offsets), *read_numbers(sheet, angles).T)
 

@@ -1,0 +1,196 @@
+"""Keeps a model's guesses, and the rows that a reviewer rejected, from becoming ground truth."""
+
+import enum
+import os
+import re
+from pathlib import Path
+
+from ...errors import option
+from ..problems import FileError, Problem
+from ..sheets import Sheet, title_key
+from .rows import COLUMNS, CORRECTED_COLUMNS, PREDICTED_COLUMNS, LabelOptions
+
+_TOOL_FILE = re.compile(
+    r"\.(birdnet|perch)\.|^birdnet_(selectiontable|audacitylabels|combinedtable|kaleidoscope|rtable)",
+    re.IGNORECASE,
+)
+_PREDICTED_PART = re.compile(r"/(?:(raven|audacity)(?=/)|(?:events\.tsv|scores\.csv|failed\.csv)$)")
+_SCORE_TITLE = re.compile(
+    r"(det|detection|detector|class|model|max|mean|top\d?|pred|prediction|predicted|birdnet|species|event)?"
+    r"(score|confidence|conf|probability|prob|proba|logit|likelihood)(s|score|value|level|percent)?"
+)
+# People rate their certainty in words, or on a short scale.
+_RATING = re.compile(r"(\d|10)([.,]0)?|\D*")
+
+# Titles whose "no" says that the row is right, and those whose "no" says only that nobody has looked.
+_NEGATED_TITLES = (
+    *("rejected", "reject", "isrejected", "falsepositive", "isfalsepositive", "incorrect", "wrong"),
+    *("exclude", "excluded", "discard", "discarded", "delete", "deleted", "ignore", "absent"),
+)
+_PROGRESS_TITLES = ("reviewed", "checked", "manuallyverified")
+_OTHER_ROLES = {key for role, keys in COLUMNS.items() if role != "verdict" for key in keys} - {
+    *CORRECTED_COLUMNS
+}
+# These may as well hold a split, or anything else.
+_VAGUE_TITLE = re.compile(r"(is)?valid|.*(status|validation|verification|review|decision)|result|check|qc|ok")
+_SURE_NO = {
+    *("rejected", "reject", "incorrect", "wrong", "falsepositive", "falsealarm", "misidentified"),
+    *("notpresent", "absent", "invalid", "discarded"),
+}
+_NO = {*_SURE_NO, "no", "n", "false", "f", "0", "-1", "fp", "neg", "negative", "bad", "✗", "✘"}
+_YES = {
+    *(
+        "accepted",
+        "accept",
+        "correct",
+        "right",
+        "truepositive",
+        "confirmed",
+        "verified",
+        "validated",
+        "valid",
+    ),
+    *("approved", "present", "yes", "y", "true", "t", "1", "tp", "pos", "positive", "ok", "good", "✓", "✔"),
+}
+_OPEN = {"", "unreviewed", "unverified", "pending", "unsure", "uncertain", "unknown", "maybe", "?", "na"}
+
+
+class Verdict(enum.IntEnum):
+    """Of several on one row, the lowest holds."""
+
+    REJECTED = 0
+    OPEN = 1
+    ACCEPTED = 2
+    NONE = 3
+
+
+class Guesses(FileError):
+    """A file of a model's output, where people's labels are wanted."""
+
+    def __init__(self, path: Path, sign: str) -> None:
+        super().__init__(
+            path,
+            f"holds a model's guesses ({sign}), and not labels; add a 'verdict' column that says yes or no "
+            f"on each row, or pass {option('accept_guesses', True)} to take them as true",
+        )
+        self.args = (path, sign)
+        self.problem = self.problem._replace(kind="model's guesses")
+
+
+def written_by_predict(path: Path) -> bool:
+    """Whether the file is one of those that `predict` puts in its folder."""
+    absolute = os.path.abspath(path).replace(os.sep, "/")
+    for part in _PREDICTED_PART.finditer(absolute):
+        folder = absolute[: part.start()]
+        if os.path.isdir(f"{folder}/.journal"):
+            if not part[1] or os.path.exists(f"{folder}/.journal/{part[1]}.json"):
+                return True
+        elif os.path.exists(f"{folder}/scores.csv") and os.path.exists(f"{folder}/failed.csv"):
+            return True
+    return False
+
+
+def is_named_by_tool(path: Path) -> bool:
+    return bool(_TOOL_FILE.search(path.name))
+
+
+def sign_of_model(sheet: Sheet, label: int | None) -> str:
+    """What shows that a model wrote the labels in the column `label`. Empty if nothing does."""
+    label_key = "" if label is None else title_key(sheet.titles[label])
+    if label_key in CORRECTED_COLUMNS:
+        return ""
+    if written_by_predict(sheet.path):
+        return "predict wrote it"
+    if is_named_by_tool(sheet.path):
+        return "it is named as a detector names its output"
+    for column, title in enumerate(sheet.titles):
+        key = title_key(title)
+        is_score = column != label and _SCORE_TITLE.fullmatch(key)
+        if is_score and not (sheet.rows and all(map(_RATING.fullmatch, set(sheet.cells(column))))):
+            return f"it has scores under {title!r}"
+        if key == "sourcemodel" or (column == label and key in PREDICTED_COLUMNS):
+            return f"it has the column {title!r}"
+    return ""
+
+
+def rejected_rows(
+    sheet: Sheet, label: int | None, options: LabelOptions, problems: list[Problem]
+) -> set[int]:
+    """The positions of the rows that a reviewer rejected. Guesses that nobody accepted are refused."""
+    columns = _verdict_columns(sheet, label, options)
+    sign = "" if options.accept_guesses else sign_of_model(sheet, label)
+    if not columns:
+        if sign:
+            raise Guesses(sheet.path, sign)
+        return set()
+    rejected = []
+    for row, (line, cells) in enumerate(sheet.rows):
+        if label is not None and not cells[label] and not any(cells[column] for column in columns):
+            continue  # it only lists a recording
+        verdict = min(_verdict(sheet, line, column, cells[column]) for column in columns)
+        if verdict is Verdict.REJECTED:
+            rejected.append(row)
+        elif (verdict is Verdict.OPEN or (verdict is Verdict.NONE and sign)) and not options.accept_guesses:
+            cause = (
+                f"nobody has accepted or rejected this row under {sheet.titles[columns[0]]!r}; give it a "
+                f"verdict, or pass {option('accept_guesses', True)} to take such rows as true"
+            )
+            problems.append(Problem("not reviewed", sheet.path, line, cause))
+    if rejected:
+        cause = f"a reviewer rejected {len(rejected)} of its {len(sheet.rows)} rows, which give no labels"
+        problems.append(Problem("rejected rows", sheet.path, None, cause, is_error=False))
+    return set(rejected)
+
+
+def _word(cell: str) -> str:
+    return re.sub(r"[\s_/]|(?<=\D)-|(?<=\d)[.,]0$", "", cell.casefold())
+
+
+def _verdict(sheet: Sheet, line: int, column: int, cell: str) -> Verdict:
+    word, title = _word(cell), sheet.titles[column]
+    if title_key(title) in _NEGATED_TITLES:
+        if word in ("yes", "y", "true", "t", "1", "x", "✓", "✔") or word in _SURE_NO:
+            return Verdict.REJECTED
+        if word in ("no", "n", "false", "f", "0", ""):
+            return Verdict.ACCEPTED if word else Verdict.NONE
+    elif word in _OPEN:
+        return Verdict.OPEN
+    elif word in _YES:
+        return Verdict.ACCEPTED
+    elif word in _NO:
+        is_unseen = title_key(title) in _PROGRESS_TITLES and word not in _SURE_NO
+        return Verdict.OPEN if is_unseen else Verdict.REJECTED
+    remedy = (
+        f"write yes or no, or pass {option('columns', {'verdict': 'none'})} if it does not judge the rows"
+    )
+    raise sheet.error(line, f"{title} is {cell!r:.40}; {remedy}")
+
+
+def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> list[int]:
+    """A column that may hold verdicts or corrections, but need not, is refused."""
+    if options.title("verdict"):
+        named = options.column(sheet, "verdict")
+        return [] if named is None else [named]
+    named_keys = set(map(title_key, (options.columns or {}).values()))
+    columns = []
+    for column, title in enumerate(sheet.titles):
+        key = title_key(title)
+        if column == label or key in named_keys or key in _OTHER_ROLES:
+            continue
+        cells = set(sheet.cells(column))
+        words = {_word(cell) for cell in cells if len(cell) < 20 and (cell[:1].isalpha() or len(cell) < 5)}
+        is_vague, is_sure = _VAGUE_TITLE.fullmatch(key), bool(words & _SURE_NO or words >= {"tp", "fp"})
+        if key in CORRECTED_COLUMNS and any(cells) and not options.title("label"):
+            raise FileError(
+                sheet.path,
+                f"has labels, and others under {title!r}; say which are true, as in "
+                f"{option('columns', {'label': title})}",
+            )
+        if key in (*COLUMNS["verdict"], *_NEGATED_TITLES, *_PROGRESS_TITLES) or (is_vague and is_sure):
+            if any(cells) or not sheet.rows:
+                columns.append(column)
+        elif is_sure or (is_vague and words & _NO):
+            use, ignore = (option("columns", {"verdict": name}) for name in (title, "none"))
+            cause = f"the column {title!r} may say which rows are wrong"
+            raise FileError(sheet.path, f"{cause}; pass {use} to leave those out, or {ignore}")
+    return columns
