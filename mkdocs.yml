@@ -77,6 +77,7 @@ nav:
       - reference/glossary.md
   - Python API:
       - reference/api/features.md
+      - reference/api/compat.md
       - reference/api/data.md
       - reference/api/training.md
       - reference/api/inference.md

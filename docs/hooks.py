@@ -39,5 +39,5 @@ def definition(name: str) -> str:
 
 
 def docstring(name: str) -> str:
-    label = name.removeprefix("dcasefast.")
+    label = name.rpartition(".")[2]
     return f"::: {definition(name)}\n    options:\n      heading: {name}\n      toc_label: {label}\n\n"
