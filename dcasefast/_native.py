@@ -37,12 +37,26 @@ def cpu_kernels() -> ModuleType:
 
 
 def get_num_threads() -> int:
-    """How many threads the CPU kernels use when this thread calls them."""
+    """How many threads the CPU kernels use when this thread calls them.
+
+    Returns:
+        The number of threads. It is 1 in a forked child, and in a build without OpenMP.
+
+    Example:
+        threads = dcasefast.get_num_threads()
+    """
     return int(load("cpu_baseline").thread_count())
 
 
 def set_num_threads(threads: int) -> None:
-    """Sets how many threads the CPU kernels use when this thread calls them."""
+    """Sets how many threads the CPU kernels use when this thread calls them.
+
+    Args:
+        threads: At least 1.
+
+    Example:
+        dcasefast.set_num_threads(1)
+    """
     if threads < 1:
         raise InputError(f"the number of threads must be at least 1, got {threads}")
     load("cpu_baseline").set_thread_count(threads)

@@ -47,7 +47,15 @@ def world_size() -> int:
 
 
 def is_leader() -> bool:
-    """Whether this is rank 0, which reports and writes what the ranks have in common."""
+    """Whether this is rank 0, which reports and writes what the ranks have in common.
+
+    Returns:
+        True on rank 0, and in any process outside `joined()`.
+
+    Example:
+        if dcasefast.distributed.is_leader():
+            print("Finished")
+    """
     return _current.rank == 0
 
 
@@ -75,7 +83,12 @@ def local_rank() -> int | None:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """Under torchrun, the ranks share the work of what is called in this block. Otherwise it does nothing."""
+    """Under torchrun, the ranks share the work of what is called in this block. Otherwise it does nothing.
+
+    Example:
+        with dcasefast.distributed.joined():
+            dcasefast.train("recordings", "labels.csv", "run")
+    """
     global _local_rank
     if _local_rank is not None or not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ):
         yield
