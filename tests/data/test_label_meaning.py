@@ -93,6 +93,7 @@ def test_a_clips_other_columns_are_passed_over(write, titles, first, second):
         ("file,label,label 2\na,owl,wren", {}, "more labels under 'label 2'"),
         ("file,label,corrected label\na,owl,wren", {}, "others under 'corrected label'"),
         ("file,label,correct\na,owl,ask Jo", {}, "line 2: correct is 'ask Jo'"),
+        ("file,label,score,present\na,owl,0.9,1", {}, "line 2: nobody has accepted or rejected"),
         ("file,label,is_valid\na,owl,False", {}, "'is_valid' may say which rows are wrong"),
         ("file,label,notes\na,owl,false positive", {}, "'notes' may say which rows are wrong"),
     ],
@@ -128,6 +129,7 @@ def test_a_recording_whose_labels_cannot_be_read_is_no_negative(write):
     write({"a.wav": "", "a.txt": "1\t2\towl", "a.json": "{}", "b.wav": ""})
     assert len(read_labels(".", ".", unlisted="negative")) == 2
     write({"b.json": "{}"})
+    assert read_labels(".", ".").filenames == ["a.wav"]
     with pytest.raises(InputError, match=r"b\.json: may hold labels"):
         read_labels(".", ".", unlisted="negative")
 

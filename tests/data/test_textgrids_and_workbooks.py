@@ -51,10 +51,10 @@ def test_textgrids_beside_their_recordings_outrank_the_folders(write):
 
 
 def test_one_of_several_tiers_is_never_guessed(write):
-    write({"a.TextGrid": textgrid(syllables=SYLLABLES, clicks=[(1.5, "click")])})
+    write({"a.TextGrid": textgrid(syllables=SYLLABLES, clicks=[(1.5, '5"" click')])})
     with pytest.raises(InputError, match="has the tiers 'syllables', 'clicks'"):
         read_labels("a.TextGrid")
-    assert events_of(read_labels("a.TextGrid", columns={"label": "Clicks"})) == [("a", 1.5, 1.5, "click")]
+    assert events_of(read_labels("a.TextGrid", columns={"label": "Clicks"})) == [("a", 1.5, 1.5, '5" click')]
     assert len(events_of(read_labels("a.TextGrid", columns={"label": "all"}))) == 3
     with pytest.raises(InputError, match="has no tier 'words'"):
         read_labels("a.TextGrid", columns={"label": "words"})

@@ -69,7 +69,7 @@ def read(source: LabelSource) -> LabelFile:
             raise sheet.error(line, "the line is too long for a label")
         start, end, label, score, *others = (*_cells(content, separator), "", "", "")
         if start != "\\":
-            if any(others) or (score and not _SCORE.fullmatch(score)):
+            if any(others) or (score and not (_SCORE.fullmatch(score) and re.fullmatch(_TIME, end))):
                 cause = "there is more than a start, an end and a text; give the columns a header"
                 source.problems.append(sheet.error(line, cause).problem)
             elif score:

@@ -53,7 +53,7 @@ def read_label_folder(
 
     unknown = [name for name in others if not name.lower().endswith(LABEL_SUFFIXES)]
     audio = recordings + (matcher.recordings.filenames if matcher else [])
-    foreign = list(_foreign_label_files(unknown, audio, found.files)) if unknown else []
+    foreign = list(_foreign_label_files(unknown, audio, found.files, options)) if unknown else []
     if found.files or found.has_unreadable:
         problems += (_unknown_kind(folder / name).problem for name in foreign)
         problems += (_skipped(error.problem.path, "it holds a model's guesses") for error in found.guesses)
@@ -121,14 +121,20 @@ def _may_hold_labels(folder: Path, name: str, matcher: NameMatcher | None) -> bo
     return not _DOCUMENTS.fullmatch(name) or _has_recording(matcher, name)
 
 
-def _foreign_label_files(unknown: list[str], audio: list[str], files: dict[str, LabelFile]) -> Iterator[str]:
+def _foreign_label_files(
+    unknown: list[str], audio: list[str], files: dict[str, LabelFile], options: LabelOptions
+) -> Iterator[str]:
     """Files of unknown kinds that seem to be about a recording which no other file labels."""
     recordings = set(map(name_stem, audio))
     labelled = {stem for name in files for stem in _stems(name)}
     labelled.update(map(name_stem, {row.name for file in files.values() for row in file.rows}))
+    # A kind that also lies beside labelled recordings is a recorder's notes, but makes no negative.
+    notes = {Path(name).suffix for name in unknown if _stems(name) & labelled}
     for name in unknown:
-        stems = _stems(name)
-        if stems.isdisjoint(labelled) and (stems & recordings or name.lower().endswith(_FOREIGN_LABELS)):
+        stems, are_notes = _stems(name), Path(name).suffix in notes and options.unlisted != "negative"
+        if stems.isdisjoint(labelled) and (
+            name.lower().endswith(_FOREIGN_LABELS) or (stems & recordings and not are_notes)
+        ):
             yield name
 
 

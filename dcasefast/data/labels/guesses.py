@@ -28,9 +28,10 @@ _NEGATED_TITLES = (
     *("exclude", "excluded", "discard", "discarded", "delete", "deleted", "ignore", "absent"),
 )
 _PROGRESS_TITLES = ("reviewed", "checked", "manuallyverified")
-_OTHER_ROLES = {key for role, keys in COLUMNS.items() if role != "verdict" for key in keys} - {
-    *CORRECTED_COLUMNS
-}
+# A model says this of its own detections too, so a "yes" accepts nothing.
+_PRESENCE_TITLES = ("present", "presence", "detected")
+_VERDICT_TITLES = {*COLUMNS["verdict"], *_NEGATED_TITLES, *_PROGRESS_TITLES, *_PRESENCE_TITLES}
+_OTHER_ROLES = {key for role, keys in COLUMNS.items() if role not in ("verdict", "label") for key in keys}
 # These may as well hold a split, or anything else.
 _VAGUE_TITLE = re.compile(r"(is)?valid|.*(status|validation|verification|review|decision)|result|check|qc|ok")
 _SURE_NO = {
@@ -156,7 +157,7 @@ def _verdict(sheet: Sheet, line: int, column: int, cell: str) -> Verdict:
     elif word in _OPEN:
         return Verdict.OPEN
     elif word in _YES:
-        return Verdict.ACCEPTED
+        return Verdict.NONE if title_key(title) in _PRESENCE_TITLES else Verdict.ACCEPTED
     elif word in _NO:
         is_unseen = title_key(title) in _PROGRESS_TITLES and word not in _SURE_NO
         return Verdict.OPEN if is_unseen else Verdict.REJECTED
@@ -186,7 +187,7 @@ def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> 
                 f"has labels, and others under {title!r}; say which are true, as in "
                 f"{option('columns', {'label': title})}",
             )
-        if key in (*COLUMNS["verdict"], *_NEGATED_TITLES, *_PROGRESS_TITLES) or (is_vague and is_sure):
+        if key in _VERDICT_TITLES or (is_vague and is_sure):
             if any(cells) or not sheet.rows:
                 columns.append(column)
         elif is_sure or (is_vague and words & _NO):

@@ -45,7 +45,7 @@ COLUMNS = {
     "duration": in_seconds("duration", "eventduration", "deltatime", "length", "dur"),
     "verdict": (
         *("verdict", "correct", "iscorrect", "accepted", "accept", "approved", "confirmed", "verified"),
-        *("isverified", "validated", "truepositive", "tp", "tpfp", "keep", "present", "presence"),
+        *("isverified", "validated", "truepositive", "tp", "tpfp", "keep"),
     ),
     "fold": ("fold", "split"),
     "group": ("group", "site", "identifier", "srcfile", "fsid"),

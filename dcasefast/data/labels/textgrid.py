@@ -67,6 +67,11 @@ def _tiers(source: LabelSource) -> list[dict[str, Any]]:
     if grid["xmin"] or _NEGATIVE_TIME.search(text) or min(times, default=0) < 0:
         cause = "does not start at 0 s, so its times may not count from the recording's start"
         raise FileError(path, f"{cause}; in Praat, use 'Shift times to' 0")
+    for tier in grid["tiers"]:
+        if tier["class"] == "TextTier" and "points [" in text:  # praatio leaves these quotes doubled
+            tier["entries"] = [
+                point._replace(label=point.label.replace('""', '"')) for point in tier["entries"]
+            ]
     return grid["tiers"]
 
 
