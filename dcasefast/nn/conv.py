@@ -5,12 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..ops.batch_norm import can_use_kernels, channels_last, is_unhooked, pool_plain
-from ..ops.bn_relu_pool import bn_relu_pool
-from ..ops.conv.conv_tensor_core import is_tensor_core_unit, tensor_core_unit
-from ..ops.conv.first_layer import first_layer, is_first_layer
-from ..ops.conv.training_chain import try_training_chain
-from ..ops.conv.winograd import Unit, chain_length, winograd_chain
+from ..ops.conv.convolution import Unit
+from ..ops.conv.units import run_units
 
 
 def conv_unit(
@@ -21,47 +17,69 @@ def conv_unit(
     relu: bool = True,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """pool(relu(bn(conv(x)) + residual)) for any such layers. `pool` is "none", or 2x2 "avg" or "max"."""
+    """Computes `pool(relu(bn(conv(x)) + residual))` on the fastest kernels that take these layers.
+
+    Results, gradients and running statistics are those of the stock layers, up to rounding. Layers with
+    hooks, and any others that no kernel takes, are called as they are.
+
+    Args:
+        x: Maps of shape (batch, channels, height, width), with any strides.
+        conv: Any convolution.
+        bn: Its batch norm.
+        pool: "none", or 2x2 "avg" or "max", which drop an odd last row or column.
+        relu: Whether to apply the ReLU.
+        residual: What to add before the ReLU.
+
+    Returns:
+        The pooled maps. The kernels write them channels last.
+
+    Example:
+        >>> conv, bn = torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.BatchNorm2d(8)
+        >>> x = torch.randn(2, 8, 20, 16)
+        >>> conv_unit(x, conv, bn, "avg", residual=x).shape
+        torch.Size([2, 8, 10, 8])
+    """
     _check_pool(pool)
-    if (out := try_training_chain(x, [(conv, bn, pool)], relu, residual)) is not None:
-        return out
-    if relu and residual is None and is_first_layer(x, conv, bn, pool):
-        return first_layer(x, conv, bn, pool)
-    if is_tensor_core_unit(x, conv, bn, pool):
-        return tensor_core_unit(x, conv, bn, pool, relu, residual)
-    if chain_length(x, [(conv, bn, pool)]):
-        if residual is None:
-            return winograd_chain(x, [(conv, bn, pool)], relu)
-        out = winograd_chain(x, [(conv, bn, "none")], relu=False) + residual
-        return pool_plain(out.relu_() if relu else out, pool)
-    if not is_unhooked(conv, nn.Conv2d) or x.dim() != 4 or not can_use_kernels(x.device):
-        return bn_relu_pool(conv(x), bn, pool, relu, residual)
-    weight = conv.weight
-    # Torch copies filters to the map's layout on every call, which for a small map is the larger copy.
-    keeps_filters = (
-        x.is_cpu and x.numel() < weight.numel() and conv.kernel_size != (1, 1) and weight.is_contiguous()
-    )
-    y = conv._conv_forward(x.contiguous() if keeps_filters else channels_last(x), weight, None)
-    return bn_relu_pool(y, bn, pool, relu, residual, conv.bias)
+    return run_units(x, [(conv, bn, pool)], relu, residual)
 
 
 def conv_chain(x: Tensor, units: Iterable[Unit]) -> Tensor:
-    """Runs (conv, bn, pool) units one after another, each with its ReLU."""
-    remaining = list(units)
-    for _, _, pool in remaining:
+    """Runs units one after another, each with its ReLU, in less time and memory than one at a time.
+
+    Args:
+        x: Maps of shape (batch, channels, height, width), with any strides.
+        units: A `(conv, bn, pool)` for each unit, as `conv_unit` takes them.
+
+    Returns:
+        The last unit's output.
+
+    Example:
+        >>> layers = ConvBNReLUPool(1, 16, pool="none"), ConvBNReLUPool(16, 16)
+        >>> conv_chain(torch.randn(2, 1, 20, 16), [(one.conv, one.bn, one.pool) for one in layers]).shape
+        torch.Size([2, 16, 10, 8])
+    """
+    listed = list(units)
+    for _, _, pool in listed:
         _check_pool(pool)
-    if (out := try_training_chain(x, remaining)) is not None:
-        return out
-    while remaining:
-        if length := chain_length(x, remaining):
-            x, remaining = winograd_chain(x, remaining[:length]), remaining[length:]
-        else:
-            x = conv_unit(x, *remaining.pop(0))
-    return x
+    return run_units(x, listed)
 
 
 class ConvBNReLUPool(nn.Module):
-    """A size-keeping convolution, batch norm, ReLU and 2x2 pooling. Its state is `conv.*` and `bn.*`."""
+    """A size-keeping convolution, batch norm, ReLU and 2x2 pooling. Its state is `conv.*` and `bn.*`.
+
+    It takes maps of shape (batch, in_channels, height, width), and returns what `conv_unit` does.
+
+    Args:
+        in_channels: The input's channels.
+        out_channels: The output's channels.
+        kernel_size: The filters' height and width, an odd number.
+        pool: "none", "avg" or "max".
+        bias: Whether the convolution has a bias.
+
+    Example:
+        >>> ConvBNReLUPool(1, 64)(torch.randn(2, 1, 100, 64)).shape
+        torch.Size([2, 64, 50, 32])
+    """
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: int = 3, pool: str = "avg", bias: bool = False

@@ -3,10 +3,13 @@
 import functools
 import warnings
 from collections.abc import Callable
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _native
@@ -64,6 +67,45 @@ def is_transformed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def interference() -> str | None:
+    """What is watching or changing the stock layers in this process, which a kernel would pass by."""
+    if torch.compiler.is_compiling():
+        return None
+    if is_transformed():
+        return "torch.func, torch.jit.trace or forward-mode autograd is at work"
+    if is_in_torch_dispatch_mode() or (torch._C._is_torch_function_mode_enabled() and _has_function_mode()):
+        return "a torch function mode or dispatch mode is on"
+    methods = nn.Module.__call__, nn.Conv2d.forward, nn.Conv2d._conv_forward, nn.BatchNorm2d.forward
+    if not _are_unpatched(*methods, F.conv2d, F.batch_norm):
+        return "torch's convolution or batch norm has been patched"
+    return None
+
+
+def _has_function_mode() -> bool:
+    """Any but the one that sets the default device."""
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+
+
+@functools.lru_cache(4)
+def _are_unpatched(*functions: object) -> bool:
+    return all(is_defined_in(function, "torch.nn.") for function in functions)
+
+
+def is_defined_in(function: object, prefix: str) -> bool:
+    """Whether it is compiled, or its module's name starts so. A wrapper copies `__module__`, not globals."""
+    if isinstance(function, BuiltinFunctionType):
+        return True
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(prefix)
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Whether it is a tensor and no subclass, other than a parameter or a compiler's stand-in."""
+    kind = type(value)
+    if kind is torch.Tensor or kind is nn.Parameter:
+        return True
+    return torch.compiler.is_compiling() and isinstance(value, torch.Tensor)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from . import host_memory
-from .backend import has_kernels, is_transformed, runs_cuda_source
+from .backend import has_kernels, is_plain_tensor, is_transformed, runs_cuda_source
 
 
 class Normalisation(NamedTuple):
@@ -40,6 +41,9 @@ def is_unhooked(module: nn.Module, kind: type[nn.Module]) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or _has_any_global_hook()
+        or "forward" in module.__dict__
+        or "_conv_forward" in module.__dict__
     )
 
 
@@ -47,22 +51,44 @@ def can_use_kernels(device: torch.device) -> bool:
     return has_kernels(device) and (torch.compiler.is_compiling() or not is_transformed())
 
 
-def is_fusable(bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, on: Tensor, pool: str) -> bool:
-    """Whether the kernels take a map like this on `on`'s device. The twins do the rest, errors included."""
-    if len(shape) != 4 or not is_unhooked(bn, nn.BatchNorm2d) or not can_use_kernels(on.device):
-        return False
-    if dtype != torch.float32 and not (
-        dtype in (torch.float16, torch.bfloat16) and runs_cuda_source(on.device)
-    ):
-        return False
+def batch_norm_problem(
+    bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, device: torch.device, pool: str
+) -> str | None:
+    """Why the kernels do not take an unhooked `bn` on a map like this. Stock layers then run, or raise."""
+    if dtype != torch.float32 and not (dtype in (torch.float16, torch.bfloat16) and runs_cuda_source(device)):
+        return f"our kernels do not take {dtype} on this device"
     batch, channels, height, width = shape
-    state = bn.weight if bn.affine else bn.running_mean
-    return (
-        channels == bn.num_features
-        and batch * height * width > 1
-        and (pool == "none" or (height > 1 and width > 1))
-        and (state is None or state.device == on.device)
-    )
+    if batch * height * width < 2 or channels < 1 or (pool != "none" and (height < 2 or width < 2)):
+        return "its map is too small"
+    mean, variance = bn.running_mean, bn.running_var
+    for values in (bn.weight, bn.bias, mean, variance):
+        if values is not None and not (
+            is_plain_tensor(values)
+            and values.shape == (channels,)
+            and values.dtype in (torch.float32, dtype)
+            and values.device == device
+            and values.is_contiguous()
+        ):
+            return "its batch norm's tensors are not dense vectors that fit the map"
+    if not (isinstance(bn.eps, float) and bn.eps > 0 and isinstance(bn.momentum, (float, int, type(None)))):
+        return "its batch norm's eps or momentum is unusual"
+    if not _has_usual_statistics(bn, mean, variance):
+        return "its batch norm's running statistics are incomplete or unusual"
+    return None
+
+
+def _has_usual_statistics(bn: nn.BatchNorm2d, mean: Tensor | None, variance: Tensor | None) -> bool:
+    counts = bn.training and bn.track_running_stats
+    if mean is None or variance is None:
+        return mean is None and variance is None and not counts
+    if mean.requires_grad or variance.requires_grad or mean.dtype != variance.dtype:
+        return False
+    if not counts:
+        return True
+    counter: Any = bn.num_batches_tracked
+    if not is_plain_tensor(counter):
+        return False
+    return bool(counter.dtype == torch.int64 and counter.dim() == 0 and counter.device == mean.device)
 
 
 def uses_batch_statistics(bn: nn.BatchNorm2d) -> bool:
@@ -86,15 +112,18 @@ def batch_normalisation(
     """
     if updated.mean is None:
         track(bn, conv_bias, mean, variance, count)
-    return Normalisation(mean, variance, *affine(bn, conv_bias, mean), bn.eps)
+    return Normalisation(mean, variance, *affine(bn, conv_bias, mean, mean.shape[0]), bn.eps)
 
 
 def running_normalisation(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Normalisation:
     """Normalises, by the running statistics, values to which the convolution's bias has not been added."""
     mean, variance = bn.running_mean, bn.running_var
     assert mean is not None and variance is not None
+    if torch.is_grad_enabled():
+        # A call in training mode may update them before this call's backward pass.
+        mean, variance = mean.clone(), variance.clone()
     mean = mean.float() if conv_bias is None else mean.float() - conv_bias
-    return Normalisation(mean, variance.float(), *affine(bn, None, mean), bn.eps)
+    return Normalisation(mean, variance.float(), *affine(bn, None, mean, mean.shape[0]), bn.eps)
 
 
 def mean_gradient(wanted: bool, norm: Normalisation, grad_bias: Tensor) -> Tensor | None:
@@ -114,18 +143,24 @@ def track(bn: Any, conv_bias: Tensor | None, mean: Tensor, variance: Tensor, cou
         bn.num_batches_tracked.add_(1)
         momentum = 1 / bn.num_batches_tracked if bn.momentum is None else bn.momentum
         batch = (mean if conv_bias is None else mean + conv_bias, variance * (count / (count - 1)))
-        for running, value in zip((bn.running_mean, bn.running_var), batch, strict=True):
+        buffers = bn.running_mean, bn.running_var
+        if not torch.compiler.is_compiling():
+            # As in torch, the update is hidden from autograd, which may have saved them in another call.
+            buffers = buffers[0].data, buffers[1].data
+        for running, value in zip(buffers, batch, strict=True):
             if running.dtype == value.dtype:
                 running.lerp_(value, momentum)
             else:
                 running.copy_(torch.lerp(running.float(), value.float(), momentum))
 
 
-def affine(bn: nn.BatchNorm2d, cancelled_bias: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
+def affine(
+    bn: nn.BatchNorm2d, cancelled_bias: Tensor | None, like: Tensor, channels: int
+) -> tuple[Tensor, Tensor]:
     """The weight and bias. A convolution's bias that the batch's mean cancels gets a gradient of zero."""
     weight, bias = bn.weight, bn.bias
-    weight32 = like.new_ones(bn.num_features) if weight is None else weight.float()
-    bias32 = like.new_zeros(bn.num_features) if bias is None else bias.float()
+    weight32 = like.new_ones(channels) if weight is None else weight.float()
+    bias32 = like.new_zeros(channels) if bias is None else bias.float()
     return weight32, bias32 if cancelled_bias is None else bias32 + 0 * cancelled_bias
 
 
@@ -146,3 +181,13 @@ def new_channel_pair(like: Tensor, channels: int) -> tuple[Tensor, Tensor]:
 
 def pool_plain(x: Tensor, pool: str) -> Tensor:
     return x if pool == "none" else F.avg_pool2d(x, 2) if pool == "avg" else F.max_pool2d(x, 2)
+
+
+def normalise_plain(y: Tensor, norm: Normalisation, batch_statistics: bool, relu: bool, pool: str) -> Tensor:
+    """pool(relu(batch_norm(y))) in torch's operators. With `batch_statistics`, y's own moments are used."""
+    if batch_statistics:
+        out = F.batch_norm(y, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)
+    else:
+        scale = norm.weight * torch.rsqrt(norm.variance + norm.eps)
+        out = ((y - norm.mean[:, None, None]) * scale[:, None, None] + norm.bias[:, None, None]).to(y.dtype)
+    return pool_plain(out.relu() if relu else out, pool)

@@ -5,22 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backend import launcher
+from .backend import has_kernels, interference, is_plain_tensor, launcher
 from .batch_norm import (
     RUNNING_ARGUMENTS,
     Normalisation,
+    batch_norm_problem,
     batch_normalisation,
     channels_last,
-    is_fusable,
+    is_unhooked,
     mean_gradient,
     new_channel_pair,
     new_map,
+    normalise_plain,
     pool_plain,
     running_buffers,
     running_normalisation,
     uses_batch_statistics,
 )
-from .operator import operator
+from .operator import operator, plain_gradients
 
 
 def bn_relu_pool_plain(
@@ -47,7 +49,24 @@ def bn_relu_pool(
     conv_bias: Tensor | None = None,
 ) -> Tensor:
     """pool(relu(bn(y + conv_bias) + residual)), channels last. Updates `bn`'s statistics as it would."""
-    if not is_fusable(bn, y.shape, y.dtype, y, pool) or not (residual is None or is_alike(residual, y)):
+    is_fusable = (
+        is_plain_tensor(y)
+        and y.layout == torch.strided
+        and y.dim() == 4
+        and is_unhooked(bn, nn.BatchNorm2d)
+        and has_kernels(y.device)
+        and not interference()
+        and not batch_norm_problem(bn, y.shape, y.dtype, y.device, pool)
+    )
+    run = fused_bn_relu_pool if is_fusable else bn_relu_pool_plain
+    return run(y, bn, pool, relu, residual, conv_bias)
+
+
+def fused_bn_relu_pool(
+    y: Tensor, bn: nn.BatchNorm2d, pool: str, relu: bool, residual: Tensor | None, conv_bias: Tensor | None
+) -> Tensor:
+    """`bn_relu_pool` for a map and a batch norm that the kernels are known to take."""
+    if residual is not None and not is_alike(residual, y):
         return bn_relu_pool_plain(y, bn, pool, relu, residual, conv_bias)
     y = channels_last(y)
     batch_statistics = uses_batch_statistics(bn)
@@ -62,8 +81,11 @@ def bn_relu_pool(
     return pool_plain(normalise(y, *norm, batch_statistics, relu, "none", residual), pool)
 
 
-def is_alike(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
+def is_alike(residual: Any, y: Any) -> bool:
+    """Whether a kernel can add `residual` to a map of y's shape, dtype and device."""
+    if not is_plain_tensor(residual) or residual.layout != torch.strided:
+        return False
+    return bool(residual.shape == y.shape and residual.dtype == y.dtype and residual.device == y.device)
 
 
 def _bn_statistics(
@@ -143,11 +165,29 @@ def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return grad_y, grad_mean, None, grad_weight, grad_bias, None, None, None, None, rest[0] if rest else None
 
 
+def _plain_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    out, *inputs = ctx.saved_tensors
+    eps, batch_statistics, relu, pool = ctx.settings
+    if out is not None and relu:
+        # The residual was not kept, but the output shows where the ReLU let the sum through.
+        grad_out, relu = grad_out * (out > 0), False
+
+    def reference(y: Tensor, *values: Tensor) -> Tensor:
+        return normalise_plain(y, Normalisation._make([*values, eps]), batch_statistics, relu, pool)
+
+    grad_residual = None if out is None else grad_out
+    return *plain_gradients(reference, inputs, grad_out), None, None, None, None, grad_residual
+
+
 statistics = operator(
     _bn_statistics, lambda y, *_: new_channel_pair(y, y.shape[1]), mutates=RUNNING_ARGUMENTS
 )
 # With `batch_statistics`, the gradient of y includes the path through its mean and variance.
 normalise = operator(
-    _bn_relu_pool, lambda y, *rest: new_map(y, y.shape[1], rest[7]), save=_save, backward=_gradients
+    _bn_relu_pool,
+    lambda y, *rest: new_map(y, y.shape[1], rest[7]),
+    save=_save,
+    backward=_gradients,
+    plain_backward=_plain_gradients,
 )
 normalise_backward = operator(_bn_relu_pool_backward, _new_gradients)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from .backend import is_transformed
+
 
 def operator(
     kernel: Callable[..., Any],
@@ -15,11 +17,13 @@ def operator(
     mutates: Sequence[str] = (),
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    plain_backward: Callable[..., Any] | None = None,
     has_second_derivative: bool = False,
 ) -> Callable[..., Any]:
     """Defines torch.ops.dcasefast.<the kernel's name>. The function returned takes positional arguments.
 
     `save` and `backward` are torch.library.register_autograd's `setup_context` and `backward`.
+    `plain_backward` does the same in torch's operators, for when `needs_plain_backward`.
     """
     name = kernel.__name__.lstrip("_")
     definition = torch.library.custom_op(f"dcasefast::{name}", kernel, mutates_args=mutates)
@@ -29,7 +33,10 @@ def operator(
     if save and backward:
 
         def gradients(ctx: Any, *grad_outputs: Any) -> Any:
-            if not has_second_derivative:
+            if plain_backward is not None:
+                if needs_plain_backward(grad_outputs[0]):
+                    return plain_backward(ctx, *grad_outputs)
+            elif not has_second_derivative:
                 refuse_second_derivative(name)
             return backward(ctx, *grad_outputs)
 
@@ -51,6 +58,30 @@ def refuse_second_derivative(name: str) -> None:
         raise RuntimeError(
             f"dcasefast::{name} has no second derivative: use stock layers for create_graph=True"
         )
+
+
+def needs_plain_backward(gradient: Any) -> bool:
+    """Whether this backward pass is itself differentiated or vectorised, which a kernel cannot be."""
+    if isinstance(gradient, tuple | list):
+        gradient = gradient[0]
+    if torch.is_grad_enabled() or is_transformed():
+        return True
+    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def plain_gradients(
+    reference: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor
+) -> list[Tensor | None]:
+    """The gradients of reference(*inputs), which is computed again. None for an input that has none."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        # Views, so that each gets only its own share where inputs repeat or depend on one another.
+        views = [value.view_as(value) for value in inputs]
+        if not (wanted := [view for view in views if view.requires_grad]):
+            return [None] * len(inputs)
+        out = reference(*views)
+        found = iter(torch.autograd.grad(out, wanted, grad_out, create_graph=create_graph, allow_unused=True))
+    return [next(found) if view.requires_grad else None for view in views]
 
 
 Function = Callable[..., Any]

@@ -104,13 +104,6 @@ def test_a_hook_on_a_convolution_runs():
     assert seen == [(2, 8, 6, 4)]
 
 
-@pytest.mark.parametrize("in_channels", [1, 8])
-def test_a_second_derivative_is_refused(in_channels):
-    x = torch.randn(2, in_channels, 6, 6, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(ConvBNReLUPool(in_channels, 8)(x).sum(), x, create_graph=True)
-
-
 @pytest.mark.parametrize("kernel_size", [1, 3, 5, 7])
 def test_the_module_holds_stock_layers(kernel_size):
     module, x = ConvBNReLUPool(6, 8, kernel_size, "max"), torch.randn(2, 6, 9, 8)

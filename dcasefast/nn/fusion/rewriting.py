@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from .tracing import call_layer
-from .units import run_block, run_unit, run_units
+from .units import run_chain
 
 _RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
 _ADDS, _IN_PLACE_ADDS = (operator.add, torch.add, "add"), (operator.iadd, "add_")
@@ -118,16 +118,16 @@ def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
             new = fused[-1]
             new.update_arg(2, (*new.args[2], unit))  # type: ignore[misc]
             if chain.add:
-                new.target, new.args = run_block, (*new.args, in_place)
+                new.args = (*new.args, True, new.args[1], in_place)
         else:
             with graph.inserting_before(last):
                 if chain.add:
                     (residual,) = (node for node in chain.add.all_input_nodes if node is not bn)
-                    new = graph.call_function(run_unit, (modules, x, unit, True, residual, in_place))
+                    new = graph.call_function(run_chain, (modules, x, (unit,), True, residual, in_place))
                 elif chain.relu:
-                    new = graph.call_function(run_units, (modules, x, (unit,)))
+                    new = graph.call_function(run_chain, (modules, x, (unit,)))
                 else:
-                    new = graph.call_function(run_unit, (modules, x, unit, False))
+                    new = graph.call_function(run_chain, (modules, x, (unit,), False))
             fused.append(new)
         last.replace_all_uses_with(new)
         for node in reversed(chain.nodes):
@@ -137,6 +137,7 @@ def replace_chains(graph: fx.Graph, chains: list[Chain]) -> list[fx.Node]:
 
 def _continues(fused: fx.Node, chain: Chain) -> bool:
     """A chain with a sum continues only the units whose own input it adds."""
-    if fused.target is not run_units or _follower(fused) is not chain.nodes[0]:
+    ends_in_relu = len(fused.args) == 3
+    if not ends_in_relu or _follower(fused) is not chain.nodes[0]:
         return False
     return not chain.add or (chain.nodes[1].next is chain.add and fused.args[1] in chain.add.args)

@@ -2,42 +2,22 @@
 
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import host_memory
-from ..backend import launcher, runs_cuda_source
-from ..batch_norm import can_use_kernels, channels_last, is_unhooked
-from ..operator import operator
-from .convolution import convolution_dtype, convolved_shape
-
-_FEWEST_CHANNELS = 32
-# With fewer output pixels, copying the filters into the products' layout takes most of the time.
-_FEWEST_PIXELS = 128
-
-
-def is_conv_matmul(x: Tensor, conv: nn.Conv2d) -> bool:
-    """Whether `conv_matmul` takes this convolution, and runs it faster than torch."""
-    return (
-        x.is_cpu
-        and x.dim() == 4
-        and is_unhooked(conv, nn.Conv2d)
-        and conv.weight.is_cpu
-        and convolution_dtype(x) == x.dtype == conv.weight.dtype == torch.float32
-        and (conv.groups, conv.dilation, conv.padding_mode) == (1, (1, 1), "zeros")
-        and not isinstance(conv.padding, str)
-        and conv.weight.shape[1] == x.shape[1]
-        and min(conv.weight.shape[:2]) >= _FEWEST_CHANNELS
-        and min(shape := convolved_shape(x.shape, conv.weight.shape, conv.stride, conv.padding)) > 0
-        and shape[0] * shape[2] * shape[3] >= _FEWEST_PIXELS
-        and can_use_kernels(x.device)
-        and not runs_cuda_source(x.device)
-    )
+from ..backend import launcher
+from ..batch_norm import channels_last
+from ..operator import operator, plain_gradients
+from .convolution import convolved_shape, zero_padding
 
 
 def conv_matmul(x: Tensor, conv: nn.Conv2d) -> Tensor:
-    """conv(x) without its bias, channels last. The twin is `conv` itself."""
-    return convolve(channels_last(x), channels_last(conv.weight), *conv.stride, *conv.padding)
+    """conv(x) without its bias, channels last. The reference is `conv` itself."""
+    filters = conv.weight
+    padding = zero_padding(conv, filters.shape)
+    assert padding is not None
+    return convolve(channels_last(x), channels_last(filters), *conv.stride, *padding)
 
 
 def _new_output(x: Tensor, filters: Tensor, down: int, across: int, top: int, left: int) -> Tensor:
@@ -87,5 +67,14 @@ def _gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_filters, None, None, None, None
 
 
-convolve = operator(_conv_matmul, _new_output, save=_save, backward=_gradients)
+def _plain_gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    def reference(x: Tensor, filters: Tensor) -> Tensor:
+        return F.conv2d(x, filters, None, *ctx.settings)
+
+    return *plain_gradients(reference, ctx.saved_tensors, grad_y), None, None, None, None
+
+
+convolve = operator(
+    _conv_matmul, _new_output, save=_save, backward=_gradients, plain_backward=_plain_gradients
+)
 convolve_backward = operator(_conv_matmul_backward, _new_gradients)

@@ -4,13 +4,13 @@ Each pass has its twin on torch's convolution beside it, and `kernel_choice` pic
 """
 
 import functools
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn.grad import conv2d_weight
 
 from ..backend import kernels_for, launcher
@@ -19,41 +19,29 @@ from ..batch_norm import (
     Running,
     batch_normalisation,
     channels_last,
-    is_fusable,
     new_channel_pair,
     new_map,
     running_buffers,
     running_normalisation,
     uses_batch_statistics,
 )
-from ..bn_relu_pool import bn_relu_pool, normalise, statistics
-from ..operator import operator
-from .convolution import convolution_dtype, keeps_size
+from ..bn_relu_pool import fused_bn_relu_pool, normalise, statistics
+from ..operator import needs_plain_backward, operator, plain_gradients
+from .convolution import convolution_dtype
 from .kernel_choice import faster
 
 _CHANNEL_STEP = 64
 _TILE_WIDTH = 8  # on a map half as wide, half of each product would be wasted
 
 
-def suits_tensor_cores(conv: nn.Conv2d, width: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether our kernels take a size-keeping convolution of a map this wide."""
+def takes(filters: Sequence[int], width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the kernels take a size-keeping convolution with filters of this shape, on a map this wide."""
     return (
         dtype in (torch.float16, torch.bfloat16)
         and has_tensor_cores(device)
-        and conv.kernel_size == (3, 3)
-        and conv.in_channels % _CHANNEL_STEP == conv.out_channels % _CHANNEL_STEP == 0
+        and filters[2] == 3
+        and filters[0] % _CHANNEL_STEP == filters[1] % _CHANNEL_STEP == 0
         and width > _TILE_WIDTH // 2
-    )
-
-
-def is_tensor_core_unit(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str) -> bool:
-    """Whether `tensor_core_unit` takes these layers and this input."""
-    dtype = convolution_dtype(x)
-    return (
-        x.dim() == 4
-        and suits_tensor_cores(conv, x.shape[3], dtype, x.device)
-        and keeps_size(x, conv)
-        and is_fusable(bn, (x.shape[0], conv.out_channels, x.shape[2], x.shape[3]), dtype, x, pool)
     )
 
 
@@ -75,7 +63,7 @@ def tensor_core_unit(
     if residual is None and not torch.is_grad_enabled():
         return infer(x, filters, *running_normalisation(bn, conv.bias), relu, pool)
     y = convolve(x.detach(), filters.detach(), False)
-    return bn_relu_pool(_Convolved.apply(y, x, filters), bn, pool, relu, residual, conv.bias)
+    return fused_bn_relu_pool(_Convolved.apply(y, x, filters), bn, pool, relu, residual, conv.bias)
 
 
 @torch.compiler.assume_constant_result
@@ -98,9 +86,10 @@ class _Convolved(torch.autograd.Function):
         return y.view_as(y)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         (x, filters), (_, wants_x, wants_filters) = ctx.saved_tensors, ctx.needs_input_grad
+        if needs_plain_backward(grad_y):
+            return None, *plain_gradients(_torch_convolve, (x, filters), grad_y)
         grad_x = convolve(grad_y, filters, True) if wants_x else None
         return None, grad_x, filter_gradient(x, grad_y) if wants_filters else None
 

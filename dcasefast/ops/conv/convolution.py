@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..batch_norm import is_unhooked
+# A convolution, its batch norm, and the pooling after their ReLU: "none", "avg" or "max".
+Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
 
 
 def convolution_dtype(x: Tensor) -> torch.dtype:
@@ -23,28 +24,25 @@ def convolved_shape(
     dilation: Sequence[int] = (1, 1),
 ) -> tuple[int, ...]:
     """The result's shape. A size is below 1 where the filters do not fit."""
-    axes = zip(shape[2:], filters[2:], stride, padding, dilation, strict=True)
-    sizes = ((size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, step, margin, gap in axes)
-    return shape[0], filters[0], *sizes
+    height = (shape[2] + 2 * padding[0] - dilation[0] * (filters[2] - 1) - 1) // stride[0] + 1
+    width = (shape[3] + 2 * padding[1] - dilation[1] * (filters[3] - 1) - 1) // stride[1] + 1
+    return shape[0], filters[0], height, width
 
 
-def is_size_keeping(conv: nn.Conv2d, in_channels: int, device: torch.device) -> bool:
-    """Whether `conv` is a dense 3x3 or 5x5 convolution of such an input, with stride 1 and zero padding."""
-    if not is_unhooked(conv, nn.Conv2d) or conv.kernel_size not in ((3, 3), (5, 5)):
-        return False
-    margin, weight = conv.kernel_size[0] // 2, conv.weight
-    return (
-        conv.padding in ((margin, margin), "same")
-        and conv.padding_mode == "zeros"
-        and conv.stride == conv.dilation == (1, 1)
-        and conv.groups == 1
-        and weight.shape[1] == in_channels
-        and weight.device == device
-    )
+def zero_padding(conv: nn.Conv2d, filters: Sequence[int]) -> tuple[int, ...] | None:
+    """The rows and columns of zeros on each side, or None for padding of another kind."""
+    padding = conv.padding
+    if conv.padding_mode != "zeros":
+        return None
+    if not isinstance(padding, str):
+        return padding if is_pair(padding, 0) else None
+    if padding == "valid":
+        return 0, 0
+    if padding == "same" and conv.stride == conv.dilation == (1, 1) and filters[2] % 2 == filters[3] % 2 == 1:
+        return filters[2] // 2, filters[3] // 2
+    return None
 
 
-def keeps_size(x: Tensor, conv: nn.Conv2d) -> bool:
-    """Whether conv(x) is valid and size-keeping."""
-    if x.dim() != 4 or not x.is_floating_point() or not is_size_keeping(conv, x.shape[1], x.device):
-        return False
-    return conv.weight.dtype == x.dtype or convolution_dtype(conv.weight) == convolution_dtype(x)
+def is_pair(setting: object, least: int) -> bool:
+    """Whether a stride, padding or dilation is still as nn.Conv2d stores it, and valid."""
+    return isinstance(setting, tuple) and len(setting) == 2 and setting[0] >= least and setting[1] >= least

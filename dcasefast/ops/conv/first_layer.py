@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backend import launcher
@@ -11,17 +12,17 @@ from ..batch_norm import (
     Normalisation,
     batch_normalisation,
     channels_last,
-    is_fusable,
     mean_gradient,
     new_channel_pair,
     new_map,
+    normalise_plain,
     running_buffers,
     running_normalisation,
     uses_batch_statistics,
 )
 from ..bn_relu_pool import bn_relu_pool_plain
-from ..operator import operator
-from .convolution import convolution_dtype, keeps_size
+from ..operator import operator, plain_gradients
+from .convolution import convolution_dtype
 
 MAX_IN_CHANNELS = 4
 
@@ -29,13 +30,6 @@ MAX_IN_CHANNELS = 4
 def first_layer_plain(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str = "none") -> Tensor:
     """What `first_layer` computes, in stock layers."""
     return bn_relu_pool_plain(conv(x), bn, pool)
-
-
-def is_first_layer(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str) -> bool:
-    """Whether `first_layer` takes this unit."""
-    if conv.in_channels > MAX_IN_CHANNELS or not keeps_size(x, conv):
-        return False
-    return is_fusable(bn, (x.shape[0], conv.out_channels, *x.shape[2:]), convolution_dtype(x), x, pool)
 
 
 def first_layer(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d, pool: str = "none") -> Tensor:
@@ -139,6 +133,17 @@ def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_filters, None, grad_mean, None, grad_weight, grad_bias, None, None, None
 
 
+def _plain_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    x, filters, moments, *values = ctx.saved_tensors
+
+    def reference(x: Tensor, filters: Tensor, *values: Tensor) -> Tensor:
+        y, norm = F.conv2d(x, filters, padding="same"), Normalisation._make([*values, ctx.eps])
+        return normalise_plain(y, norm, moments is not None, True, ctx.pool).to(grad_out.dtype)
+
+    grad_x, grad_filters, *of_norm = plain_gradients(reference, [x, filters, *values], grad_out)
+    return grad_x, grad_filters, None, *of_norm, None, None, None
+
+
 statistics = operator(_first_layer_statistics, _new_statistics, mutates=RUNNING_ARGUMENTS)
 # With the patches' `moments`, the gradients include the path through the batch's mean and variance.
 convolve = operator(
@@ -146,5 +151,6 @@ convolve = operator(
     lambda x, filters, *rest: new_map(x, filters.shape[0], rest[6], rest[7]),
     save=_save,
     backward=_gradients,
+    plain_backward=_plain_gradients,
 )
 convolve_backward = operator(_first_layer_backward, _new_gradients)

@@ -2,18 +2,15 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import host_memory
-from ..backend import launcher, runs_cuda_source
-from ..batch_norm import can_use_kernels, channels_last, new_map
-from ..operator import operator
-from .convolution import convolution_dtype
+from ..backend import launcher
+from ..batch_norm import channels_last, new_map
+from ..operator import operator, plain_gradients
 
-_CHANNEL_STEP = 64
-_MOST_PIXELS = 256  # beyond this, repacking pays
+CHANNEL_STEP = 64  # both channel counts are multiples of this
 
 
 def pointwise_plain(x: Tensor, filters: Tensor) -> Tensor:
@@ -22,19 +19,7 @@ def pointwise_plain(x: Tensor, filters: Tensor) -> Tensor:
 
 def pointwise(x: Tensor, filters: Tensor) -> Tensor:
     """F.conv2d(x, filters) for filters of shape (out_channels, in_channels, 1, 1), channels last."""
-    outputs, inputs, _, _ = filters.shape
-    if (
-        x.is_cpu
-        and filters.is_cpu
-        and convolution_dtype(x) == x.dtype == filters.dtype == torch.float32
-        and inputs == x.shape[1]
-        and inputs % _CHANNEL_STEP == outputs % _CHANNEL_STEP == 0
-        and 0 < x.numel() <= _MOST_PIXELS * inputs
-        and can_use_kernels(x.device)
-        and not runs_cuda_source(x.device)
-    ):
-        return convolve(channels_last(x), filters)
-    return pointwise_plain(x, filters)
+    return convolve(channels_last(x), filters)
 
 
 def _new_output(x: Tensor, filters: Tensor) -> Tensor:
@@ -75,5 +60,9 @@ def _gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(one if wanted else None for one, wanted in zip(gradients, ctx.needs_input_grad, strict=True))
 
 
-convolve = operator(_pointwise, _new_output, save=_save, backward=_gradients)
+def _plain_gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(plain_gradients(F.conv2d, ctx.saved_tensors, grad_y))
+
+
+convolve = operator(_pointwise, _new_output, save=_save, backward=_gradients, plain_backward=_plain_gradients)
 convolve_backward = operator(_pointwise_backward, _new_gradients)

@@ -9,58 +9,39 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import host_memory
-from ..backend import Queue, kernels_for, runs_cuda_source
+from ..backend import Queue, kernels_for
 from ..batch_norm import (
     Normalisation,
     affine,
     channels_last,
-    is_fusable,
     mean_gradient,
     new_channel_pair,
     new_map,
+    normalise_plain,
     running_normalisation,
     track,
     uses_batch_statistics,
 )
-from ..operator import operator
-from .convolution import convolution_dtype, is_size_keeping
+from ..operator import operator, plain_gradients
+from .convolution import Unit
 from .first_layer import MAX_IN_CHANNELS, new_moments
 
-Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
 
-
-def chain_length(x: Tensor, units: Sequence[Unit]) -> int:
-    """How many of the leading units `winograd_chain` takes, and runs faster than torch's convolution."""
-    if not x.is_cpu or x.dim() != 4 or x.dtype != torch.float32 or convolution_dtype(x) != torch.float32:
-        return 0
-    if runs_cuda_source(x.device):
-        return 0
-    batch, channels, height, width = x.shape
-    length, is_differentiated = 0, x.requires_grad
-    for conv, bn, pool in units:
-        if not is_size_keeping(conv, channels, x.device) or conv.weight.dtype != torch.float32:
-            break
-        # The first layer's own operator has the input's gradient.
-        if channels <= MAX_IN_CHANNELS and (length > 0 or x.requires_grad):
-            break
-        if _is_mostly_padding(batch, height, width, conv.kernel_size[0]):
-            break
-        channels = conv.out_channels
-        if not is_fusable(bn, (batch, channels, height, width), x.dtype, x, pool):
-            break
+def winograd_chain_length(x: Tensor, units: Sequence[Unit]) -> int:
+    """How many of the leading units can share a chain: those that learn, and normalise, in the same way."""
+    is_differentiated, chain_mode = x.requires_grad, None
+    for index, (conv, bn, _) in enumerate(units):
         is_differentiated = is_differentiated or _learns(conv, bn)
         mode = (uses_batch_statistics(bn), conv.weight.requires_grad, is_differentiated)
-        if length == 0:
+        if index == 0:
             chain_mode = mode
         if mode != chain_mode:
-            break
-        if pool != "none":
-            height, width = height // 2, width // 2
-        length += 1
-    return 0 if length == 1 and x.shape[1] <= MAX_IN_CHANNELS else length
+            return index
+    return len(units)
 
 
 def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tensor:
@@ -68,8 +49,11 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
     batch_statistics = uses_batch_statistics(units[0][1])
     filters = [conv.weight for conv, _, _ in units]
     norms: list[Tensor] = []
-    for conv, bn, _ in units:
-        norms += affine(bn, conv.bias, x) if batch_statistics else running_normalisation(bn, conv.bias)[:4]
+    for (conv, bn, _), weight in zip(units, filters, strict=True):
+        if batch_statistics:
+            norms += affine(bn, conv.bias, x, weight.shape[0])
+        else:
+            norms += running_normalisation(bn, conv.bias)[:4]
     settings = ([bn.eps for _, bn, _ in units], " ".join([pool for _, _, pool in units]), relu)
     x = x.contiguous() if x.shape[1] <= MAX_IN_CHANNELS else channels_last(x)
     if not batch_statistics and not (torch.is_grad_enabled() and (x.requires_grad or _learns(*units[0][:2]))):
@@ -82,12 +66,11 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
             track(bn, conv.bias, mean, variance, count * height * width)
             if pool != "none":
                 height, width = height // 2, width // 2
+        if out.requires_grad and not torch.compiler.is_compiling():
+            # Checkpointing stops its second pass at the last tensor saved for backward. Stock layers have
+            # updated their statistics again by then, so one more is saved after our update.
+            x.new_empty(0, requires_grad=True).exp()
     return out
-
-
-def _is_mostly_padding(batch: int, height: int, width: int, size: int) -> bool:
-    """Torch skips the taps that fall on padding, and wins there unless reading the filters takes longer."""
-    return (height <= size // 2 or width <= size // 2) and (size == 5 or batch * height * width >= 64)
 
 
 def _learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
@@ -281,6 +264,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _gradients(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Any, ...]:
     x, *saved = ctx.saved_tensors
+    if grad_outputs[0] is None:
+        return _no_gradients(ctx)
     units, parameters = ctx.counts
     filters, norms, kept = saved[:units], saved[units:parameters], saved[parameters:]
     found = convolve_backward(
@@ -302,6 +287,30 @@ def _gradients(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Any, ...]:
     return found[-1] if ctx.wants_x else None, grad_filters, grad_norms, None, None, None
 
 
+def _no_gradients(ctx: Any) -> tuple[Any, ...]:
+    units, parameters = ctx.counts
+    return None, [None] * units, [None] * (parameters - units), None, None, None
+
+
+def _plain_gradients(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Any, ...]:
+    if grad_outputs[0] is None:
+        return _no_gradients(ctx)
+    (units, parameters), (eps, pools, relu) = ctx.counts, ctx.settings
+    saved = ctx.saved_tensors
+    statistics = saved[1 + parameters + units :]
+
+    def reference(x: Tensor, *values: Tensor) -> Tensor:
+        for stage in _stages(list(values[:units]), list(values[units:]), eps, pools, relu, statistics):
+            y = F.conv2d(x, stage.filters, padding="same")
+            x = normalise_plain(y, stage.norm, bool(statistics), stage.relu, stage.pool)
+        return x
+
+    grad_x, *found = plain_gradients(reference, saved[: 1 + parameters], grad_outputs[0])
+    return grad_x, found[:units], found[units:], None, None, None
+
+
 infer = operator(_winograd_inference, _new_output)
-convolve = operator(_winograd_chain, _new_results, save=_save, backward=_gradients)
+convolve = operator(
+    _winograd_chain, _new_results, save=_save, backward=_gradients, plain_backward=_plain_gradients
+)
 convolve_backward = operator(_winograd_chain_backward, _new_gradients)

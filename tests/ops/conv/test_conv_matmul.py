@@ -5,9 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-import dcasefast
 from dcasefast.ops.backend import runs_cuda_source
-from dcasefast.ops.conv.conv_matmul import conv_matmul, is_conv_matmul
+from dcasefast.ops.conv.conv_matmul import conv_matmul
 
 
 @pytest.fixture
@@ -57,17 +56,6 @@ def test_any_geometry(cpu_backend):
         size, stride, padding = ([draw.randint(low, 3) for _ in "hw"] for low in (1, 1, 0))
         conv = nn.Conv2d(draw.randint(1, 70), draw.randint(1, 70), size, stride, padding, bias=False)
         check(conv, (draw.randint(1, 3), conv.in_channels, draw.randint(3, 9), draw.randint(3, 9)), learns)
-
-
-def test_fused_models_use_it_only_where_it_applies():
-    x = torch.randn(2, 32, 24, 24)
-    for options in ({"groups": 2}, {"dilation": 2}, {"padding_mode": "reflect", "padding": 1}):
-        assert not is_conv_matmul(x, nn.Conv2d(32, 32, 3, 2, **options))
-    model = dcasefast.nn.fuse(nn.Sequential(nn.Conv2d(32, 32, 3, 2), nn.BatchNorm2d(32)), verbose=False)
-    out = model(x)  # torch 2.11 frees a node with its output
-    assert "conv_matmul" in str(out.grad_fn.next_functions[0][0].next_functions)
-    with torch.autocast("cpu"):
-        assert not is_conv_matmul(x, model[0])
 
 
 def test_the_operator_passes_opcheck():

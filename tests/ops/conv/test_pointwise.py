@@ -35,14 +35,6 @@ def test_values_and_gradients_match_float64(backend, shape, outputs, learns):
         assert ours.shape == truth.shape and (ours - truth).norm() < 1e-6 * truth.norm()
 
 
-def test_what_the_kernel_does_not_take_goes_to_the_twin():
-    for channels, dtype in ((64, torch.float64), (65, torch.float32)):
-        x, filters = torch.randn(2, channels, 3, 3, dtype=dtype), torch.randn(64, channels, 1, 1, dtype=dtype)
-        torch.testing.assert_close(pointwise(x, filters), F.conv2d(x, filters), rtol=1e-4, atol=1e-4)
-    with torch.autocast("cpu"):
-        assert pointwise(torch.randn(1, 64, 2, 2), torch.randn(64, 64, 1, 1)).dtype == torch.bfloat16
-
-
 def test_the_operator_passes_opcheck():
     inputs = torch.randn(2, 64, 3, 2, requires_grad=True), torch.randn(128, 64, 1, 1, requires_grad=True)
     torch.library.opcheck(torch.ops.dcasefast.pointwise.default, inputs)

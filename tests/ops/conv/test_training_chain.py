@@ -8,7 +8,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from dcasefast.nn import conv_chain, fuse
-from dcasefast.ops.conv.training_chain import try_training_chain
+from dcasefast.ops.conv.units import run_units
 from tests.support.conv_reference import (
     POOLS,
     Bottleneck,
@@ -48,7 +48,9 @@ def test_matches_stock_layers(backend, name, added, relu, pool):
     def fused(layers, x, other):
         pools = ["none"] * (len(layers) - 1) + [pool]
         units = [(*own, pool) for own, pool in zip(layers, pools, strict=True)]
-        return try_training_chain(x, units, relu, residual(x, other))
+        out = run_units(x, units, relu, residual(x, other))
+        assert out.grad_fn.name() == "_ChainBackward"
+        return out
 
     def stock(layers, x, other):
         y = layers[-1][1](layers[-1][0](stock_chain(["none"] * (len(layers) - 1))(layers[:-1], x)))
@@ -110,13 +112,11 @@ def test_a_retained_graph_and_checkpointing_give_the_same_gradients(backend):
     first = torch.autograd.grad(loss, wanted, retain_graph=True)
     for again in (loss, checkpoint(run, x, use_reentrant=False).square().sum()):
         torch.testing.assert_close(torch.autograd.grad(again, wanted), first)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.grad(run(x).sum(), x, create_graph=True)
 
 
 def test_leaves_other_units_to_their_own_operators(backend):
     x = torch.randn(2, 6, 4, 4, device=backend.device)
     for options in ({"mode": "eval"}, {"bias": True}, {"momentum": None}, {"affine": False}):
         units = [(*own, "none") for own in chain([6, 6], **options).to(backend.device)]
-        assert try_training_chain(x, units) is None
-        assert conv_chain(x, units).shape == x.shape
+        out = conv_chain(x, units)
+        assert out.shape == x.shape and out.grad_fn.name() != "_ChainBackward"

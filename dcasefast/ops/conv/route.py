@@ -1,0 +1,191 @@
+"""Which kernel a convolution gets, and why. Everything that runs a unit asks `choose_route`."""
+
+import enum
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..backend import has_kernels, interference, is_plain_tensor, runs_cuda_source
+from ..batch_norm import batch_norm_problem, is_unhooked
+from . import conv_tensor_core, first_layer, pointwise
+from .convolution import Unit, convolution_dtype, convolved_shape, is_pair, zero_padding
+
+_FEWEST_MATMUL_CHANNELS = 32
+# With fewer output pixels, copying the filters into the products' layout takes most of the time.
+_FEWEST_MATMUL_PIXELS = 128
+# On a CPU, torch's convolution reorders its weights on every call. On small maps that is most of its time.
+_MOST_PRODUCT_PIXELS = 1024
+
+
+class Kernel(enum.Enum):
+    """What computes a convolution."""
+
+    FIRST_LAYER = "first layer"
+    WINOGRAD = "Winograd"
+    TENSOR_CORES = "tensor cores"
+    MATMUL = "matrix product"
+    POINTWISE = "small 1x1"
+    PRODUCT = "torch's matrix product"
+    TORCH = "torch's convolution"  # on channels-last maps, and without calling the layer
+    STOCK = "stock layer"
+
+
+class Route(NamedTuple):
+    """The kernel that a convolution gets.
+
+    Attributes:
+        kernel: What computes the convolution.
+        why: The reason, in a few words.
+        fuses_norm: Whether the batch norm is known to run on our kernels too. If not, that is decided
+            once the convolution's result is there.
+    """
+
+    kernel: Kernel
+    why: str
+    fuses_norm: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.kernel.value}: {self.why}"
+
+
+class Maps(NamedTuple):
+    """A convolution's input, which need not exist yet. Its dtype is the one after autocast."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+# The route that each convolution took in its latest call.
+taken: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
+
+
+def stock_route(why: str) -> Route:
+    return Route(Kernel.STOCK, why, False)
+
+
+def plan_routes(x: Tensor, units: Sequence[Unit], ends_in_relu: bool) -> list[tuple[Route, Maps | None]]:
+    """The leading units' routes and outputs, as far as they can be foreseen: at least the first unit's.
+
+    `ends_in_relu` says that the last unit, like the others, has a ReLU and adds no residual.
+    """
+    maps: Maps | None
+    if why := interference() or _input_problem(x):
+        plan: list[tuple[Route, Maps | None]] = [(stock_route(why), None)]
+    else:
+        plan, maps = [], Maps(x.shape, convolution_dtype(x), x.device)
+        while maps is not None and len(plan) < len(units):
+            has_relu = ends_in_relu or len(plan) < len(units) - 1
+            route, maps = choose_route(maps, units[len(plan)], has_relu)
+            plan.append((route, maps))
+    if not torch.compiler.is_compiling():
+        for (conv, _, _), (route, _) in zip(units, plan, strict=False):
+            if type(conv) is nn.Conv2d:
+                taken[conv] = route
+    return plan
+
+
+def _input_problem(x: Tensor) -> str | None:
+    if not is_plain_tensor(x) or x.layout != torch.strided or x.is_nested:
+        return "its input is not an ordinary tensor"
+    if x.dim() != 4 or not x.is_floating_point():
+        return "its input is not a batch of floating-point maps"
+    if not has_kernels(x.device):
+        return "there are no kernels for its device"
+    return None
+
+
+def choose_route(maps: Maps, unit: Unit, has_relu: bool) -> tuple[Route, Maps | None]:
+    """The unit's route, and its output if the route fuses the batch norm.
+
+    `has_relu` says that a ReLU follows the batch norm directly. Only the layers' tensors are trusted for
+    sizes: `kernel_size` and `out_channels` go stale when a weight is replaced.
+    """
+    conv, bn, pool = unit
+    if not is_unhooked(conv, nn.Conv2d):
+        return stock_route("it has a hook or a forward method of its own"), None
+    if not is_unhooked(bn, nn.BatchNorm2d):
+        return stock_route("its batch norm has a hook or a forward method of its own"), None
+    weight = conv.weight
+    if not _are_fitting_tensors(maps, weight, conv.bias):
+        return stock_route("its weight or bias is not an ordinary tensor that fits its input"), None
+    filters, padding = weight.shape, zero_padding(conv, weight.shape)
+    if padding is None or not is_pair(conv.stride, 1) or not is_pair(conv.dilation, 1):
+        return Route(Kernel.TORCH, "its padding, stride or dilation is unusual", False), None
+    shape = convolved_shape(maps.shape, filters, conv.stride, padding, conv.dilation)
+    if maps.shape[1] != filters[1] * conv.groups or min(*shape, *maps.shape) < 1:
+        return stock_route("its input is empty or does not fit"), None
+
+    pixels = shape[0] * shape[2] * shape[3]
+    is_cuda = runs_cuda_source(maps.device)
+    is_pointwise = filters[2] == filters[3] == conv.groups == 1 and padding == (0, 0)
+    if problem := batch_norm_problem(bn, shape, maps.dtype, maps.device, pool):
+        is_product = is_pointwise and not is_cuda and pixels <= _MOST_PRODUCT_PIXELS
+        return Route(Kernel.PRODUCT if is_product else Kernel.TORCH, problem, False), None
+
+    if conv.groups != 1 or conv.dilation != (1, 1):
+        route = Route(Kernel.TORCH, "it is grouped or dilated")
+    elif conv.stride == (1, 1) and (filters[2], filters[3], *padding) in ((3, 3, 1, 1), (5, 5, 2, 2)):
+        route = _size_keeping_route(maps, filters, has_relu, is_cuda)
+    elif is_cuda:
+        route = _other_gpu_route(conv, bn, maps.dtype, is_pointwise)
+    else:
+        route = _other_cpu_route(conv, filters, pixels, is_pointwise)
+    if pool != "none":
+        shape = (shape[0], shape[1], shape[2] // 2, shape[3] // 2)
+    return route, Maps(shape, maps.dtype, maps.device)
+
+
+def _size_keeping_route(maps: Maps, filters: Sequence[int], has_relu: bool, is_cuda: bool) -> Route:
+    batch, channels, height, width = maps.shape
+    size = filters[2]
+    if channels <= first_layer.MAX_IN_CHANNELS:
+        if has_relu:
+            return Route(Kernel.FIRST_LAYER, "3x3 or 5x5 over at most 4 channels")
+        return Route(Kernel.TORCH, "a first layer without a ReLU right after its batch norm")
+    if is_cuda:
+        if conv_tensor_core.takes(filters, width, maps.dtype, maps.device):
+            return Route(Kernel.TENSOR_CORES, "3x3 in 16 bits, with channels in multiples of 64")
+        return Route(Kernel.TORCH, "our tensor-core kernels do not take this GPU, dtype or shape")
+    # Torch skips the taps that fall on padding, and wins there unless reading the filters takes longer.
+    if (height <= size // 2 or width <= size // 2) and (size == 5 or batch * height * width >= 64):
+        return Route(Kernel.TORCH, "most of its taps fall on padding")
+    return Route(Kernel.WINOGRAD, "3x3 or 5x5 with stride 1")
+
+
+def _other_gpu_route(conv: nn.Conv2d, bn: nn.BatchNorm2d, dtype: torch.dtype, is_pointwise: bool) -> Route:
+    if not is_pointwise or conv.stride != (1, 1):
+        return Route(Kernel.TORCH, "we have no GPU kernel for its size, stride and padding")
+    learns = torch.is_grad_enabled() and bn.training and conv.weight.requires_grad and conv.bias is None
+    if not learns or torch.compiler.is_compiling():
+        return Route(Kernel.TORCH, "a 1x1 convolution gains only in eager training, without a bias")
+    if dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
+        return Route(Kernel.TORCH, "cuDNN may use TF32, where a matrix product may not")
+    return Route(Kernel.PRODUCT, "1x1 in training")
+
+
+def _other_cpu_route(conv: nn.Conv2d, filters: Sequence[int], pixels: int, is_pointwise: bool) -> Route:
+    if conv.stride == (1, 1) and not filters[2] == filters[3] == 1:
+        return Route(Kernel.TORCH, "with stride 1, we take only 1x1, and 3x3 or 5x5 that keeps the size")
+    is_wide = min(filters[0], filters[1]) >= _FEWEST_MATMUL_CHANNELS
+    if is_wide and pixels >= _FEWEST_MATMUL_PIXELS:
+        return Route(Kernel.MATMUL, "1x1 or strided, between 32 channels or more")
+    if is_pointwise and pixels <= _MOST_PRODUCT_PIXELS:
+        if filters[0] % pointwise.CHANNEL_STEP == filters[1] % pointwise.CHANNEL_STEP == 0:
+            return Route(Kernel.POINTWISE, "1x1 on a small map, with channels in multiples of 64")
+        return Route(Kernel.PRODUCT, "1x1 on a small map")
+    return Route(Kernel.TORCH, "its map is too small" if is_wide else "it has fewer than 32 channels")
+
+
+def _are_fitting_tensors(maps: Maps, weight: Tensor, bias: Tensor | None) -> bool:
+    if not is_plain_tensor(weight) or weight.dim() != 4 or weight.device != maps.device:
+        return False
+    if weight.dtype != maps.dtype and convolution_dtype(weight) != maps.dtype:
+        return False
+    return bias is None or (
+        is_plain_tensor(bias)
+        and (bias.shape, bias.dtype, bias.device) == (weight.shape[:1], weight.dtype, weight.device)
+    )
