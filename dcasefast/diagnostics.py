@@ -106,7 +106,7 @@ def _resample(setting: _Setting, sinc: Sinc | None = None) -> Work:
 
 
 def _logmel_by_stft(setting: _Setting) -> Work:
-    """The twin takes any settings, and is slower for it than what people write."""
+    """The reference takes any settings, and is slower for it than what people write."""
     front_end = LogMelSettings(32000)
     n_fft, hop = front_end.n_fft, front_end.hop_length
     waves = setting.noise(setting.clips, setting.frames * hop)
@@ -219,24 +219,33 @@ def _seeded(build: Callable[[_Setting], Work], setting: _Setting, **changes: obj
 
 
 class Check(NamedTuple):
+    """One operator's result beside its float64 reference. `verdict` is "ok", "WRONG" or "NO KERNEL RAN"."""
+
     name: str
     kernels: list[str]  # the ones that ran
-    errors: np.ndarray  # of the values and of the gradients, relative to the twin in float64
+    errors: np.ndarray  # of the values and of the gradients, relative to the reference in float64
     tolerances: np.ndarray
 
     @property
     def verdict(self) -> str:
-        return (
-            "NO KERNEL RAN"
-            if not self.kernels
-            else "ok"
-            if (self.errors <= self.tolerances).all()
-            else "WRONG"
-        )
+        if not self.kernels:
+            return "NO KERNEL RAN"
+        return "ok" if (self.errors <= self.tolerances).all() else "WRONG"
 
 
 def check_kernels(device: torch.device) -> Iterator[Check]:
-    """Runs each kernel on small maps of odd sizes, on a device that has kernels."""
+    """Runs each kernel on small maps of odd sizes, beside stock PyTorch in float64.
+
+    Args:
+        device: A device that has kernels.
+
+    Yields:
+        A `Check` for each operator and precision, as soon as it is done.
+
+    Example:
+        >>> {check.verdict for check in check_kernels(torch.device("cpu"))}
+        {'ok'}
+    """
     kernels = kernels_for(device)
     assert kernels is not None
     cases = [(name, build, "fp32") for name, build in (_FLOAT32_CHECKS | _LAYER_CHECKS).items()]
@@ -262,13 +271,28 @@ def _errors(results: Results, exact: Results) -> np.ndarray:
 
 
 class Timing(NamedTuple):
+    """How long one job takes on our kernels and on stock PyTorch."""
+
     name: str
     ours: float  # median seconds
     stock: float
 
 
 def time_kernels(device: torch.device, clips: int, seconds: float) -> Iterator[Timing]:
-    """Times batches of 10 s clips for about `seconds` each. Stock is eager, channels last, bf16 on a GPU."""
+    """Times our kernels beside stock PyTorch, which runs eagerly, channels last, and in bf16 on a GPU.
+
+    Args:
+        device: Where to run.
+        clips: How many 10 s clips make a batch.
+        seconds: About how long to time each job, on each side.
+
+    Yields:
+        A `Timing` for each job, as soon as it is done.
+
+    Example:
+        >>> for timing in time_kernels(torch.device("cpu"), clips=4, seconds=1):
+        ...     print(f"{timing.name}: {timing.stock / timing.ours:.1f}x")
+    """
     setting = _Setting(device, clips, _TIMED_FRAMES, 64, "bf16" if device.type == "cuda" else "fp32")
     for name, build in _TIMED.items():
         works = [_seeded(build, setting, fused=fused) for fused in (True, False)]

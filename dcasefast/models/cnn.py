@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn import conv_chain
+from ..ops.conv.convolution import Unit
 from .base import Model, without_padding
-
-Unit = tuple[nn.Conv2d, nn.BatchNorm2d, str]
 
 
 class CNN(Model):

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.files import PathLike
 from .._core.outputs import OutputFolder
 from ..data.sheets import read_sheet
-from ..errors import InputError
+from ..errors import InputError, option
 from ..features import LogMelSettings
 from ..features.filters import mel_filters
 from .checkpoint_files import check_fit, read_weights
@@ -44,11 +44,23 @@ def import_panns(
     model: str | None = None,
     **front_end: Any,
 ) -> Path:
-    """Writes a run with the checkpoint's weights to the new folder `out`, and returns that.
+    """Turns a checkpoint of PANNs' Cnn6, Cnn10 or Cnn14 into a run, to predict with or to fine-tune.
 
-    `classes` is AudioSet's class_labels_indices.csv; without it the classes are numbered. `model` is needed
-    for a Cnn14 whose file no longer has its published name. `front_end` gives the sample_rate, hop_length,
-    fmin or fmax of a model that was not trained with the published ones.
+    Args:
+        checkpoint: The published `.pth` file, or one of the same layout.
+        out: A new or empty folder for the run.
+        classes: AudioSet's `class_labels_indices.csv`. Without it the classes are numbered.
+        model: "panns-cnn14" or "panns-cnn14-decision", for a Cnn14 whose file no longer has its published
+            name: the two have the same keys.
+        **front_end: The `sample_rate`, `hop_length`, `fmin` or `fmax` of a model that was not trained with
+            the published ones.
+
+    Returns:
+        The run's folder.
+
+    Example:
+        >>> import_panns("Cnn14_mAP=0.431.pth", "runs/cnn14", classes="class_labels_indices.csv")
+        PosixPath('runs/cnn14')
     """
     path, folder = Path(checkpoint), Path(out)
     OutputFolder(folder).check()
@@ -122,7 +134,7 @@ def _model_name(path: Path, weights: Mapping[str, Tensor], given: str | None) ->
         return _PUBLISHED_NAMES[published[1]]
     raise InputError(
         f"{path}: Cnn14 and Cnn14_DecisionLevelMax have the same keys; "
-        "say which it is with --model panns-cnn14 or --model panns-cnn14-decision"
+        f"say which it is with {option('model', 'panns-cnn14')} or {option('model', 'panns-cnn14-decision')}"
     )
 
 
@@ -145,7 +157,7 @@ def _front_end(path: Path, weights: Mapping[str, Tensor], given: Mapping[str, An
     if ours.shape != theirs.shape or np.abs(ours - theirs).max() > 1e-2 * ours.max():
         raise InputError(
             f"{path} has other mel filters than those from {band[0]:g} to {band[1]:g} Hz at {rate} Hz: "
-            "give its --sample-rate, --hop-length, --fmin and --fmax"
+            f"give its {option('sample_rate')}, {option('hop_length')}, {option('fmin')} and {option('fmax')}"
         )
     return settings
 

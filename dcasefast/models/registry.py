@@ -53,6 +53,15 @@ _ON_TRUNKS = {
 
 
 def list_models() -> list[str]:
+    """Lists the models that `create_model` and `train` know.
+
+    Returns:
+        Their names.
+
+    Example:
+        >>> "cnn9-avg" in list_models()
+        True
+    """
     return [*_CNNS, *_ON_TRUNKS, *_PANNS]
 
 
@@ -67,13 +76,27 @@ def create_model(
     imagenet: bool = False,
     frames_per_step: int | None = None,
 ) -> Model:
-    """A new model. `fused=False` runs stock layers, with the same state dict and initial weights.
+    """Builds a new model that takes log-mel features of shape (batch, channels, frames, mels).
 
-    With `head="clip"` the clip logits come from pooling over time: each feature's maximum in a CNN, attention
-    in a CRNN. With `head="frame"` they are the peak of the frame logits. "doa" and "accdoa" are frame heads
-    of the CNNs that also give directions. `mel_pool` says how the mel axis is removed: "avg" or "max".
-    `imagenet` starts a backbone from timm with its ImageNet weights, which timm downloads.
-    `frames_per_step` gives steps that are shorter than the model's own.
+    Args:
+        name: One of `list_models()`.
+        num_classes: How many classes it scores.
+        in_channels: The features' channels.
+        head: With "clip", the clip logits come from pooling over time: each feature's maximum in a CNN,
+            attention in a CRNN. With "frame", they are the peak of the frame logits. "doa" and "accdoa" are
+            frame heads of the CNNs that also give directions.
+        mel_pool: How the mel axis is removed: "avg" or "max".
+        fused: Whether to run on our kernels. Stock layers have the same state dict and initial weights.
+        imagenet: Whether a backbone from timm starts from its ImageNet weights, which timm downloads.
+        frames_per_step: Input frames to an output frame, for a finer time resolution than the model's own.
+
+    Returns:
+        The model, in training mode. Calling it gives `clip_logits` and `frame_logits`.
+
+    Example:
+        >>> model = create_model("cnn9-avg", num_classes=10)
+        >>> model(torch.randn(2, 1, 640, 64)).clip_logits.shape
+        torch.Size([2, 10])
     """
     for setting, value, choices in (
         ("model", name, list_models()),

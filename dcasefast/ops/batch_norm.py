@@ -51,12 +51,14 @@ def can_use_kernels(device: torch.device) -> bool:
     return has_kernels(device) and (torch.compiler.is_compiling() or not is_transformed())
 
 
+def takes_dtype(dtype: torch.dtype, device: torch.device) -> bool:
+    return dtype == torch.float32 or (dtype in (torch.float16, torch.bfloat16) and runs_cuda_source(device))
+
+
 def batch_norm_problem(
     bn: nn.BatchNorm2d, shape: Sequence[int], dtype: torch.dtype, device: torch.device, pool: str
 ) -> str | None:
     """Why the kernels do not take an unhooked `bn` on a map like this. Stock layers then run, or raise."""
-    if dtype != torch.float32 and not (dtype in (torch.float16, torch.bfloat16) and runs_cuda_source(device)):
-        return f"our kernels do not take {dtype} on this device"
     batch, channels, height, width = shape
     if batch * height * width < 2 or channels < 1 or (pool != "none" and (height < 2 or width < 2)):
         return "its map is too small"

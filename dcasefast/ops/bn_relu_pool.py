@@ -20,6 +20,7 @@ from .batch_norm import (
     pool_plain,
     running_buffers,
     running_normalisation,
+    takes_dtype,
     uses_batch_statistics,
 )
 from .operator import operator, plain_gradients
@@ -55,6 +56,7 @@ def bn_relu_pool(
         and y.dim() == 4
         and is_unhooked(bn, nn.BatchNorm2d)
         and has_kernels(y.device)
+        and takes_dtype(y.dtype, y.device)
         and not interference()
         and not batch_norm_problem(bn, y.shape, y.dtype, y.device, pool)
     )

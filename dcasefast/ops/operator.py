@@ -62,6 +62,8 @@ def refuse_second_derivative(name: str) -> None:
 
 def needs_plain_backward(gradient: Any) -> bool:
     """Whether this backward pass is itself differentiated or vectorised, which a kernel cannot be."""
+    if torch.compiler.is_compiling():
+        return False
     if isinstance(gradient, tuple | list):
         gradient = gradient[0]
     if torch.is_grad_enabled() or is_transformed():

@@ -9,7 +9,7 @@ from torch import nn
 
 from dcasefast import InputError
 from dcasefast.nn import fuse, fusion_report
-from dcasefast.ops.backend import kernels_for
+from tests.support.beside_stock import launches
 from tests.support.panns_like import Block, Tagger
 
 GAIN = 1.0
@@ -43,10 +43,6 @@ def model_of(forward):
     for bn in (model.bn, model.other_bn):
         nn.init.normal_(bn.weight), nn.init.normal_(bn.bias)
     return model
-
-
-def launches(device="cpu"):
-    return sum(kernels_for(torch.device(device)).launch_counts().values())
 
 
 def observe(model, x, **kwargs):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,13 @@ from torch import Tensor, fx, nn
 
 from .rewriting import layer_of
 
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, torch.add, torch.mul, "add", "mul")
 # Operations that give the same values for any layout. These make a new tensor, unless told `inplace`...
 _COPYING = (
     *(F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.silu, F.gelu, F.elu),
     *(torch.relu, torch.sigmoid, torch.tanh, "relu", "sigmoid", "tanh"),
     *(F.avg_pool2d, F.max_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.conv2d, F.interpolate),
-    *(operator.add, operator.sub, operator.mul, operator.truediv, torch.add, torch.mul, "add", "mul"),
+    *_ARITHMETIC,
     *(torch.cat, torch.mean, "mean", torch.sum, "sum", torch.amax, "amax"),
 )
 # ...and these may return their first argument's memory.
@@ -24,24 +26,32 @@ _DESCRIPTIONS = ("size", "dim", "shape", "ndim", "dtype", "device")
 
 def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence[nn.Module]) -> None:
     """Follows the `fused` nodes' outputs through the graph for as long as their layout cannot matter."""
-    convs = tuple(index for index, module in enumerate(modules) if type(module) is nn.Conv2d)
+    # For each value whose layout may have changed, the node that says if it would be channels-last anyway.
+    changed: dict[fx.Node, fx.Node] = {}
+    seen: set[fx.Node] = set()
 
     def is_indifferent(user: fx.Node, node: fx.Node, alone: bool) -> bool:
         if _aliases(user):
             # A copy made further on would part the alias from the node's other users.
             return alone or user.args[0] is not node
+        first = user.all_input_nodes[0]
+        if user.target in _ARITHMETIC and first is not node and first in seen and first not in changed:
+            # The result takes the layout of that first operand, whatever it is.
+            return False
         return (
             user in fused or user.target in _COPYING or layer_of(user, modules) in (nn.Conv2d, nn.BatchNorm2d)
         )
 
-    # For each value whose layout may have changed, the node that says if it would be channels-last anyway.
-    changed: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
+        seen.add(node)
         sources = node.all_input_nodes[:1] if _aliases(node) else node.all_input_nodes
         stays = next((changed[source] for source in sources if source in changed), None)
-        if node in fused and stays is None:
+        is_fused = node in fused
+        if is_fused or (stays is not None and layer_of(node, modules) is nn.Conv2d):
+            args: Any = node.args
+            x, convs = (args[1], [unit[0] for unit in args[2]]) if is_fused else (args[2], [args[1]])
             with graph.inserting_before(node):
-                stays = graph.call_function(_stock_is_channels_last, (*node.args[:2], convs))
+                stays = graph.call_function(_stock_is_channels_last, (args[0], changed.get(x, x), (*convs,)))
         if stays is None or _describes(node):
             continue
         users = [user for user in node.users if not _describes(user)]
@@ -67,12 +77,28 @@ def _describes(node: fx.Node) -> bool:
     return (node.args[1] if node.target is getattr else node.target) in _DESCRIPTIONS
 
 
-def _stock_is_channels_last(modules: Sequence[nn.Conv2d], x: Tensor, convs: Sequence[int]) -> bool:
-    return any(
-        not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
-        for tensor in (x, *(modules[index].weight for index in convs))
-    )
+def _stock_is_channels_last(modules: Sequence[Any], x: Tensor | bool, convs: Sequence[int]) -> bool:
+    """For the output of these convolutions in a row. `x` is their input, or the same answer for it."""
+    if x is True or _looks_channels_last(x):
+        return True
+    return any(_looks_channels_last(modules[index].weight) for index in convs)
 
 
-def _restore(x: Tensor, stays: bool) -> Tensor:
-    return x if stays or not isinstance(x, Tensor) else x.contiguous()
+def _looks_channels_last(tensor: Any) -> bool:
+    """torch's own test, which also takes slices, and tells the layouts apart when a size is 1."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.dim() != 4:
+        return False
+    sizes, strides, least = tensor.shape, tensor.stride(), 0
+    for axis in (1, 3, 2, 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * sizes[axis]
+    return strides[1] != 0
+
+
+def _restore(x: Any, stays: bool) -> Any:
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        return x
+    if stays:
+        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+    return x.contiguous()

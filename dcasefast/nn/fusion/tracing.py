@@ -8,9 +8,10 @@ and values that can be checked before each later call, and they refuse everythin
 import builtins
 import dis
 import functools
-import itertools
+import inspect
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,26 +20,18 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-_CONSTANT_TYPES = (bool, int, float, str, type(None), torch.dtype)
+from ...ops.backend import is_defined_in
+from .bytecode import Untraceable, check_code, is_constant, keeps_to_itself, tested_attributes, unfused_class
+from .guards import A_TENSOR, MISSING, Guards
+
 _PURE_BUILTINS = (abs, dict, enumerate, float, int, len, list, max, min, range, reversed, sum, tuple, zip)
-_WRITES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF", "IMPORT_NAME")
-_IN_PLACE_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-# A tensor's attributes that may be None, which a test by `is` cannot see through a stand-in.
-_OPTIONAL_ATTRIBUTES = ("grad", "grad_fn", "_base")
+_IN_PLACE_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
+_TENSOR_ATTRIBUTES = ("shape", "ndim", "dtype", "device", "data", "T", "mT", "real", "imag")
+_FUNCTION_TYPES = (types.FunctionType, types.MethodType, staticmethod)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_A_TENSOR, _MISSING = object(), object()
-
-
-class Untraceable(Exception):
-    """The message says what the code does that a graph cannot be proved to repeat."""
-
-
-def is_constant(value: Any) -> bool:
-    return type(value) in _CONSTANT_TYPES or (type(value) is tuple and all(map(is_constant, value)))
-
-
-def unfused_class(module: nn.Module) -> Any:
-    return vars(type(module)).get("unfused_class", type(module))
 
 
 def call_layer(modules: Sequence[nn.Module], index: int, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,39 +42,19 @@ def _read_tensor(modules: Sequence[nn.Module], index: int, name: str) -> torch.T
     return getattr(modules[index], name)
 
 
-class Guards:
-    """What a trace has read. Modules go by their position in a list, so that copies of a model share it."""
-
-    def __init__(self) -> None:
-        self.attributes: dict[tuple[int, str], Any] = {}
-        self.variables: list[tuple[Callable[[], Any], Any]] = []
-
-    def hold(self, modules: Sequence[nn.Module]) -> bool:
-        for (index, name), expected in self.attributes.items():
-            value = getattr(modules[index], name, _MISSING)
-            if value is not expected and not _is_alike(value, expected):
-                return False
-        return all(_is_alike(read(), expected) for read, expected in self.variables)
-
-
-def _is_alike(value: Any, expected: Any) -> bool:
-    if expected is _A_TENSOR:
-        return isinstance(value, torch.Tensor)
-    if isinstance(value, types.MethodType):
-        return value.__func__ is expected
-    return value is expected or (
-        is_constant(value) and is_constant(expected) and repr(value) == repr(expected)
-    )
-
-
 class _Value(fx.Proxy):
     """Unlike fx's proxy it keeps `x += y` in place, and reads `x.shape` at the time it is asked for."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or callable(getattr(torch.Tensor, name, None)):
-            return super().__getattr__(name)
-        if name in _OPTIONAL_ATTRIBUTES:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        is_method = callable(getattr(torch.Tensor, name, None))
+        if not (is_method or name in _TENSOR_ATTRIBUTES) or name in tested_attributes(
+            sys._getframe(1).f_code
+        ):
             raise Untraceable(f"reads a tensor's {name}")
+        if is_method:
+            return _Member(self, name)
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
 
     def __hash__(self) -> int:
@@ -90,14 +63,35 @@ class _Value(fx.Proxy):
     def __str__(self) -> str:
         raise Untraceable("turns a tensor's property into text")
 
+    __repr__ = __str__
+
+    def __iter__(self) -> Iterator[Any]:
+        """Only for `a, b = value`, which says how many items there must be."""
+        frame = sys._getframe(1)
+        operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if dis.opname[operation] != "UNPACK_SEQUENCE":
+            raise Untraceable("loops over a tensor or its shape")
+        items: Any = self.tracer.create_proxy("call_function", _unpack, (self, count), {})
+        return iter([items[index] for index in range(count)])
+
     def _in_place(self, function: Callable[..., Any], other: Any) -> fx.Proxy:
         return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+
+class _Member(_Value, fx.proxy.Attribute):
+    """A method if it is called, and otherwise an attribute, such as a device's `type`."""
 
 
 for _name in _IN_PLACE_OPERATORS:
     setattr(
         _Value, f"__i{_name}__", functools.partialmethod(_Value._in_place, getattr(operator, f"i{_name}"))
     )
+
+
+def _unpack(value: Any, count: int) -> tuple[Any, ...]:
+    if len(items := tuple(value)) != count:
+        raise ValueError(f"{'too many' if len(items) > count else 'not enough'} values to unpack")
+    return items
 
 
 def spell_out_operators(graph: fx.Graph) -> None:
@@ -126,21 +120,49 @@ class _StandIn:
         return self.__tracer.call(self.__real, args, kwargs)
 
     def __bool__(self) -> bool:
+        self.__require_torchs("__bool__", "__len__")
         return bool(self.__real)
+
+    def __eq__(self, other: object) -> bool:
+        self.__require_torchs("__eq__")
+        return self is other
+
+    def __hash__(self) -> int:
+        self.__require_torchs("__hash__", "__eq__")
+        return id(self)
+
+    def __repr__(self) -> str:
+        raise Untraceable("turns a module into text")
 
     def __len__(self) -> int:
         return len(self.__container())
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__tracer.admit, self.__container())
+        return map(self.__tracer.admit_part, self.__container())
 
     def __getitem__(self, key: Any) -> Any:
-        return self.__tracer.admit(self.__container()[key])
+        return self.__tracer.admit_part(self.__container()[key])
 
     def __container(self) -> Any:
         if not isinstance(self.__real, _CONTAINERS):
             raise Untraceable(f"uses a {type(self.__real).__name__} as a container")
+        self.__require_torchs("__len__", "__iter__", "__getitem__", "__contains__")
+        self.__tracer.check_unchanged(self.__real, "an item")
         return self.__real
+
+    def __require_torchs(self, *methods: str) -> None:
+        if not _inherits(type(self.__real), *methods):
+            raise Untraceable(f"uses special methods of a {type(self.__real).__name__}")
+
+
+def _inherits(kind: type, *methods: str) -> bool:
+    """Whether each of these methods is missing, or is torch's or Python's own."""
+    for name in methods:
+        method = getattr(kind, name, None)
+        is_own = method is None or isinstance(method, types.WrapperDescriptorType)
+        if not is_own and not is_defined_in(method, "torch.nn."):
+            return False
+    return True
 
 
 class _Globals(dict[str, Any]):
@@ -149,8 +171,11 @@ class _Globals(dict[str, Any]):
         self._tracer, self._real = tracer, real
 
     def __missing__(self, name: str) -> Any:
-        real = self._real
-        return self._tracer.admit_variable(lambda: real.get(name, vars(builtins).get(name, _MISSING)), name)
+        return self._tracer.admit_variable(self._real, name, _read_global)
+
+
+def _read_global(namespace: dict[str, Any], name: str) -> Any:
+    return namespace[name] if name in namespace else getattr(builtins, name, MISSING)
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
@@ -165,6 +190,10 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self._list = self.create_proxy("placeholder", "modules", (), {})
         # Modules that are called without being traced. They may change their own attributes as they run.
         self._opaque: set[int] = set()
+        # One of those that may change anything, so that nothing can be read after it.
+        self._meddler: nn.Module | None = None
+        # One stand-in for each function and Python module, so that they compare as the real ones do.
+        self._admitted: dict[int, tuple[Any, Any]] = {}
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Value(node, self)
@@ -186,10 +215,16 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         return self.graph
 
     def _forward(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._confine(unfused_class(module).forward)(self.admit(module), *args, **kwargs)
+        kind = unfused_class(module)
+        if not _inherits(kind, "__getattr__", "__getattribute__"):
+            raise Untraceable("computes its attributes")
+        return self._confine(self.guards.watch(kind, "forward"))(self.admit_part(module), *args, **kwargs)
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Traces into a module if it can, and otherwise records a call to it."""
+        self.check_unchanged(None, f"a {type(module).__name__}")
+        if module is self._modules[0]:
+            raise Untraceable("calls itself")
         if type(module) not in (nn.Conv2d, nn.BatchNorm2d):
             if not all(
                 isinstance(value, fx.Proxy) or is_constant(value) for value in [*args, *kwargs.values()]
@@ -199,115 +234,134 @@ class Tracer(fx.proxy.GraphAppendingTracer):
                 )
             traced = len(self.graph.nodes)
             try:
+                self.guards.watch(type(module), "__call__")
+                if not _inherits(type(module), "__call__", "_call_impl"):
+                    raise Untraceable("has a __call__ of its own")
                 return self._forward(module, args, kwargs)
             except Exception:
                 for node in reversed(list(self.graph.nodes)[traced:]):
                     self.graph.erase_node(node)
                 self._opaque |= {id(part) for part in module.modules()}
+                if not keeps_to_itself(module):
+                    self._meddler = module
         return self.create_proxy(
             "call_function", call_layer, (self._list, self._index_of[id(module)], *args), kwargs
         )
+
+    def check_unchanged(self, owner: Any, name: str) -> None:
+        """Guards are checked before a call, so they miss what an untraced module changes during it."""
+        if self._meddler is not None:
+            raise Untraceable(f"uses {name} after a {type(self._meddler).__name__} that may have changed it")
+        if id(owner) in self._opaque:
+            raise Untraceable(f"reads {name} from a {type(owner).__name__} that it has called")
 
     def read(self, owner: Any, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         if isinstance(owner, types.ModuleType):
-            return self.admit_variable(functools.partial(getattr, owner, name), f"{owner.__name__}.{name}")
-        if name in owner._modules:
-            return self.admit(getattr(owner, name))
-        if id(owner) in self._opaque:
-            raise Untraceable(f"reads {name} from a {type(owner).__name__} that it has called")
+            return self.admit_variable(owner, name)
+        self.check_unchanged(owner, name)
+        if not _inherits(type(owner), "__getattr__", "__getattribute__"):
+            raise Untraceable(f"reads {name} from a {type(owner).__name__} that computes its attributes")
+        stored = inspect.getattr_static(owner, name, MISSING)
+        if type(stored) is property:
+            return self._confine(self.guards.watch(type(owner), name).fget)(self.admit_part(owner))
+        if hasattr(type(stored), "__get__") and type(stored) not in _FUNCTION_TYPES:
+            raise Untraceable(f"uses the attribute {name}")
+        if stored is MISSING and name in owner._modules:
+            return self.admit_part(owner._modules[name])
         index, value = self._index_of[id(owner)], getattr(owner, name)
         if isinstance(value, torch.Tensor):
-            self.guards.attributes[index, name] = _A_TENSOR
+            self.guards.attributes[index, name] = A_TENSOR
             return self.create_proxy("call_function", _read_tensor, (self._list, index, name), {})
         if isinstance(value, types.MethodType) and value.__self__ is owner:
             self.guards.attributes[index, name] = value.__func__
-            return functools.partial(self._confine(value.__func__), self.admit(owner))
+            return types.MethodType(self.admit(value.__func__, name), self.admit_part(owner))
         admitted = self.admit(value, f"the attribute {name}")
         self.guards.attributes[index, name] = value
         return admitted
 
-    def admit_variable(self, read: Callable[[], Any], name: str) -> Any:
-        value = read()
-        admitted = self.admit(value, name)
-        if not isinstance(value, types.ModuleType) and not name.startswith(("torch.", "math.")):
-            self.guards.variables.append((read, value))
+    def admit_variable(
+        self, owner: Any, name: str, read: Callable[[Any, str], Any] = getattr, label: str = ""
+    ) -> Any:
+        self.check_unchanged(None, label or name)
+        if isinstance(owner, types.ModuleType):
+            label = f"{owner.__name__}.{name}"
+        admitted = self.admit(read(owner, name), label or name)
+        self.guards.watch(owner, name, read)
         return admitted
 
-    def admit(self, value: Any, name: str = "a module") -> Any:
-        """What the traced code gets in the place of `value`."""
+    def admit_part(self, value: Any) -> Any:
+        """A module that was reached from `self`. One from elsewhere would not be the same for a copy."""
         if id(value) in self._index_of:
             return self._stand_ins[self._index_of[id(value)]]
-        if is_constant(value) or id(value) in _pure_functions():
+        return self.admit(value, "a slice of a container")
+
+    def admit(self, value: Any, name: str) -> Any:
+        """What the traced code gets in the place of `value`."""
+        if is_constant(value) or id(value) in _functions_of_constants():
             return value
-        if isinstance(value, type) and issubclass(value, Exception):
-            return value
-        if isinstance(value, types.ModuleType):
-            return _StandIn(self, value)
-        if isinstance(value, types.FunctionType):
-            return self._confine(value)
-        raise Untraceable(f"uses {name}")
+        if id(value) not in self._admitted:
+            admitted: Any
+            if id(value) in _functions_of_tensors():
+                admitted = functools.partial(_record, value)
+            elif isinstance(value, types.ModuleType):
+                admitted = _StandIn(self, value)
+            elif isinstance(value, types.FunctionType):
+                admitted = self._confine(value)
+            elif isinstance(value, type) and issubclass(value, Exception):
+                raise Untraceable(f"raises {name}")
+            else:
+                raise Untraceable(f"uses {name}")
+            self._admitted[id(value)] = value, admitted
+        return self._admitted[id(value)][1]
 
     def _confine(self, function: Any) -> Callable[..., Any]:
         """A copy of `function` that sees the outside world only through this tracer."""
-        code = function.__code__
-        tests_for_none, tests_identity = _inspect(code)
+        if not isinstance(function, types.FunctionType):
+            raise Untraceable(f"calls a {type(function).__name__}")
+        code = self.guards.watch(function, "__code__")
+        tests_for_none = check_code(code)
         closure = tuple(
-            types.CellType(self.admit_variable(functools.partial(getattr, cell, "cell_contents"), name))
+            types.CellType(self.admit_variable(cell, "cell_contents", label=name))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         )
-        defaults = tuple(self.admit(value, "a mutable default") for value in function.__defaults__ or ())
+        defaults = self.guards.watch(function, "__defaults__") or ()
+        defaults = tuple(self.admit(value, "a mutable default") for value in defaults)
         copy = types.FunctionType(code, _Globals(self, function.__globals__), None, defaults, closure)
-        copy.__kwdefaults__ = {
-            key: self.admit(value, key) for key, value in (function.__kwdefaults__ or {}).items()
-        }
+        keywords = function.__kwdefaults__ or {}
+        copy.__kwdefaults__ = {key: self.admit_variable(keywords, key, dict.get) for key in keywords}
 
         def run(*args: Any, **kwargs: Any) -> Any:
             result = copy(*args, **kwargs)
             if tests_for_none and self._opaque:
                 raise Untraceable("tests for None, which a module that it calls may return")
-            if tests_identity and any(map(_may_be_a_property, self.graph.nodes)):
-                raise Untraceable("compares by `is`, perhaps a tensor's property")
             return result
 
         return run
 
 
-def _may_be_a_property(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", node.target)
-    return node.target is getattr or str(name).startswith("is_")
+def _record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Without a traced value among its arguments, torch would run the function now, and only now."""
+    values: list[Any] = []
+    fx.node.map_aggregate((args, kwargs), values.append)
+    if not any(isinstance(value, fx.Proxy) for value in values):
+        raise Untraceable(f"calls {function.__name__} without a tensor")
+    if "out" in kwargs:
+        raise Untraceable(f"calls {function.__name__} with out=")
+    return function(*args, **kwargs)
 
 
 @functools.cache
-def _pure_functions() -> frozenset[int]:
-    """Those that need a tensor, and so reach the graph, and those that depend on their arguments alone."""
-    of_tensors = [one for group in torch.overrides.get_overridable_functions().values() for one in group]
-    of_tensors += [F.relu_, F.leaky_relu_, F.elu_, torch.sigmoid_, torch.tanh_]  # that list has none in place
+def _functions_of_tensors() -> dict[int, Any]:
+    """Those of torch's own that hand a call on a traced value to the graph, by their id."""
+    found = [one for group in torch.overrides.get_overridable_functions().values() for one in group]
+    found += [F.relu_, F.leaky_relu_, F.elu_, torch.sigmoid_, torch.tanh_]  # that list has none in place
+    return {id(function): function for function in found if is_defined_in(function, "torch.")}
+
+
+@functools.cache
+def _functions_of_constants() -> frozenset[int]:
+    """Those that depend on their arguments alone."""
     of_numbers = filter(callable, (value for name, value in vars(math).items() if name[0] != "_"))
-    return frozenset(map(id, (*of_tensors, *of_numbers, *_PURE_BUILTINS, torch.jit.is_scripting)))
-
-
-@functools.lru_cache(1024)
-def _inspect(code: types.CodeType) -> tuple[bool, bool]:
-    """Refuses side effects that stand-ins cannot see.
-
-    Returns whether the code tests a variable by `is`, and whether it uses `is` with anything but None.
-    """
-    if code.co_exceptiontable:
-        raise Untraceable("has a try or with block")
-    all_steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    steps = [step for step in all_steps if step.opname != "LOAD_CONST"]
-    for step in steps:
-        if step.opname in _WRITES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
-            raise Untraceable(f"sets or imports {step.argval}")
-    nested = [_inspect(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    for_none = any(
-        (step.opname == "IS_OP" or step.opname.endswith("_NONE")) and before.opname != "LOAD_ATTR"
-        for before, step in itertools.pairwise(steps)
-    )
-    identity = any(
-        step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None)
-        for before, step in itertools.pairwise(all_steps)
-    )
-    return for_none or any(one for one, _ in nested), identity or any(one for _, one in nested)
+    return frozenset(map(id, (*of_numbers, *_PURE_BUILTINS, torch.jit.is_scripting)))

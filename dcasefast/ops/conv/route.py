@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backend import has_kernels, interference, is_plain_tensor, runs_cuda_source
-from ..batch_norm import batch_norm_problem, is_unhooked
+from ..batch_norm import batch_norm_problem, is_unhooked, takes_dtype
 from . import conv_tensor_core, first_layer, pointwise
 from .convolution import Unit, convolution_dtype, convolved_shape, is_pair, zero_padding
 
@@ -123,8 +123,11 @@ def choose_route(maps: Maps, unit: Unit, has_relu: bool) -> tuple[Route, Maps | 
     is_cuda = runs_cuda_source(maps.device)
     is_pointwise = filters[2] == filters[3] == conv.groups == 1 and padding == (0, 0)
     if problem := batch_norm_problem(bn, shape, maps.dtype, maps.device, pool):
+        return stock_route(problem), None
+    if not takes_dtype(maps.dtype, maps.device):
         is_product = is_pointwise and not is_cuda and pixels <= _MOST_PRODUCT_PIXELS
-        return Route(Kernel.PRODUCT if is_product else Kernel.TORCH, problem, False), None
+        kernel = Kernel.PRODUCT if is_product else Kernel.TORCH
+        return Route(kernel, "our kernels do not take its dtype on this device", False), None
 
     if conv.groups != 1 or conv.dilation != (1, 1):
         route = Route(Kernel.TORCH, "it is grouped or dilated")
