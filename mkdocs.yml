@@ -10,7 +10,7 @@ theme:
 extra_css: [style.css]
 hooks: [docs/hooks.py]
 exclude_docs: |
-  hooks.py
+  *.py
   __pycache__/
 
 validation:
@@ -33,6 +33,7 @@ plugins:
           options:
             allow_inspection: false  # it would import every compiled module
             docstring_section_style: list
+            extensions: [docs/docstring_examples.py]
             filters: ["!^_"]
             line_length: 88
             members_order: source

@@ -15,7 +15,7 @@ import dcasefast
 from dcasefast.data.labels import read_labels
 from dcasefast.data.store import FeatureStore
 from dcasefast.data.synthetic import write_soundscapes
-from dcasefast.training.setup import new_model, prepare
+from tests.support.plans import run_and_step
 
 pytestmark = needs_gpu
 
@@ -59,7 +59,7 @@ def test_training_loop(compare, tmp_path):
         )
         reported = job.result()
     table, device = read_labels(sheet, audio), torch.device("cuda")
-    _, step = prepare(new_model(recipe, table), recipe, table, FeatureStore(features), device)
+    _, step = run_and_step(recipe, table, FeatureStore(features), device)
     bare = Eager(lambda index: step(index, 1e-3), range(50))
     comparison = compare("cnn9-avg step with its batch, batch 32", bare, clock=device_clock)
     step_seconds = comparison.seconds[OURS]

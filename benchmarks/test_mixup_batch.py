@@ -8,9 +8,9 @@ import pytest
 import torch
 from comparison import OURS
 
-from dcasefast import Recipe
 from dcasefast.ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
 from dcasefast.training.batches.sampling import Sampler
+from dcasefast.training.settings import BatchSettings
 
 CLIPS, CLIP_FRAMES, CLASSES = 2000, 641, 10
 SHAPES = [(32, 640, False), (32, 640, True), (16, 128, False), (256, 320, False)]
@@ -63,7 +63,7 @@ def stock_arguments(bank, examples, frames):
 def contenders(device, batch, frames, timed):
     """The case's name, and by contender a function that makes a batch and the inputs that it goes through."""
     bank = host_bank() if timed else host_bank()._replace(frame_targets=None)
-    examples = Sampler(bank, Recipe(batch_size=batch), frames).block(0).reshape(-1, batch)
+    examples = Sampler(bank, BatchSettings(batch_size=batch), frames).block(0).reshape(-1, batch)
     bank = bank.to(device)
     sources = [bank.features[:, 0], bank.frame_targets] if timed else [bank.features[:, 0]]
     windows = [source.unfold(0, frames, 1).transpose(1, 2) for source in sources]

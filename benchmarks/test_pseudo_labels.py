@@ -11,7 +11,7 @@ from test_extraction import MEL, write_noise
 import dcasefast
 from dcasefast.data.leaks import KnownClips
 from dcasefast.models.run import load_run, save_run
-from dcasefast.training.setup import new_run, seeded_model
+from tests.support.plans import untrained_run
 
 CLASSES = [f"class{index}" for index in range(10)]
 
@@ -48,7 +48,7 @@ def test_files_to_pseudo_labels(compare, threads, tmp_path, count, seconds, batc
     librosa = pytest.importorskip("librosa")
     audio, folder = write_noise(tmp_path / "audio", count, seconds), tmp_path / "run"
     recipe, scaler = dcasefast.Recipe(), (np.full((1, 64), -20, np.float32), np.full((1, 64), 9, np.float32))
-    save_run(new_run(seeded_model(recipe, "tag", len(CLASSES)), recipe, "tag", CLASSES, 64, scaler), folder)
+    save_run(untrained_run(recipe, "tag", CLASSES, 64, scaler), folder)
     KnownClips(str(tmp_path), {f"validation{index}.wav": index for index in range(1000)}, {}).save(folder)
     sheets = (tmp_path / f"{number}.csv" for number in itertools.count())
 

@@ -19,7 +19,7 @@ from dcasefast.data.store import FeatureStore
 from dcasefast.data.store.catalog import write_manifest
 from dcasefast.data.store.writers import ShardWriter
 from dcasefast.training.batches.banks import make_batches
-from dcasefast.training.setup import new_model, new_run
+from tests.support.plans import untrained_run
 
 MELS, CLASSES, BATCH = 64, 10, 32
 MEAN, STD = np.full((1, MELS), 0.5, "f"), np.full((1, MELS), 0.3, "f")
@@ -53,8 +53,8 @@ def stores(tmp_path_factory):
 
 def our_source(table, store, frames, objective="tag", **settings):
     recipe = Recipe(model="crnn-small", batch_size=BATCH, objective=objective, **settings)
-    run = new_run(new_model(recipe, table), recipe, objective, table.classes, frames, (MEAN, STD))
-    return make_batches(recipe, table, store, run, objective, torch.device("cpu"))
+    run = untrained_run(recipe, objective, table.classes, frames, (MEAN, STD))
+    return make_batches(recipe.settings(), table, store, run, objective, torch.device("cpu"))
 
 
 def our_batches(source, first=0):

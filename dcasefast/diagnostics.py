@@ -29,7 +29,7 @@ from .ops.logmel_plain import spectrogram_plain
 from .ops.mixup_batch import Bank, mixup_batch, mixup_batch_plain, plan_tensor
 from .ops.resample import resample, resample_plain
 from .training.batches.sampling import Sampler
-from .training.recipe import Recipe
+from .training.settings import BatchSettings
 
 # Of values and of gradients. One ReLU that rounding flips can move a gradient of these sizes by 1e-2.
 _TOLERANCES = np.array([1e-4, 2e-2])
@@ -129,7 +129,7 @@ def _batch(setting: _Setting) -> Work:
     host = dataclasses.replace(setting, device=torch.device("cpu"))
     features, scaler = host.noise(clips * length, 1, setting.mels), host.noise(2, 1, setting.mels)
     bank = Bank(features, spans, scaler, host.noise(clips, 10), host.noise(clips * length, 10))
-    examples = Sampler(bank, Recipe(), setting.frames).block(0)[:clips]
+    examples = Sampler(bank, BatchSettings(), setting.frames).block(0)[:clips]
     arguments = bank.to(setting.device), plan_tensor(examples).to(setting.device), setting.frames
     return lambda: ((mixup_batch if setting.fused else mixup_batch_plain)(*arguments), [])
 

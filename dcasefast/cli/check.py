@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 from ..features import FRONT_END_SETTINGS, front_end_from
 from .flags import with_setting_flags
 from .label_options import LABELS_HELP, with_label_flags
+from .options import Channel
 from .show import formats_text, print_table, progress_bars
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ _MOST_OF_A_KIND = 10
 def check(
     audio: Annotated[Path, Argument(metavar="AUDIO", help="A folder of recordings, or a list of them.")],
     labels: Annotated[list[Path] | None, Option(help=f"{LABELS_HELP} It can be repeated.")] = None,
+    channel: Channel = None,
     *,
     label_options: dict[str, Any],
     workers: Annotated[int | None, Option(help="Recordings read at once.  [default: one per core]")] = None,
@@ -43,6 +45,7 @@ def check(
             audio,
             labels or (),
             front_end=front_end_from(**front_end),
+            channel=channel,
             workers=workers,
             progress=functools.partial(progress, "Reading"),
             **label_options,

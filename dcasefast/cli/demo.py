@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..training.recipe import DEMO_STEPS
+from ..training.settings import DEMO_STEPS
 from .options import Device
 from .report import point_to_report
 from .show import figures_text, progress_bars

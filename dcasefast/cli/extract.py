@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from ..features import FRONT_END_SETTINGS
 from .flags import with_setting_flags
+from .options import Channel
 from .show import formats_text, progress_bars
 
 
@@ -21,6 +22,7 @@ def extract(
     intensity: Annotated[
         bool, Option("--intensity", help="Ambisonics: four channels and intensity vectors.")
     ] = False,
+    channel: Channel = None,
     workers: Annotated[int | None, Option(help="Recordings at a time.  [default: one per core]")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the features that are there.")] = False,
     **front_end: Any,
@@ -35,6 +37,7 @@ def extract(
             mono=mono,
             intensity=intensity,
             layout="npy" if npy else "store",
+            channel=channel,
             workers=workers,
             overwrite=overwrite,
             progress=functools.partial(progress, "Extracting"),

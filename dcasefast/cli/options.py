@@ -10,6 +10,9 @@ from typer import Option
 from ..errors import InputError
 
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
+Channel = Annotated[
+    int | None, Option(help="Read this channel alone, counted from 0, and not the average of them all.")
+]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Replace any setting. It can be repeated.")
 ]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Device
+from .options import Channel, Device
 from .show import counts_text, progress_bars, warn_of_files
 
 
@@ -19,13 +19,14 @@ def predict(
         str, Option("--format", help="tsv; or raven or audacity, which add a label file for each recording.")
     ] = "tsv",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace results that are there.")] = False,
+    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Score recordings and find the events in them. After an interruption the same command resumes."""
     from ..inference import load_model
     from ..inference.results import FAILED_FILE
 
-    predictor = load_model(*runs, device=device)
+    predictor = load_model(*runs, device=device, channel=channel)
     with progress_bars() as progress:
         report = functools.partial(progress, "Scoring")
         done = predictor.predict_to(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Device
+from .options import Channel, Device
 from .show import progress_bars, warn_of_files
 
 
@@ -41,12 +41,13 @@ def embed(
     out: Annotated[Path, Option(help="A .npz file.")],
     windows: Annotated[bool, Option("--windows", help="A row for each window of a recording.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
+    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Save a vector for each recording, from a run's last layer before the classes."""
     from ..inference import load_model
 
-    predictor = load_model(run, device=device)
+    predictor = load_model(run, device=device, channel=channel)
     with progress_bars() as progress:
         report = functools.partial(progress, "Embedding")
         found = predictor.embed(audio, out, windows=windows, overwrite=overwrite, progress=report)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..data.labels.pseudo_sheet import MAX_LABELS, THRESHOLD
-from .options import Device
+from .options import Channel, Device
 from .show import counts_text, progress_bars, warn_of_files
 
 
@@ -21,6 +21,7 @@ def pseudo_label(
         list[Path] | None, Option(help="A folder or sheet of further clips to pass over. It can be repeated.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier pseudo-labels.")] = False,
+    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Tag unlabelled recordings with a model, as a sheet for `train`. The same command resumes.
@@ -38,6 +39,7 @@ def pseudo_label(
             max_labels=max_labels,
             exclude=exclude or (),
             overwrite=overwrite,
+            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
         )

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from .label_options import LABELS_HELP, with_label_flags
-from .options import Device
+from .options import Channel, Device
 from .show import progress_bars
 
 
@@ -28,6 +28,7 @@ def report(
     *,
     label_options: dict[str, Any],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
+    channel: Channel = None,
     device: Device = None,
 ) -> None:
     """Write one HTML page with a run's curves, its figures for each class and its worst errors."""
@@ -44,6 +45,7 @@ def report(
             collar=collar,
             errors=errors,
             overwrite=overwrite,
+            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
             **label_options,

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from .._core.files import atomic_write
+from .._core.outputs import check_output_file
 from ..errors import InputError
+from ..training.recipe import read_recipe_text
 from .evaluate import print_report
 from .options import Device, Overrides, parse_overrides, parse_pairs
 from .report import point_to_report
@@ -14,7 +16,7 @@ from .show import progress_bars, warn_of_files
 
 if TYPE_CHECKING:
     from ..tasks import TaskRecipe
-    from ..tasks.runner import TaskResult
+    from ..tasks.results import TaskResult
 
 
 def recipes(
@@ -22,7 +24,7 @@ def recipes(
     out: Annotated[Path | None, Option(help="Copy it to this new file, for train --recipe.")] = None,
 ) -> None:
     """List the DCASE recipes, or show or copy one."""
-    from ..tasks import list_recipes, recipe_text
+    from ..tasks.task_recipe import list_recipes, recipe_file
 
     if name is None and out is not None:
         raise InputError(f"name the recipe to copy: {', '.join(list_recipes())}")
@@ -30,11 +32,10 @@ def recipes(
         for recipe, summary in list_recipes().items():
             print(f"{recipe:<24}{summary}")
     elif out is None:
-        print(recipe_text(name), end="")
-    elif out.exists():
-        raise InputError(f"{out} exists; choose another file")
+        print(read_recipe_text(recipe_file(name)), end="")
     else:
-        text = recipe_text(name)
+        check_output_file(out)
+        text = read_recipe_text(recipe_file(name))
         with atomic_write(out, "w") as file:
             file.write(text)
         print(f"Copied {name}: {out}")
@@ -90,7 +91,30 @@ def import_kong(
         print_task_result(result)
 
 
-def run_chain(audio: Path, out: Path, recipe: "TaskRecipe", **options: Any) -> None:
+def train_with_task_recipe(
+    audio: Path, out: Path, name: str, settings: dict[str, Any], data: dict[str, Any], runtime: dict[str, Any]
+) -> None:
+    """`data` are the keywords of `train` that say which clips to use, and `runtime` those of `Runtime.of`."""
+    from ..tasks import load_recipe
+
+    if (recipe := load_recipe(name, **settings)).chain:
+        return _run_chain(audio, out, recipe, **data, **runtime)
+    if data.keys() - {"valid_fold"}:
+        raise InputError(
+            "a recipe's task reads its own labels: leave out --labels, --unlabelled and the label options"
+        )
+    if data:
+        recipe = load_recipe(name, **settings | parse_overrides([f"fold={data['valid_fold']}"]))
+
+    from ..tasks.runner import train_task
+
+    with progress_bars() as progress:
+        result = train_task(audio, recipe, out, progress=progress, **runtime)
+    print(f"Trained {recipe.training.model} with {recipe.name}: {out}")
+    print_task_result(result)
+
+
+def _run_chain(audio: Path, out: Path, recipe: "TaskRecipe", **options: Any) -> None:
     from ..tasks.wang.stages import train_chain
     from ..tasks.wang.table import TABLE_FILE
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from .label_options import LABELS_HELP, with_label_flags
-from .options import Device
+from .options import Channel, Device
 from .show import print_table, progress_bars
 
 
@@ -22,6 +22,7 @@ def tune(
     collar: Annotated[
         float | None, Option(help="How exact an event's times must be, in seconds.  [default: by its length]")
     ] = None,
+    channel: Channel = None,
     *,
     label_options: dict[str, Any],
     device: Device = None,
@@ -38,6 +39,7 @@ def tune(
             fold=fold,
             folds=folds,
             collar=collar,
+            channel=channel,
             device=device,
             progress=functools.partial(progress, "Scoring"),
             **label_options,

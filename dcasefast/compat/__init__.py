@@ -1,4 +1,4 @@
-"""Drop-ins for librosa, torchaudio and torchlibrosa, and `patch`, which speeds up the installed ones.
+"""Drop-ins for librosa, torchaudio, torchlibrosa and transformers, and `patch` for the installed ones.
 
 Importing this imports none of them, and the librosa drop-in does not import torch.
 """
@@ -8,8 +8,8 @@ from typing import Any
 
 from .patching import patch, unpatch
 
-_DROP_INS = ("librosa", "torchaudio", "torchlibrosa")
-__all__ = ["librosa", "patch", "torchaudio", "torchlibrosa", "unpatch"]
+_DROP_INS = ("librosa", "torchaudio", "torchlibrosa", "transformers")
+__all__ = ["librosa", "patch", "torchaudio", "torchlibrosa", "transformers", "unpatch"]
 
 
 def __getattr__(name: str) -> Any:

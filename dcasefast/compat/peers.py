@@ -31,7 +31,7 @@ PEERS = {
     "librosa": Peer((0, 11), (1, 1), "librosa:ParameterError"),
     "torchaudio": Peer((2, 11), (2, 11)),
     "torchlibrosa": Peer((0, 1), (0, 1)),
-    "transformers": Peer((5, 0), (5, 27)),
+    "transformers": Peer((4, 57), (5, 27)),
 }
 
 

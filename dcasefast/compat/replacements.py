@@ -23,7 +23,25 @@ REPLACEMENTS = {
         "MelSpectrogram.forward": "torchaudio.patched:mel_spectrogram_forward",
         "MFCC.forward": "torchaudio.patched:mfcc_forward",
     },
+    "torchaudio.compliance.kaldi": {
+        "spectrogram": "torchaudio.patched:kaldi_spectrogram",
+        "fbank": "torchaudio.patched:kaldi_fbank",
+        "mfcc": "torchaudio.patched:kaldi_mfcc",
+    },
     "torchlibrosa.stft": {
         "Spectrogram.forward": "torchlibrosa:spectrogram_forward",
+    },
+    "transformers.models.whisper.feature_extraction_whisper": {
+        "WhisperFeatureExtractor.__call__": "transformers.methods:whisper_call",
+        "WhisperFeatureExtractor._torch_extract_fbank_features": "transformers.methods:whisper_features",
+    },
+    "transformers.models.audio_spectrogram_transformer.feature_extraction_audio_spectrogram_transformer": {
+        "ASTFeatureExtractor._extract_fbank_features": "transformers.methods:ast_features",
+    },
+    "transformers.models.seamless_m4t.feature_extraction_seamless_m4t": {
+        "SeamlessM4TFeatureExtractor._extract_fbank_features": "transformers.methods:seamless_features",
+    },
+    "transformers.models.clap.feature_extraction_clap": {
+        "ClapFeatureExtractor._np_extract_fbank_features": "transformers.methods:clap_features",
     },
 }

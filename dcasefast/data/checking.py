@@ -89,6 +89,7 @@ def check(
     labels: PathLike | Iterable[PathLike] = (),
     *,
     front_end: LogMelSettings = _DEFAULT_FRONT_END,
+    channel: int | None = None,
     workers: int | None = None,
     progress: Callable[[float, int], None] | None = None,
     **options: Any,
@@ -99,6 +100,7 @@ def check(
         audio: A folder of recordings, a file that lists them, or their paths.
         labels: One source of labels, several, or none to check the audio alone.
         front_end: The model's log-mel settings, in whose band the labelled calls should lie.
+        channel: The one channel to read instead of the average, counted from 0.
         workers: How many recordings are read at once. The default is one for each core.
         progress: Is called with the number of recordings that are done, and their total.
         **options: Those of `read_labels`, such as `columns` and `group_by`.
@@ -125,7 +127,7 @@ def check(
     recordings = find_recordings(audio)
     problems: list[Problem] = []
     sources = list(_read_all(paths, recordings, label_options, problems))
-    found = survey(recordings, workers, progress or (lambda done, total: None))
+    found = survey(recordings, workers, progress or (lambda done, total: None), channel)
     surveys = dict(zip(recordings.filenames, found, strict=True))
 
     problems += _audio_problems(recordings.root, surveys)

@@ -1,7 +1,7 @@
 """The clip table: what every label format becomes."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -100,6 +100,17 @@ class ClipTable:
             folds=None if self.folds is None else self.folds[rows],
             groups=None if self.groups is None else self.groups[rows],
         )
+
+    def without_files(self, filenames: Collection[str]) -> Self:
+        if not filenames:
+            return self
+        return self.select([name not in filenames for name in self.filenames])
+
+    def under(self, prefix: str) -> Self:
+        """The table with `prefix`, a folder and a slash, before each file name."""
+        if not prefix:
+            return self
+        return dataclasses.replace(self, filenames=[prefix + name for name in self.filenames])
 
     def with_classes(self, classes: Sequence[str], origin: object) -> Self:
         """The table with exactly these classes, in this order. `origin` is named if it has any other."""

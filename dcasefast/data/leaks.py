@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._core.files import parse_versioned, whole_digest, write_json
+from .._core.files import whole_digest
+from .._core.formats import Format, interpreting
 from ..errors import InputError
 from .audio import AudioError, AudioReader
 from .audio.recordings import Recordings
 from .splits import groups_from_names
 from .store.workers import digest
 
-FORMAT, VERSION = "dcasefast-clips", 1
+FORMAT = Format("dcasefast-clips", 1)
 CLIPS_FILE = "clips.json"
 HELD_OUT, LABELLED = "held out", "labelled"
 _OUTLINE_RATE, _OUTLINE_BLOCK, _OUTLINE_BLOCKS = 8000, 200, 400
@@ -93,20 +94,18 @@ class KnownClips:
         return vars(self) | {"groups": self.groups and self.groups._asdict()}
 
     def save(self, run: Path) -> None:
-        write_json(run / CLIPS_FILE, {"format": FORMAT, "version": VERSION, **self.to_dict()})
+        FORMAT.write(run / CLIPS_FILE, self.to_dict())
 
     @classmethod
     def load(cls, run: Path) -> Self:
         path = run / CLIPS_FILE
-        return cls.from_dict(parse_versioned(path.read_bytes(), path, FORMAT, VERSION), path)
+        return cls.from_dict(FORMAT.read(path), path)
 
     @classmethod
     def from_dict(cls, content: dict[str, Any], path: Path) -> Self:
-        try:
+        with interpreting(path):
             groups = content["groups"] and Groups(**content["groups"])
             return cls(content["root"], dict(content["held_out"]), dict(content["labelled"]), groups)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged: {error!r}") from error
 
 
 def clips_of_runs(runs: Iterable[Path]) -> list[KnownClips]:

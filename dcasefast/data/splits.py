@@ -13,6 +13,7 @@ from .clips import ClipTable, fold_name
 
 DEFAULT_FOLDS = 5
 MAX_FOLDS = 1000
+TUNING_FOLDS = 10
 TRAINING_FOLDS = ("train", "training")
 TEST_FOLDS = ("test", "testing", "eval", "evaluate", "evaluation")
 
@@ -91,6 +92,15 @@ def _deal(groups: np.ndarray, kinds: np.ndarray, shares: np.ndarray, size: int, 
         fold_of_group[group] = fold = (shares[own] @ held[kinds[own]]).astype(np.float32).argmin()
         held[kinds[own], fold] += shares[own]
     return fold_of_group
+
+
+def tenths(table: ClipTable) -> list[np.ndarray]:
+    """Masks of ten folds, or of one for each group if there are fewer: the candidates for a tuning set."""
+    count = min(TUNING_FOLDS, count_groups(table))
+    if count < 2:
+        return []
+    folds = assign_folds(table, count)
+    return [folds == str(fold) for fold in range(1, count + 1)]
 
 
 def top_folders(filenames: Sequence[str]) -> np.ndarray:

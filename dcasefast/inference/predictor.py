@@ -1,5 +1,6 @@
 """Scores and events for files and waveforms, from one run or the mean of several."""
 
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,9 +10,9 @@ import torch
 from .._core.files import PathLike
 from .._core.progress import Progress
 from ..data.audio.recordings import Recordings, find_recordings
-from ..errors import InputError
+from ..errors import InputError, option
 from ..models.decoding import Decoding
-from ..models.run import SETTINGS_FILE, load_run
+from ..models.run import SETTINGS_FILE, Run, load_run
 from .averaged_runs import AveragedRuns
 from .device import choose_device
 from .embeddings import Embeddings, check_embeddings_file, embed_files, embed_waveforms
@@ -27,7 +28,9 @@ Audio = PathLike | Iterable[PathLike]
 _RATE_OF_A_FILE = "sample_rate is for waveforms in one array or tensor; a file states its own"
 
 
-def load_model(*runs: PathLike, device: str | torch.device | None = None, fused: bool = True) -> "Predictor":
+def load_model(
+    *runs: PathLike, device: str | torch.device | None = None, fused: bool = True, channel: int | None = None
+) -> "Predictor":
     """Loads a run, or several whose scores are averaged. Loading never executes code.
 
     Args:
@@ -35,6 +38,7 @@ def load_model(*runs: PathLike, device: str | torch.device | None = None, fused:
             ensemble, or of `tune`, for its members with its own thresholds.
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
         fused: Whether the model uses this package's kernels, or stock PyTorch layers.
+        channel: The one channel of the recordings to read, counted from 0. By default, as in training.
 
     Returns:
         A predictor for files and waveforms.
@@ -46,10 +50,10 @@ def load_model(*runs: PathLike, device: str | torch.device | None = None, fused:
         raise InputError("load_model needs a run folder")
     chosen = choose_device(device)
     members = [member for folder in runs for member in members_of(folder)]
-    loaded = [load_run(folder, fused) for folder, _ in members]
+    loaded = [_on_channel(load_run(folder, fused), channel) for folder, _ in members]
     decodings = [decoding or run.decoding for (_, decoding), run in zip(members, loaded, strict=True)]
     for (folder, _), run, decoding in zip(members, loaded, decodings, strict=True):
-        for field in ("classes", "single_label", "audio_channels"):
+        for field in ("classes", "single_label", "audio_channels", "channel"):
             if getattr(run, field) != getattr(loaded[0], field):
                 raise InputError(f"{members[0][0]} and {folder} cannot be averaged: their {field} differ")
         if len(decoding.thresholds) != len(run.classes):
@@ -57,6 +61,10 @@ def load_model(*runs: PathLike, device: str | torch.device | None = None, fused:
         run.model.to(chosen)
     own = members[0][1] if len(runs) == 1 else None
     return Predictor(loaded, own or Decoding.mean(decodings))
+
+
+def _on_channel(run: Run, channel: int | None) -> Run:
+    return run if channel is None else dataclasses.replace(run, channel=channel)
 
 
 def members_of(folder: PathLike) -> list[tuple[Path, Decoding | None]]:
@@ -88,6 +96,7 @@ class Predictor(AveragedRuns):
         sample_rate: int | None = None,
         threshold: float | None = None,
         format: str = "tsv",
+        channel: int | None = None,
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Predictions:
@@ -100,6 +109,7 @@ class Predictor(AveragedRuns):
             sample_rate: That of the waveforms, in Hz.
             threshold: The score that starts an event, in place of the run's own thresholds.
             format: "tsv"; or "raven" or "audacity", which add a label file for each recording to `out`.
+            channel: The one channel of the recordings to read, counted from 0. By default, as in training.
             overwrite: Whether to replace earlier results in `out`.
             progress: Called with the number of recordings done and their total.
 
@@ -111,6 +121,7 @@ class Predictor(AveragedRuns):
             >>> found.labels, found.events
         """
         _check_options(threshold, format)
+        predictor = self._reading(channel, audio)
         are_waveforms = isinstance(audio, np.ndarray | torch.Tensor)
         if format != "tsv" and (are_waveforms or out is None):
             raise InputError(f"the format {format!r} needs audio files and a folder `out`")
@@ -129,8 +140,11 @@ class Predictor(AveragedRuns):
             raise InputError(_RATE_OF_A_FILE)
         recordings = find_recordings(audio)
         if out is None:
-            return self._from_files(recordings, decoding, progress)
-        with predicted_into(Path(out), self, recordings, format, threshold, overwrite, progress) as (job, _):
+            return predictor._from_files(recordings, decoding, progress)
+        with predicted_into(Path(out), predictor, recordings, format, threshold, overwrite, progress) as (
+            job,
+            _,
+        ):
             return Predictions.join(job.parts(), self.locates)
 
     def predict_to(
@@ -140,6 +154,7 @@ class Predictor(AveragedRuns):
         *,
         threshold: float | None = None,
         format: str = "tsv",
+        channel: int | None = None,
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Summary:
@@ -150,6 +165,7 @@ class Predictor(AveragedRuns):
             out: The folder for scores.csv, events.tsv and failed.csv.
             threshold: The score that starts an event, in place of the run's own thresholds.
             format: "tsv"; or "raven" or "audacity", which add a label file for each recording.
+            channel: The one channel of the recordings to read, counted from 0. By default, as in training.
             overwrite: Whether to replace finished results of another model, setting or set of recordings.
             progress: Called with the number of recordings done and their total.
 
@@ -160,8 +176,8 @@ class Predictor(AveragedRuns):
             >>> model.predict_to("recordings", "results", format="raven").failed
         """
         _check_options(threshold, format)
-        recordings = find_recordings(audio)
-        with predicted_into(Path(out), self, recordings, format, threshold, overwrite, progress) as done:
+        predictor, recordings = self._reading(channel, audio), find_recordings(audio)
+        with predicted_into(Path(out), predictor, recordings, format, threshold, overwrite, progress) as done:
             return done[1]
 
     def embed(
@@ -171,6 +187,7 @@ class Predictor(AveragedRuns):
         *,
         sample_rate: int | None = None,
         windows: bool = False,
+        channel: int | None = None,
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Embeddings:
@@ -181,6 +198,7 @@ class Predictor(AveragedRuns):
             out: A .npz file in which to save the vectors as well.
             sample_rate: That of the waveforms, in Hz.
             windows: Whether each window of a recording gets a row of its own.
+            channel: The one channel of the recordings to read, counted from 0. By default, as in training.
             overwrite: Whether to replace earlier embeddings in `out`.
             progress: Called with the number of recordings done and their total.
 
@@ -194,17 +212,26 @@ class Predictor(AveragedRuns):
             raise InputError(
                 f"embeddings come from one run, and these are {len(self.runs)}: name one of them"
             )
+        (run,) = self._reading(channel, audio).runs
         if out is not None:
             check_embeddings_file(out, overwrite)
         if not isinstance(audio, np.ndarray | torch.Tensor):
             if sample_rate is not None:
                 raise InputError(_RATE_OF_A_FILE)
-            found = embed_files(self.runs[0], find_recordings(audio), windows, progress)
+            found = embed_files(run, find_recordings(audio), windows, progress)
         else:
-            found = embed_waveforms(self.runs[0], audio, sample_rate, windows)
+            found = embed_waveforms(run, audio, sample_rate, windows)
         if out is not None:
             found.save(out)
         return found
+
+    def _reading(self, channel: int | None, audio: object) -> "Predictor":
+        """This predictor, on one channel of the files."""
+        if channel is None:
+            return self
+        if isinstance(audio, np.ndarray | torch.Tensor):
+            raise InputError(f"{option('channel')} is for files; pass the waveform of that channel alone")
+        return Predictor([_on_channel(run, channel) for run in self.runs], self.decoding)
 
     def _from_files(
         self, recordings: Recordings, decoding: Decoding, progress: Progress | None

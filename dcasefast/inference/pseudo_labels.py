@@ -72,6 +72,7 @@ def pseudo_label(
     max_labels: int = MAX_LABELS,
     exclude: PathLike | Iterable[PathLike] = (),
     overwrite: bool = False,
+    channel: int | None = None,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
 ) -> PseudoLabels:
@@ -87,6 +88,7 @@ def pseudo_label(
         max_labels: The most labels of one recording.
         exclude: Folders or sheets of further recordings to pass over.
         overwrite: Whether to replace earlier pseudo-labels.
+        channel: The one channel of the recordings to read, counted from 0. By default, as in training.
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
         progress: Called with the number of recordings done and their total.
 
@@ -102,7 +104,7 @@ def pseudo_label(
     if not isinstance(max_labels, numbers.Integral) or max_labels < 1:
         raise InputError(f"max_labels must be a whole number from 1 up, got {max_labels!r}")
     folders, excluded, sheet = _paths(runs), _paths(exclude), Path(out)
-    predictor = load_model(*folders, device=device)
+    predictor = load_model(*folders, device=device, channel=channel)
     work = sheet.with_name(f".{sheet.name}.work")
     distributed.on_leader(lambda: _check_output(sheet, overwrite))
     known = distributed.on_leader(lambda: _known_clips(folders, is_optional=bool(excluded)))

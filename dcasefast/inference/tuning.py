@@ -42,6 +42,7 @@ def tune(
     fold: int | str | None = None,
     folds: int | None = None,
     collar: float | None = None,
+    channel: int | None = None,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
     **label_options: Any,
@@ -58,6 +59,7 @@ def tune(
         fold: Search on this fold of the labels only.
         folds: As in `train`, for labels without folds.
         collar: How exact an event's times must be, in seconds.
+        channel: The one channel of the recordings to read, counted from 0. By default, as in training.
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
         progress: Called with the number of recordings done and their total.
         **label_options: Keywords of `read_labels`.
@@ -72,7 +74,7 @@ def tune(
     OutputFolder(out).check()
     if collar is not None and not 0 < collar <= 3600:
         raise InputError(f"collar must be above 0 and at most 3600 s, got {collar}")
-    predictor = load_model(*folders, device=device)
+    predictor = load_model(*folders, device=device, channel=channel)
     table = read_labels(labels, audio, **label_options).with_classes(predictor.classes, labels)
     in_fold, is_test = hold_out(table, fold, folds, label_options.get("group_by"))
     table = table.select(table.annotated & ~is_test & (in_fold | (fold is None)))

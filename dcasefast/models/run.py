@@ -11,6 +11,7 @@ import torch
 
 from .._core.files import PathLike, atomic_write
 from .._core.formats import Format, interpreting
+from ..data.audio.reader import check_channel
 from ..errors import InputError
 from ..features import LogMelSettings
 from ..features.foa import count_maps
@@ -48,8 +49,10 @@ class Run:
     intensity: bool = False
     pad_with_silence: bool = False  # rather than repeat a recording shorter than min_frames
     segment_hop_frames: int = 0  # if not 0, windows are this far apart and go through the model one by one
+    channel: int | None = None  # the one channel that is read in place of the mono mix
 
     def __post_init__(self) -> None:
+        check_channel(self.channel, self.audio_channels == 1)
         bands = count_maps(self.front_end, self.audio_channels, self.intensity), self.front_end.n_mels
         checks = {
             "the scaler": self.mean.shape == self.std.shape == bands
@@ -94,6 +97,7 @@ def save_run(run: Run, folder: PathLike) -> None:
 def run_settings(run: Run) -> dict[str, Any]:
     """The content of run.json."""
     steps = {"frames_per_step": run.model.frames_per_step} if run.model.unfolding else {}
+    channel = {} if run.channel is None else {"channel": int(run.channel)}
     settings = {
         "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool, **steps},
         "classes": run.classes,
@@ -105,7 +109,7 @@ def run_settings(run: Run) -> dict[str, Any]:
             "segment_hop_frames": run.segment_hop_frames,
         },
         "decoding": run.decoding.to_dict(),
-        "audio": {"channels": run.audio_channels, "intensity": run.intensity},
+        "audio": {"channels": run.audio_channels, "intensity": run.intensity, **channel},
         "front_end": run.front_end.to_dict(),
         "scaler": {"mean": run.mean.tolist(), "std": run.std.tolist()},
     }
@@ -152,6 +156,7 @@ def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
         window_frames=int(scoring["window_frames"]),
         decoding=Decoding.from_dict(settings["decoding"]),
         audio_channels=channels,
+        channel=audio.get("channel"),
         intensity=intensity,
         pad_with_silence=bool(scoring["pad_with_silence"]),
         segment_hop_frames=int(scoring["segment_hop_frames"]),

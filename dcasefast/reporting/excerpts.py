@@ -36,9 +36,11 @@ def longest_excerpt(front_end: LogMelSettings) -> float:
     return min(_LONGEST_SECONDS, _LONGEST_PLAYING_SECONDS / slowdown(front_end))
 
 
-def make_excerpt(path: Path, start: float, stop: float, front_end: LogMelSettings) -> Excerpt:
+def make_excerpt(
+    path: Path, start: float, stop: float, front_end: LogMelSettings, channel: int | None = None
+) -> Excerpt:
     """What the model hears from `start` to `stop` seconds, mixed to mono. Only that part is read."""
-    with AudioReader(path) as reader:
+    with AudioReader(path, channel=channel) as reader:
         rate = reader.source_rate
         blocks = reader.source_blocks(round(start * rate), max(1, round((stop - start) * rate)))
         heard = list(converted(blocks, rate, front_end.sample_rate))

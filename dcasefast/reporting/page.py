@@ -86,7 +86,13 @@ def _results(checked: Checked) -> dict[str, Any]:
     examples: list[tuple[Example, Excerpt | None, str | None]] = []
     for example in findings.examples:
         try:
-            excerpt = make_excerpt(checked.root / example.filename, example.start, example.stop, front_end)
+            excerpt = make_excerpt(
+                checked.root / example.filename,
+                example.start,
+                example.stop,
+                front_end,
+                findings.predictor.channel,
+            )
             examples.append((example, excerpt, None))
         except AudioError as error:
             examples.append((example, None, error.cause))

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from .._core.files import PathLike
+from .._core.outputs import OutputFolder
+from .._core.progress import StageProgress, staged
+from .._core.settings import settings_of
 from ..errors import InputError
 from ..models import list_models
-from ..training.api import Progress
+from ..training.run_folder import FEATURES_FOLDER
 from . import published
 from .comparison_report import Line, Table, write_report
-from .runner import staged, train_task
+from .runner import train_task
 from .task_recipe import TASKS, TaskRecipe, list_recipes, load_recipe
 
 _MARKER = ".dcasefast-comparison"
@@ -37,11 +40,23 @@ def compare_tasks(
     *,
     overrides: Mapping[str, Any] | None = None,
     device: str | torch.device | None = None,
-    progress: Progress | None = None,
+    progress: StageProgress | None = None,
 ) -> list[Table]:
-    """Trains each model with each recipe in `roots`, on the data set that it maps to, and reports to `out`.
+    """Trains the same models on several DCASE tasks, and tabulates them beside the published figures.
 
-    Finished runs are skipped. `overrides` replace a setting in every recipe that has it.
+    Args:
+        roots: Each recipe's name or file, with the folder of its data set.
+        out: The folder for the runs, tables and chart. Finished runs are skipped.
+        models: The models' names. The default is the paper's four.
+        overrides: Settings to replace in every recipe that has them.
+        device: As for `train`.
+        progress: As for `train`.
+
+    Returns:
+        A table for each recipe.
+
+    Example:
+        >>> compare_tasks({"dcase2019-task2": "FSDKaggle2019"}, "comparison", ["cnn5-avg", "cnn9-avg"])
     """
     folder, models, overrides = Path(out), list(dict.fromkeys(models)), overrides or {}
     if not roots or not models or not set(models) <= set(list_models()) or "model" in overrides:
@@ -49,45 +64,41 @@ def compare_tasks(
     entries = [_plan(recipe, Path(root), models, overrides) for recipe, root in roots.items()]
     if len({entry.table.recipe for entry in entries}) < len(entries):
         raise InputError("two of the recipes have the same name; rename one of the files")
-    offered = {option for entry in entries for option in TASKS[entry.table.task].choices}
+    offered = {option for entry in entries for option in settings_of(TASKS[entry.table.task])}
     if unused := sorted((overrides.keys() & _task_options()) - offered):
         raise InputError(f"none of the chosen tasks has the option {unused[0]!r}")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / _MARKER).exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} holds other files; choose a new or empty folder")
-    (folder / _MARKER).touch()
-
-    for entry in entries:
-        name = entry.table.recipe
-        store = folder / ".features" / name
-        noted_in: dict[str, list[str]] = {}
-        for (variant, model), recipe in entry.runs.items():
-            run = Path(name, "-".join(filter(None, (variant, model))))
-            shown = staged(progress, f"{run}: ")
-            result = train_task(
-                entry.root,
-                recipe,
-                folder / "runs" / run,
-                device=device,
-                features=store,
-                report=False,
-                progress=shown,
-            )
-            for line in entry.table.lines:
-                if _variant(line.row) == variant:
-                    line.measured[model] = result.metrics.get(line.row.metric, math.nan)
-            for note in result.report.notes:
-                noted_in.setdefault(note, []).append(run.name)
-        for note, runs in noted_in.items():
-            entry.table.notes.append(note if len(runs) == len(entry.runs) else f"{', '.join(runs)}: {note}")
-        shutil.rmtree(store.parent, ignore_errors=True)
     tables = [entry.table for entry in entries]
-    write_report(folder, tables, models)
+    with OutputFolder(folder, _MARKER).claim("comparing models"):
+        for entry in entries:
+            _measure(entry, folder, device, progress)
+        write_report(folder, tables, models)
     return tables
 
 
+def _measure(
+    entry: _Entry, folder: Path, device: str | torch.device | None, progress: StageProgress | None
+) -> None:
+    """Trains the entry's runs, and fills in its table."""
+    store = folder / FEATURES_FOLDER / entry.table.recipe
+    noted_in: dict[str, list[str]] = {}
+    for (variant, model), recipe in entry.runs.items():
+        run = Path(entry.table.recipe, f"{variant}-{model}" if variant else model)
+        out, shown = folder / "runs" / run, staged(progress, f"{run}: ")
+        result = train_task(
+            entry.root, recipe, out, device=device, features=store, report=False, progress=shown
+        )
+        for line in entry.table.lines:
+            if _variant(line.row) == variant:
+                line.measured[model] = result.metrics.get(line.row.metric, math.nan)
+        for note in result.report.notes:
+            noted_in.setdefault(note, []).append(run.name)
+    for note, runs in noted_in.items():
+        entry.table.notes.append(note if len(runs) == len(entry.runs) else f"{', '.join(runs)}: {note}")
+    shutil.rmtree(store.parent, ignore_errors=True)
+
+
 def _task_options() -> set[str]:
-    return {option for task in TASKS.values() for option in task.choices}
+    return {option for task in TASKS.values() for option in settings_of(task)}
 
 
 def _variant(row: published.Row) -> str:
@@ -99,7 +110,7 @@ def _plan(source: PathLike, root: Path, models: list[str], overrides: Mapping[st
     stated = load_recipe(source)
     stated.require_one_model("a comparison")
     task = stated.task
-    foreign = _task_options() - task.choices.keys()
+    foreign = _task_options() - settings_of(type(task)).keys()
     own = {name: value for name, value in overrides.items() if name not in foreign}
     base = load_recipe(source, **own)
     rows = [

@@ -5,14 +5,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .._core.files import PathLike, require_empty
-from ..errors import InputError
-from ..inference.device import choose_device
+from .._core.files import PathLike
+from .._core.outputs import OutputFolder
+from .._core.progress import StageProgress
+from ..errors import InputError, option
 from ..models.checkpoint_files import check_fit, read_weights
 from ..models.run import save_run
-from ..training.api import Progress
+from ..training.plan import plan_of
+from ..training.runtime import Runtime
 from ..training.setup import new_run, seeded_model
-from .runner import TaskResult, score_runs
+from .results import TaskResult
+from .runner import score_runs
 from .task_recipe import TaskRecipe
 
 
@@ -24,33 +27,48 @@ def import_kong(
     *,
     root: PathLike | None = None,
     device: str | torch.device | None = None,
-    progress: Progress | None = None,
+    progress: StageProgress | None = None,
 ) -> TaskResult | None:
-    """Writes a run of the recipe's model with these weights. With the data set's `root`, also scores it."""
+    """Makes a run from a checkpoint of Kong's DCASE 2019 code.
+
+    Args:
+        checkpoint: A .pth file that his code saved.
+        scaler: The HDF5 file with its features' mean and std.
+        recipe: From `load_recipe`, with the checkpoint's `model`.
+        out: A new folder for the run.
+        root: The data set, to score the run on. Tasks 2 and 5 need it for their classes.
+        device: As for `train`.
+        progress: As for `train`.
+
+    Returns:
+        With `root`, the official figures and the submissions. Otherwise None.
+
+    Example:
+        >>> import_kong("cnn9.pth", "scaler.h5", load_recipe("dcase2019-task1a", model="cnn9-avg"), "kong")
+    """
     recipe.require_one_model("a checkpoint")
-    folder, task, settings = Path(out), recipe.task, recipe.training
-    require_empty(folder)
-    chosen_device, data = choose_device(device), None if root is None else task.read(Path(root))
+    folder, task, plan = Path(out), recipe.task, plan_of(recipe.training.with_defaults(steps=1))
+    OutputFolder(folder).check()
+    runtime = Runtime.of(device, progress=progress, report=False)
+    data = None if root is None else task.read(Path(root))
     if data and len(data.splits) > 1:
         raise InputError(
-            "a checkpoint belongs to one fold: name the one that it held out, as with --set fold=1"
+            f"a checkpoint belongs to one fold: name the one that it held out, as with {option('fold', 1)}"
         )
     if (classes := next(iter(data.splits.values())).training.classes if data else task.classes) is None:
-        raise InputError(f"the classes of {task.name} come from its data set: give its folder with --root")
+        raise InputError(
+            f"the classes of {task.name} come from its data set: give its folder with {option('root')}"
+        )
 
-    assert settings.objective is not None
-    model, weights = (
-        seeded_model(settings, settings.objective, len(classes)),
-        read_weights(Path(checkpoint), "Kong's"),
-    )
-    check_fit(weights, model.state_dict(), f"{checkpoint} is not a {settings.model} for {recipe.name}")
+    model = seeded_model(plan, plan.objective, len(classes))
+    weights = read_weights(Path(checkpoint), "Kong's")
+    check_fit(weights, model.state_dict(), f"{checkpoint} is not a {plan.model} for {recipe.name}")
     model.load_state_dict(weights)
-    frames = settings.crop_frames(np.empty(0), False, model.frames_per_step)
-    statistics = _read_scaler(Path(scaler), (settings.input_maps, settings.front_end.n_mels))
-    save_run(new_run(model, settings, settings.objective, list(classes), frames, statistics), folder)
+    statistics = _read_scaler(Path(scaler), (plan.input_maps, plan.front_end.n_mels))
+    save_run(new_run(model, plan, list(classes), plan.crop_frames(model.frames_per_step), statistics), folder)
     if data is None:
         return None
-    return score_runs(recipe, data, dict.fromkeys(data.splits, folder), folder, chosen_device, progress)
+    return score_runs(recipe, data, dict.fromkeys(data.splits, folder), folder, runtime, {})
 
 
 def _read_scaler(path: Path, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """From a data set as it was downloaded to trained runs, official figures and submissions."""
 
 import dataclasses
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -9,40 +10,32 @@ from typing import Any
 import torch
 
 from .. import distributed
-from .._core.files import PathLike, parse_versioned, write_json
+from .._core.files import PathLike
+from .._core.outputs import OutputExists, OutputFolder
+from .._core.progress import StageProgress, one_stage
 from ..data.audio.recordings import Recordings
-from ..data.clips import ClipTable, join_tables
-from ..errors import InputError
+from ..data.clips import join_tables
 from ..inference import Predictor, load_model
-from ..inference.device import choose_device
 from ..inference.scores import RecordingScores
 from ..metrics import Report
-from ..training.api import Progress, train_on_tables
-from ..training.recipe import CHECKPOINT_SECONDS
-from ..training.report import REPORT_FILE, report_on_training
-from .task import FOLDS, DataSet, Task
+from ..training.data import TrainingData
+from ..training.report import report_on_training
+from ..training.run_folder import FEATURES_FOLDER, RECORD_FILE, claimed_by_ranks
+from ..training.runtime import Runtime
+from ..training.settings import CHECKPOINT_SECONDS
+from ..training.trainer import fit
+from .results import (
+    TaskResult,
+    new_results,
+    read_results,
+    remarks_of,
+    score_all,
+    write_results,
+    write_submission,
+)
+from .task import DEVELOPMENT, DataSet, Task
 from .task_recipe import TaskRecipe, as_task_recipe
-
-FORMAT, VERSION = "dcasefast-results", 1
-RESULTS_FILE, SUBMISSION_FOLDER, _FEATURES_FOLDER = "results.json", "submission", ".features"
-_HELD_OUT = "development"
-
-
-@dataclasses.dataclass(frozen=True)
-class TaskResult:
-    """It is also a path, so `load_model(train_task(...))` works."""
-
-    run: Path
-    report: Report  # on the held-out development clips
-    submissions: dict[str, Path]  # by the name of the set
-    record: dict[str, Any] = dataclasses.field(repr=False)  # the run's results.json
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return self.report.metrics
-
-    def __fspath__(self) -> str:
-        return str(self.run)
+from .wang.stages import run_chain
 
 
 def train_task(
@@ -54,50 +47,57 @@ def train_task(
     features: PathLike | None = None,
     report: bool = True,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
-    progress: Progress | None = None,
+    progress: StageProgress | None = None,
     **overrides: Any,
 ) -> TaskResult:
-    """Trains on the data set at `root`, scores the held-out clips and writes the submissions.
+    """Trains on a DCASE data set, scores its held-out clips and writes the submissions.
 
-    Further keywords replace the recipe's settings. The same call again does only what is left to do.
+    The same call again does only what is left to do.
+
+    Args:
+        root: The data set's folder, as it was downloaded.
+        recipe: A name from `list_recipes`, or a TOML file that names a task.
+        out: The run folder.
+        device: As for `train`.
+        features: As for `train`.
+        report: As for `train`.
+        checkpoint_seconds: As for `train`.
+        progress: As for `train`.
+        **overrides: The task's options and any training or front-end setting, in place of the recipe's.
+
+    Returns:
+        The folder, the official figures and the submissions.
+
+    Example:
+        >>> dcasefast.train_task("FSDKaggle2019", "dcase2019-task2", "tagger", train_on="both").metrics
     """
-    recipe = as_task_recipe(recipe, overrides)
+    recipe, folder = as_task_recipe(recipe, overrides), Path(out)
+    runtime = Runtime.of(device, features, checkpoint_seconds, progress, report)
     if recipe.chain:
-        from .wang.stages import train_chain  # it builds on this module
-
-        options: dict[str, Any] = {"features": features, "checkpoint_seconds": checkpoint_seconds}
-        return train_chain(
-            root, out, recipe=recipe, device=device, report=report, progress=progress, **options
-        )
-    chosen_device, folder, data = choose_device(device), Path(out), recipe.task.read(Path(root))
-    _read_results(folder, recipe)
-    runs, own_store = dict.fromkeys(data.splits, folder), None
-    if len(data.splits) > 1:
+        return run_chain(Path(root), folder, recipe.chain, runtime)
+    data = recipe.task.read(Path(root))
+    _earlier_results(folder, recipe.task)
+    if len(data.splits) == 1:
+        return _train_and_score(recipe, data, dict.fromkeys(data.splits, folder), folder, runtime)
+    with claimed_by_ranks(OutputFolder(folder, ".dcasefast-folds", f"fold1/{RECORD_FILE}")):
         runs = {fold: folder / f"fold{fold}" for fold in data.splits}
-        distributed.on_leader(lambda: _check_folder_of_folds(folder))
-        if features is None:
-            features = own_store = folder / _FEATURES_FOLDER
-    remarks: dict[str, str] = {}
+        shared = dataclasses.replace(runtime, features=runtime.features or folder / FEATURES_FOLDER)
+        result = _train_and_score(recipe, data, runs, folder, shared)
+        distributed.on_leader(lambda: shutil.rmtree(folder / FEATURES_FOLDER, ignore_errors=True))
+    return result
+
+
+def _train_and_score(
+    recipe: TaskRecipe, data: DataSet, runs: dict[int, Path], folder: Path, runtime: Runtime
+) -> TaskResult:
     test = [os.path.abspath(root / name) for root, names in data.test_sets.values() for name in names]
-    for fold, (training, validation, scored) in data.splits.items():
-        result = train_on_tables(
-            data.root,
-            _with_last_frames(training, recipe.training.front_end.frame_rate),
-            validation,
-            runs[fold],
-            recipe.training,
-            chosen_device,
-            features,
-            checkpoint_seconds,
-            staged(progress, f"Fold {fold}: " * (len(runs) > 1)),
-            test=scored.filenames + test,
-        )
-        remarks |= result.record["remarks"]
-    if own_store and distributed.is_leader():
-        shutil.rmtree(own_store, ignore_errors=True)
-    return distributed.on_leader(
-        lambda: score_runs(recipe, data, runs, folder, chosen_device, progress, remarks, report)
-    )
+    remarks: dict[str, str] = {}
+    for fold, split in data.splits.items():
+        split = _with_last_frames(split, recipe.training.front_end.frame_rate)
+        split = distributed.on_leader(functools.partial(split.with_known, test))
+        own = runtime.for_part(_fold_prefix(data, fold), runtime.features)
+        remarks |= fit(split, recipe.training, runs[fold], own).record["remarks"]
+    return distributed.on_leader(lambda: score_runs(recipe, data, runs, folder, runtime, remarks))
 
 
 def score_runs(
@@ -105,103 +105,68 @@ def score_runs(
     data: DataSet,
     runs: dict[int, Path],
     folder: Path,
-    device: torch.device,
-    progress: Progress | None = None,
-    remarks: dict[str, str] | None = None,
-    with_page: bool = False,
+    runtime: Runtime,
+    remarks: dict[str, str],
 ) -> TaskResult:
     """Scores each fold's held-out clips with its run, all together, and each test set with their mean."""
-    task, record = recipe.task, _read_results(folder, recipe) or {"submissions": {}}
+    task, record = recipe.task, _earlier_results(folder, recipe.task) or {"submissions": {}}
     done = {name: path for name, path in record["submissions"].items() if (folder / path).exists()}
-    if sum(len(split.scored) for split in data.splits.values()) > record.get("clips", {}).get("scored", 0):
-        done.pop(_HELD_OUT, None)  # more of the data set has been downloaded
-    if due := [name for name in (_HELD_OUT, *data.test_sets) if name not in done]:
-        predictor = load_model(*runs.values(), device=device, fused=recipe.training.fused)
+    held_out_count = sum(len(split.reported[DEVELOPMENT]) for split in data.splits.values())
+    if DEVELOPMENT in done and held_out_count > record["clips"]["scored"]:
+        del done[DEVELOPMENT]  # more of the data set has been downloaded
+    if due := [name for name in (DEVELOPMENT, *data.test_sets) if name not in done]:
+        predictor = load_model(*runs.values(), device=runtime.device, fused=recipe.training.fused)
     for name in due:
-        if name == _HELD_OUT:
-            clips, report = _score_held_out(task, data, predictor, progress)
-            record = {
-                "format": FORMAT,
-                "version": VERSION,
-                **_identity(recipe),
-                "clips": {"scored": len(clips), "missing": data.missing},
-                "remarks": (remarks or {}) | {clip.filename: clip.remark for clip in clips if clip.remark},
-                "report": report.as_dict(),
-            }
+        if name == DEVELOPMENT:
+            clips, report = _score_held_out(task, data, predictor, runtime.progress)
+            options = dataclasses.asdict(task)
+            record = new_results(task, options, data, len(clips), remarks | remarks_of(clips), report)
         else:
-            clips = _score(predictor, data.test_sets[name], name.title(), progress)
-        path = task.write(data, folder / SUBMISSION_FOLDER / name, predictor, clips)
-        done[name] = path.relative_to(folder).as_posix()
+            clips = score_all(predictor, data.test_sets[name], one_stage(runtime.progress, name.title()))
+        done[name] = write_submission(folder, name, task, data, predictor, clips)
         record["submissions"] = done
-        write_json(folder / RESULTS_FILE, record)
-        if name == _HELD_OUT and with_page:
+        write_results(folder, record)
+        if name == DEVELOPMENT and runtime.report:
             watched = join_tables([split.validation for split in data.splits.values()])
-            report_on_training(folder, data.root, watched, device, scored=clips, official=report.metrics)
-    submissions = {name: folder / path for name, path in done.items()}
-    return TaskResult(folder, Report.from_dict(record["report"]), submissions, record)
+            report_on_training(
+                folder, data.root, watched, runtime.device, scored=clips, official=report.metrics
+            )
+    return TaskResult.of(folder, record | {"submissions": done})
 
 
 def _score_held_out(
-    task: Task, data: DataSet, predictor: Predictor, progress: Progress | None
+    task: Task, data: DataSet, predictor: Predictor, progress: StageProgress | None
 ) -> tuple[list[RecordingScores], Report]:
     clips = []
     for (fold, split), run in zip(data.splits.items(), predictor.runs, strict=True):
-        stage = f"Fold {fold}: " * (len(data.splits) > 1) + "Scoring"
-        clips += _score(Predictor([run]), Recordings(data.root, split.scored.filenames), stage, progress)
-    report = task.score(join_tables([split.scored for split in data.splits.values()]), predictor, clips)
+        shown = one_stage(progress, f"{_fold_prefix(data, fold)}Scoring")
+        clips += score_all(Predictor([run]), Recordings(data.root, split.reported_names), shown)
+    truth = join_tables([split.reported[DEVELOPMENT] for split in data.splits.values()])
+    report = task.score(truth, predictor, clips)
     report.notes[:0] = data.notes
     return clips, report
 
 
-def _identity(recipe: TaskRecipe) -> dict[str, Any]:
-    return {"task": recipe.task.name, "options": dataclasses.asdict(recipe.task)}
+def _fold_prefix(data: DataSet, fold: int) -> str:
+    return f"Fold {fold}: " if len(data.splits) > 1 else ""
 
 
-def _read_results(folder: Path, recipe: TaskRecipe) -> dict[str, Any] | None:
+def _earlier_results(folder: Path, task: Task) -> dict[str, Any] | None:
     """The results that `folder` holds, which must be of this task with these options."""
-    if not (path := folder / RESULTS_FILE).is_file():
+    if (record := read_results(folder)) is None:
         return None
-    record = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
-    theirs, ours = ({"task": each["task"], **each["options"]} for each in (record, _identity(recipe)))
-    for name, value in ours.items():
+    theirs = {"task": record["task"], **record["options"]}
+    for name, value in {"task": task.name, **dataclasses.asdict(task)}.items():
         if theirs.get(name, value) != value:
-            raise InputError(
-                f"{folder} holds a run with {name} {theirs[name]}, not {value}; choose another folder"
+            raise OutputExists(
+                f"{folder} holds a run with {name} {theirs[name]}, not {value}", "choose another folder"
             )
     return record
 
 
-def _check_folder_of_folds(folder: Path) -> None:
-    names = {path.name for path in folder.iterdir() if path.name[0] != "."} if folder.exists() else set()
-    ours = {*(f"fold{fold}" for fold in FOLDS), RESULTS_FILE, REPORT_FILE, SUBMISSION_FOLDER}
-    if names and not (names <= ours and "fold1" in names):
-        raise InputError(f"{folder} holds other files; choose a new or empty folder")
-
-
-def _with_last_frames(table: ClipTable, frame_rate: float) -> ClipTable:
+def _with_last_frames(data: TrainingData, frame_rate: float) -> TrainingData:
     """Kong's frame targets include the frame that an event ends at."""
-    if table.events is None:
-        return table
-    return dataclasses.replace(
-        table, events=table.events._replace(offset=table.events.offset + 1 / frame_rate)
-    )
-
-
-def staged(progress: Progress | None, prefix: str) -> Progress | None:
-    return progress and (lambda stage, *state: progress(prefix + stage, *state))
-
-
-def _score(
-    predictor: Predictor, recordings: Recordings, stage: str, progress: Progress | None
-) -> list[RecordingScores]:
-    clips: list[RecordingScores] = []
-    failed: dict[str, str] = {}
-    for clip in predictor.score_files(*recordings, failed):
-        clips.append(clip)
-        if progress:
-            progress(stage, len(clips), len(recordings.filenames), {})
-    for filename, cause in failed.items():
-        raise InputError(
-            f"{recordings.root / filename}: {cause}; training is kept: mend it and run the command again"
-        )
-    return clips
+    if (events := data.training.events) is None:
+        return data
+    longer = events._replace(offset=events.offset + 1 / frame_rate)
+    return data.with_training(dataclasses.replace(data.training, events=longer))

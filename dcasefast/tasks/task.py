@@ -2,35 +2,32 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from .._core.settings import check_settings
 from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
 from ..errors import InputError
 from ..metrics import Report
-from ..training.recipe import Recipe
+from ..training.data import TrainingData
+from ..training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from ..inference.predictor import Predictor
     from ..inference.scores import RecordingScores
 
 FOLDS = (1, 2, 3, 4)
-
-
-class Split(NamedTuple):
-    training: ClipTable
-    validation: ClipTable  # watched during training
-    scored: ClipTable  # held out for the reported figures; usually the same clips
+DEVELOPMENT = "development"  # the held-out set of a task, for which the labels are public
 
 
 @dataclasses.dataclass
 class DataSet:
     root: Path  # the tables' file names are relative to it
-    splits: dict[int, Split]  # by fold
+    splits: dict[int, TrainingData]  # by fold
     test_sets: dict[str, Recordings]  # by name: clips that only need a submission
     notes: list[str] = dataclasses.field(default_factory=list)
     missing: dict[str, int] = dataclasses.field(default_factory=dict)  # listed clips without audio, by set
@@ -43,27 +40,24 @@ class DataSet:
 
 @dataclasses.dataclass(frozen=True)
 class Task(abc.ABC):
-    """A subclass's fields are the options that a recipe can set, and `choices` holds their values."""
+    """A subclass's fields are settings, which a recipe for the task can give."""
 
     name: ClassVar[str]
-    choices: ClassVar[Mapping[str, Sequence[Any]]] = {}
     # In the order of Kong's outputs. None where the data set names them.
     classes: ClassVar[Sequence[str] | None] = None
 
     def __post_init__(self) -> None:
-        for option, values in self.choices.items():
-            if (value := getattr(self, option)) not in values or isinstance(value, bool | float):
-                raise InputError(f"{option} must be one of {', '.join(map(str, values))}, got {value!r}")
+        check_settings(self)
 
     @abc.abstractmethod
     def objectives(self) -> Sequence[str]:
         """Those that the task can be trained with. The first is the default."""
 
-    def check(self, recipe: Recipe) -> None:
-        """Refuses a recipe whose model could not be scored on this task."""
-        if recipe.objective not in self.objectives():
+    def check(self, settings: TrainingSettings) -> None:
+        """Refuses settings whose model could not be scored on this task."""
+        if settings.objective not in self.objectives():
             allowed = " or ".join(map(repr, self.objectives()))
-            raise InputError(f"{self.name} needs objective {allowed} here, got {recipe.objective!r}")
+            raise InputError(f"{self.name} needs objective {allowed} here, got {settings.objective!r}")
 
     @abc.abstractmethod
     def read(self, root: Path) -> DataSet:
@@ -78,6 +72,11 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         """The official figures of what `write` writes for these clips, which are in the order of `truth`."""
+
+
+def split(root: Path, training: ClipTable, validation: ClipTable, reported: ClipTable) -> TrainingData:
+    """One fold's data. `validation` is watched during training, and is usually the same as `reported`."""
+    return TrainingData.of(root, training, validation, reported={DEVELOPMENT: reported})
 
 
 def chosen_folds(fold: int | str) -> Sequence[int]:

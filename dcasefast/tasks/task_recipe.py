@@ -1,15 +1,14 @@
-"""Recipe files: flat TOML that names a task, and sets its options, the front end and the training."""
+"""Recipes that name a DCASE task: they also hold its options, or those of Wang's chain."""
 
 import dataclasses
-import tomllib
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from .._core.files import PathLike
+from .._core.settings import refuse_unknown, settings_of
 from ..errors import InputError
-from ..training.recipe import FRONT_END_SETTINGS, Recipe
+from ..training.recipe import SETTINGS, Recipe, overridden, read_recipe_file, read_recipe_text
 from .datasets.domestic import Domestic, Domestic2018
 from .datasets.freesound import Freesound
 from .datasets.scenes import MismatchedDevices, OpenSet, Scenes
@@ -18,13 +17,11 @@ from .datasets.urban import Urban
 from .task import Task
 from .wang.chain import Chain
 
-VERSION = 1
 TASKS: Mapping[str, type[Task]] = {
     task.name: task
     for task in (Scenes, MismatchedDevices, OpenSet, Freesound, Seld, Domestic, Urban, Domestic2018)
 }
-_PACKAGED = resources.files(__package__) / "recipes"
-_MAX_FILE_BYTES = 1 << 20
+_PACKAGED = Path(__file__).parent / "recipes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,44 +38,53 @@ class TaskRecipe:
 
 
 def list_recipes() -> dict[str, str]:
-    """The packaged recipes' names, each with the first line of its file."""
-    names = sorted(
-        file.name.removesuffix(".toml") for file in _PACKAGED.iterdir() if file.name.endswith(".toml")
-    )
-    return {name: _packaged_text(name).partition("\n")[0].lstrip("# ") for name in names}
+    """Lists the packaged DCASE recipes.
+
+    Returns:
+        A line that describes each, by its name.
+
+    Example:
+        >>> list_recipes()["dcase2019-task4"]
+        'Domestic sound events'
+    """
+    paths = sorted(_PACKAGED.glob("*.toml"), key=lambda path: path.stem)
+    return {path.stem: read_recipe_text(path).partition("\n")[0].lstrip("# ") for path in paths}
 
 
-def _packaged_text(name: str) -> str:
-    return (_PACKAGED / f"{name}.toml").read_text("utf-8")
-
-
-def recipe_text(name_or_file: PathLike) -> str:
+def recipe_file(name_or_file: PathLike) -> Path:
     if name_or_file in (names := list_recipes()):
-        return _packaged_text(str(name_or_file))
-    path = Path(name_or_file)
-    if not path.is_file():
-        raise InputError(f"{path} is neither a file nor a recipe; the recipes are {', '.join(names)}")
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than 1 MiB, the limit for a recipe")
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text") from error
+        return _PACKAGED / f"{name_or_file}.toml"
+    if not Path(name_or_file).is_file():
+        raise InputError(f"{name_or_file} is neither a file nor a recipe; the recipes are {', '.join(names)}")
+    return Path(name_or_file)
+
+
+def names_a_task(name_or_file: PathLike) -> bool:
+    return "task" in read_recipe_file(recipe_file(name_or_file))
 
 
 def load_recipe(name_or_file: PathLike, /, **overrides: Any) -> TaskRecipe:
-    """A packaged recipe or a TOML file, with any of its settings replaced."""
+    """Reads a recipe that names a task.
+
+    Args:
+        name_or_file: A packaged recipe's name, or a TOML file.
+        **overrides: Settings in place of the file's.
+
+    Returns:
+        The recipe, for `train_task`, `train_chain` or `import_kong`.
+
+    Example:
+        >>> load_recipe("dcase2019-task2", train_on="both").task
+        Freesound(train_on='both', fold=1)
+    """
+    stated = read_recipe_file(recipe_file(name_or_file))
     try:
-        stated = tomllib.loads(recipe_text(name_or_file))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{name_or_file} is not TOML: {error}") from error
-    if "preset" in overrides:  # it stands for a whole front end
-        stated = {name: value for name, value in stated.items() if name not in FRONT_END_SETTINGS}
-    try:
-        task, training, chain = _build(stated | overrides)
+        task, training, chain = _build(overridden(stated, overrides))
     except InputError as error:
         raise InputError(f"{name_or_file}: {error}") from error
-    changed = {name: value for name, value in overrides.items() if stated.get(name, ...) != value}
+    changed = {
+        name: value for name, value in overrides.items() if name not in stated or stated[name] != value
+    }
     return TaskRecipe(Path(name_or_file).stem, task, training, changed, chain)
 
 
@@ -91,15 +97,16 @@ def as_task_recipe(recipe: PathLike | TaskRecipe, overrides: Mapping[str, Any]) 
 
 
 def _build(settings: dict[str, Any]) -> tuple[Task, Recipe, Chain | None]:
-    if (version := settings.pop("version", VERSION)) != VERSION:
-        raise InputError(f"it has format version {version}, but this dcasefast reads version {VERSION}")
+    settings.setdefault("adaptive", False)
     if (name := settings.pop("task", None)) not in list(TASKS):
         raise InputError(f"task must be one of {', '.join(TASKS)}, got {name!r}")
     kind = TASKS[name]
     if kind is Domestic2018:
         chain = Chain.from_settings(settings)
         return kind(), next(iter(chain.members.values())), chain
-    task = kind(**{option: settings.pop(option) for option in kind.choices if option in settings})
-    training = Recipe.from_settings({"objective": task.objectives()[0]} | settings, kind.choices)
-    task.check(training)
+    options = settings_of(kind)
+    refuse_unknown(settings, [*options, *SETTINGS, "front_end"])
+    task = kind(**{name: settings.pop(name) for name in options if name in settings})
+    training = Recipe(**settings).with_defaults(objective=task.objectives()[0])
+    task.check(training.settings())
     return task, training, None

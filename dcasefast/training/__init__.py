@@ -1,1 +1,1 @@
-"""Recipes, batches, the training loop, losses and checkpoints. `dcasefast.train` is in `job`."""
+"""Recipes, batches, the training loop, losses and checkpoints. `dcasefast.train` is in `api`."""

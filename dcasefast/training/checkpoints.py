@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .._core.files import parse_versioned
+from .._core.formats import Format
 from ..errors import InputError
 from ..models.run import load_tensors, save_tensors
 from ..ops.conv import kernel_choice
 from .step import TrainingStep
 
-FORMAT, VERSION = "dcasefast-checkpoint", 1
+FORMAT = Format("dcasefast-checkpoint", 1)
 
 
 @dataclasses.dataclass
@@ -32,22 +32,22 @@ class History:
 
 def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
     record = {
-        "format": FORMAT,
-        "version": VERSION,
         "seconds": history.seconds,
         "waiting_seconds": history.waiting_seconds,
         "validations": history.validations,
         "kernel_choices": kernel_choice.choices(),
     }
     save_tensors(
-        path, step.state() | {"losses": history.losses[: history.done]}, {FORMAT: json.dumps(record)}
+        path,
+        step.state() | {"losses": history.losses[: history.done]},
+        {FORMAT.kind: json.dumps(FORMAT.wrap(record))},
     )
 
 
 def load_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
     """Puts `step` and `history` back as they were."""
     tensors, metadata = load_tensors(path)
-    record = parse_versioned(metadata.get(FORMAT, "{}"), path, FORMAT, VERSION)
+    record = FORMAT.parse(metadata.get(FORMAT.kind, "{}"), path)
     try:
         step.load_state(tensors)
         history.done = len(tensors["losses"])

@@ -1,237 +1,129 @@
-"""From label sheets of any kinds and unlabelled audio to the tables that one run trains and validates on."""
+"""The clips of one training, each in its role. Importing this does not import torch."""
 
 import dataclasses
-import functools
+import hashlib
+import json
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
-from .. import distributed
 from .._core.files import PathLike
-from ..data.audio.recordings import Recordings, find_recordings
-from ..data.clips import ClipTable, join_tables
-from ..data.labels import read_labels
-from ..data.labels.cells import label_key
-from ..data.labels.plausibility import refuse_unlisted_among, warn_of_split, warn_of_unlisted
-from ..data.labels.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
-from ..data.leaks import Groups, KnownClips
-from ..data.splits import groups_from_names, hold_out, refuse_leaks, was_dealt
-from ..errors import InputError, InputWarning
-from .batches.pools import unlabelled_table, without_files
+from ..data.audio.recordings import Recordings
+from ..data.clips import ClipTable
+from ..data.leaks import KnownClips, screen
+from ..data.store.workers import digest as file_digest
+from ..errors import InputError
+
+# In the order of their rows in a batch: with times, with tags, with a model's tags, and without labels.
+LABELLED_POOLS = ("strong", "weak")
+MODEL_POOLS = ("pseudo", "unlabelled")
+POOLS = (*LABELLED_POOLS, *MODEL_POOLS)
+_ROWS_AT_ONCE = 1 << 14
 
 
-class Sources(NamedTuple):
-    """File names are relative to `root`, which holds every folder of recordings that was named."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingData:
+    """File names are relative to `root`, which holds every folder of recordings."""
 
     root: Path
-    training: ClipTable  # the clips with times, if there are any
-    validation: ClipTable
-    more: dict[str, ClipTable]  # the other pools
-    known: KnownClips
-    origin: str  # the sheets, for messages
+    pools: Mapping[str, ClipTable]  # what batches are drawn from, by the names in POOLS
+    validation: ClipTable  # scored during training
+    reported: Mapping[str, ClipTable] = dataclasses.field(default_factory=dict)  # scored afterwards, by set
+    searched: ClipTable | None = None  # thresholds are searched on these
+    known: KnownClips | None = None  # the labelled and held-out files by their content, once they are read
+    origin: str | None = None  # a user's own label files, for messages
+
+    def __post_init__(self) -> None:
+        in_order = sorted(self.pools, key=POOLS.index)
+        pools = {name: self.pools[name] for name in in_order if name == in_order[0] or len(self.pools[name])}
+        object.__setattr__(self, "pools", pools)
+
+    @classmethod
+    def of(cls, root: Path, training: ClipTable, validation: ClipTable, **others: Any) -> Self:
+        """The data with one pool."""
+        return cls(root, {"weak" if training.events is None else "strong": training}, validation, **others)
+
+    @property
+    def training(self) -> ClipTable:
+        """The first pool, which decides the classes, the objective and the scaler."""
+        return next(iter(self.pools.values()))
+
+    @property
+    def labelled(self) -> list[ClipTable]:
+        return [table for name, table in self.pools.items() if name in LABELLED_POOLS]
+
+    @property
+    def mixes_times_and_tags(self) -> bool:
+        return "strong" in self.pools and ("weak" in self.pools or "pseudo" in self.pools)
+
+    @property
+    def reported_names(self) -> list[str]:
+        return [name for table in self.reported.values() for name in table.filenames]
+
+    def with_pools(self, **pools: ClipTable) -> Self:
+        return dataclasses.replace(self, pools={**self.pools, **pools})
+
+    def with_training(self, table: ClipTable) -> Self:
+        return self.with_pools(**{next(iter(self.pools)): table})
+
+    def without_pool(self, name: str) -> Self:
+        return dataclasses.replace(self, pools={own: self.pools[own] for own in self.pools if own != name})
+
+    def with_known(self, also_held_out: Iterable[str] = ()) -> Self:
+        """Reads a little of each labelled and held-out file, by which their copies are told."""
+        held_out = [*self.validation.filenames, *self.reported_names, *also_held_out]
+        labelled = [name for table in self.labelled for name in table.filenames]
+        return dataclasses.replace(self, known=KnownClips.of(self.root, held_out, labelled))
+
+    def screened(self) -> Self:
+        """Without those clips, in the pools that a model labels, that people labelled or held out."""
+        assert self.known is not None
+        kept = {}
+        for name, table in self.pools.items():
+            if name in MODEL_POOLS:
+                kept[name] = table.without_files(screen(Recordings(self.root, table.filenames), [self.known]))
+                if not len(kept[name]):
+                    kind = "pseudo-labelled" if name == "pseudo" else name
+                    raise InputError(f"every {kind} clip is one that the label sheets label or hold out")
+        return self.with_pools(**kept)
+
+    def description(self) -> dict[str, dict[str, Any]]:
+        """What tells this data from any other, as the training record has it."""
+        tables = {"training": self.training, "validation": self.validation}
+        tables.update(list(self.pools.items())[1:])
+        return {
+            name: {"clips": len(table), "fingerprint": self.fingerprint(table)}
+            for name, table in tables.items()
+        }
+
+    def fingerprint(self, table: ClipTable) -> str:
+        """Tells tables apart by their names, labels, sizes and a sample of each file; copies are equal."""
+        digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
+        for column in (table.targets, *(table.events or ()), table.directions):
+            if column is not None:
+                for first in range(0, len(column), _ROWS_AT_ONCE):
+                    digest.update(column[first : first + _ROWS_AT_ONCE].astype("<f8").tobytes())
+        folder, read = os.path.realpath(self.root), {}
+        if self.known and self.known.root == folder:
+            read = self.known.held_out | self.known.labelled
+        for name in table.filenames:
+            sample = read.get(name) or file_digest(os.path.join(folder, name))
+            if sample >= 0:  # otherwise reading its audio will say what is wrong
+                digest.update(sample.to_bytes(4))
+        return digest.hexdigest()
 
 
-def read_sources(
-    audio: Path,
-    labels: PathLike | Iterable[PathLike],
-    unlabelled: PathLike | Iterable[PathLike] | None = None,
-    valid_fold: int | str | None = None,
-    folds: int | None = None,
-    is_resumed: bool = False,
-    **options: Any,
-) -> Sources:
-    """`options` are those of `read_labels`, and hold for the labels that people made.
-
-    A run that `is_resumed` has its split already, so that is no longer questioned.
-    """
-    if not audio.is_dir():
-        raise InputError(f"{audio}: no such folder of recordings")
-    paths = [Path(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
-    if not paths:
-        raise InputError("training needs at least one label sheet")
-    refuse_unlisted_among(paths, options.get("unlisted"))
-    human: dict[Path, ClipTable] = {}
-    pseudo: dict[Path, tuple[Path, ClipTable]] = {}
-    piles, by_models = [] if unlabelled is None else [find_recordings(unlabelled)], []
-    for path in dict.fromkeys(paths):
-        if sheet := open_pseudo_labels(path, options.get("encoding")):
-            by_models.append(sheet)
-            pseudo[path] = read_pseudo_labels(
-                sheet, audio, options.get("encoding"), [pile.root for pile in piles]
-            )
-        else:
-            human[path] = read_labels(path, audio, **options)
-    origin, is_by_people = " and ".join(map(str, human or pseudo)), bool(human)
-    if not is_by_people:  # a model's labels then take their place
-        audio = _common_root(audio, [folder for folder, _ in pseudo.values()])
-        human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
-    classes = _joint_classes(human)
-    human = {path: table.with_classes(classes, path) for path, table in human.items()}
-    held_out, withheld, groups = _hold_out(
-        list(human.values()), valid_fold, folds, options.get("group_by"), origin, is_resumed
-    )
-
-    pools = _by_kind(human)
-    trained = {name: without_files(table, withheld) for name, table in pools.items()}
-    checked = [table.select([name in held_out for name in table.filenames]) for table in pools.values()]
-    validation = next((table for table in checked if len(table)), checked[0])
-    labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
-    named = _named_groups(audio, options.get("group_by"), groups)
-    known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(withheld), labelled, named))
-    if was_dealt(validation):
-        trained, known = _without_copies(trained, known)
-    trained = {name: table for name, table in trained.items() if len(table)}
-    _check(list(trained.values()), validation, valid_fold, bool(withheld - held_out), origin)
-    if is_by_people and not is_resumed:
-        if len(paths) == 1 and unlabelled is None and options.get("unlisted") is None:
-            warn_of_unlisted(human[paths[0]], audio)
-        warn_of_split(list(trained.values()), validation, options.get("group_by"))
-        for sheet in by_models:
-            refuse_leaking_tagger(sheet, Recordings(audio, validation.filenames))
-
-    others = {
-        "pseudo": [(folder, table.with_classes(classes, path)) for path, (folder, table) in pseudo.items()],
-        "unlabelled": [(folder, unlabelled_table(filenames)) for folder, filenames in piles],
-    }
-    root = _common_root(audio, [folder for parts in others.values() for folder, _ in parts])
-    training, *rest = (_under(root, audio, table) for table in trained.values())
-    more = {"weak": rest[0]} if rest else {}
-    for name, parts in others.items():
-        if parts:
-            more[name] = _first_of_each([_under(root, *part) for part in parts])
-    return Sources(root, training, _under(root, audio, validation), more, known, origin)
-
-
-def _joint_classes(tables: dict[Path, ClipTable]) -> list[str]:
-    spellings: dict[str, tuple[str, Path]] = {}
-    for path, table in tables.items():
-        for name in table.classes:
-            other, where = spellings.setdefault(label_key(name), (name, path))
-            if other != name:
-                raise InputError(f"{path}: {name!r} is spelled {other!r} in {where}; use one spelling")
-    return sorted(name for name, _ in spellings.values())
-
-
-def _join(tables: Sequence[ClipTable]) -> ClipTable:
-    """`join_tables` for sheets of which only some have a column."""
-    blanks: dict[str, list[Any]] = {
-        name: [np.full(len(table), "") for table in tables]
-        for name in ("folds", "groups")
-        if any(getattr(table, name) is not None for table in tables)
-    }
-    filled = [
-        dataclasses.replace(
-            table, **{name: of[row] for name, of in blanks.items() if getattr(table, name) is None}
-        )
-        for row, table in enumerate(tables)
-    ]
-    return join_tables(filled) if len(filled) > 1 else filled[0]
-
-
-def _hold_out(
-    tables: Sequence[ClipTable],
-    valid_fold: int | str | None,
-    folds: int | None,
-    group_by: str | None,
-    origin: str,
-    is_resumed: bool,
-) -> tuple[set[str], set[str], set[str]]:
-    """The files of the validation fold, all those that must not be trained on, and the latter's groups.
-
-    The sheets are split as one, so that a clip or a group that is in two of them lands on one side.
-    """
-    table = _join([dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables])
-    names = np.array(table.filenames, object)
-    in_fold, is_test = hold_out(table, valid_fold, folds, group_by)
-    held_out, withheld = set(names[in_fold]), set(names[in_fold | is_test])
-    is_withheld = np.array([name in withheld for name in table.filenames])
-    if not is_resumed:
-        trained, others = (table.select(table.annotated & side) for side in (~is_withheld, is_withheld))
-        refuse_leaks(trained, others, origin)
-    if table.groups is None:
-        return held_out, withheld, set()
-    groups = set(table.groups[is_withheld].tolist()) - {""}
-    return held_out, withheld | set(names[np.isin(table.groups, list(groups)) & ~table.annotated]), groups
-
-
-def _without_copies(
-    pools: dict[str, ClipTable], known: KnownClips
-) -> tuple[dict[str, ClipTable], KnownClips]:
-    """Folds are dealt by name, which a card that was copied twice would get round."""
-    if not (copies := set(distributed.on_leader(known.copies_of_held_out))):
-        return pools, known
-    message = f"{len(copies)} recordings, such as {min(copies)}, are copies of held-out ones and are left out"
-    warnings.warn(message, InputWarning, stacklevel=2)
-    labelled = {name: content for name, content in known.labelled.items() if name not in copies}
-    kept = {name: without_files(table, copies) for name, table in pools.items()}
-    return kept, dataclasses.replace(known, labelled=labelled)
-
-
-def _by_kind(tables: dict[Path, ClipTable]) -> dict[str, ClipTable]:
-    """The annotated clips with times, and the others. Times say more than tags, so they win a clip."""
-    pools: dict[str, ClipTable] = {}
-    for kind in ("strong", "weak"):
-        sheet_of: dict[str, Path] = {}
-        parts = []
-        for path, table in tables.items():
-            if (table.events is None) == (kind == "weak"):
-                parts.append(table.select(table.annotated))
-                for name in parts[-1].filenames:
-                    if sheet_of.setdefault(name, path) != path:
-                        raise InputError(f"{name!r} is labelled in {sheet_of[name]} and in {path}; keep one")
-        if parts:
-            pools[kind] = without_files(_join(parts), set(pools["strong"].filenames) if pools else set())
-    return pools
-
-
-def _first_of_each(tables: Sequence[ClipTable]) -> ClipTable:
-    """Of two models' labels for one clip, those of the earlier sheet."""
-    return functools.reduce(
-        lambda joined, table: _join([joined, without_files(table, set(joined.filenames))]), tables
+def unlabelled_table(filenames: list[str]) -> ClipTable:
+    """It has one class, whatever the model has: the batch kernel needs one, and the clips may be millions."""
+    return ClipTable(
+        filenames, [""], np.zeros((len(filenames), 1), np.float32), np.zeros(len(filenames), bool)
     )
 
 
-def _check(
-    trained: Sequence[ClipTable], validation: ClipTable, valid_fold: object, has_test: bool, origin: str
-) -> None:
-    if not any(table.targets.any() for table in trained):
-        where = "" if valid_fold is None else f" outside fold {valid_fold}"
-        but = ", except in its test fold, which is never trained on" * has_test
-        raise InputError(f"{origin} has no clip with a label{where}{but}")
-    if valid_fold is not None and not len(validation):
-        raise InputError(f"{origin} has no annotated clip in fold {valid_fold}")
-    training = trained[0]
-    if training.events is None and (training.targets == training.targets[0]).all():
-        raise InputError(f"{origin} gives every training clip the same labels, so there is nothing to learn")
-    if training.single_label and validation.events is None and not validation.single_label:
-        raise InputError(
-            f"{origin} gives each training clip one label, but not each clip of fold {valid_fold}"
-        )
-
-
-def _common_root(audio: Path, folders: Sequence[Path]) -> Path:
-    common = os.path.commonpath([os.path.abspath(folder) for folder in (audio, *folders)])
-    return audio if common == os.path.abspath(audio) else Path(common)
-
-
-def _prefix(root: Path, folder: Path) -> str:
+def path_prefix(root: Path, folder: PathLike) -> str:
+    """What a path under `folder` needs before it to be one from `root`."""
     steps = os.path.relpath(folder, root)
     return "" if steps == "." else steps + "/"
-
-
-def _under(root: Path, folder: Path, table: ClipTable) -> ClipTable:
-    """The table of clips under `folder`, with their paths from `root`."""
-    prefix = _prefix(root, folder)
-    return (
-        dataclasses.replace(table, filenames=[prefix + name for name in table.filenames]) if prefix else table
-    )
-
-
-def _named_groups(audio: Path, group_by: str | None, groups: set[str]) -> Groups | None:
-    if group_by is None or not groups or groups_from_names([], group_by) is None:
-        return None
-    return Groups(os.path.realpath(audio), group_by, sorted(groups))

@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from .._core.files import PathLike, atomic_path
+from .._core.outputs import OutputFolder
+from .._core.progress import StageProgress
 from ..data.clips import ClipTable
 from ..data.labels import read_labels
 from ..data.store.file_features import file_features
 from ..data.synthetic import write_soundscapes
-from ..errors import InputError
 from ..inference import Predictions, Predictor, load_model
-from .api import Progress, TrainingResult, train
-from .recipe import DEMO_STEPS, Recipe
+from .api import train
+from .recipe import Recipe
+from .settings import DEMO_STEPS
+from .trainer import TrainingResult
 
 _CLIPS, _FOLD = 120, 4
 _RECIPE = Recipe(batch_size=8, crop_seconds=1, mixup=0, time_mask=0, mel_mask=0)
@@ -30,16 +33,30 @@ class Demo:
 
 
 def run_demo(
-    out: PathLike, steps: int = DEMO_STEPS, device: str | None = None, progress: Progress | None = None
+    out: PathLike, steps: int = DEMO_STEPS, device: str | None = None, progress: StageProgress | None = None
 ) -> Demo:
-    """Writes audio/, labels.tsv, run/, predictions/ and detections.png to `out`, over an earlier demo's."""
-    folder, recipe = Path(out), _RECIPE.replace(steps=steps)
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / _MARKER).exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} holds other files; choose a new or empty folder")
-    (folder / _MARKER).touch()
-    shutil.rmtree(folder / "run", ignore_errors=True)
+    """Makes soundscapes, trains a detector on them and draws what it finds.
 
+    Args:
+        out: A new folder, or an earlier demo's to replace. It gets audio/, labels.tsv, run/, predictions/ and
+            detections.png.
+        steps: Updates of the weights.
+        device: As for `train`.
+        progress: As for `train`.
+
+    Returns:
+        The training's result, the predictions for the held-out soundscapes, and the picture's path.
+
+    Example:
+        >>> run_demo("demo").training.metrics
+    """
+    recipe = _RECIPE.replace(steps=steps)
+    with OutputFolder(out, _MARKER).claim("making a demo"):
+        return _run(Path(out), recipe, device, progress)
+
+
+def _run(folder: Path, recipe: Recipe, device: str | None, progress: StageProgress | None) -> Demo:
+    shutil.rmtree(folder / "run", ignore_errors=True)
     audio, sheet = folder / "audio", write_soundscapes(folder, _CLIPS)
     result = train(
         audio, sheet, folder / "run", valid_fold=_FOLD, recipe=recipe, device=device, progress=progress

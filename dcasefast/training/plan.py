@@ -1,103 +1,86 @@
-"""A detector's settings that nobody has chosen follow from the length of its events."""
+"""The one place where a recipe, the data and the starting run become the value of every setting."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
-
-from .._core.files import PathLike
+from .._core.settings import settings_of
 from ..data.clips import ClipTable
-from ..data.splits import count_groups
-from ..data.store import FeatureStore
 from ..errors import InputError
-from ..features import LogMelSettings
-from ..inference.thresholds import default_collar
-from ..models import create_model
 from .batches.pools import step_count
-from .recipe import LONGEST_DEFAULT_CROP_SECONDS, Recipe
-from .run_folder import TrainingFolder
-from .threshold_search import HELD_OUT_FOLDS
+from .data import TrainingData
+from .event_defaults import event_defaults
+from .recipe import Recipe
+from .settings import TrainingSettings
+from .starting import Start
 
-_STEPS_PER_COLLAR = 3
-_HOPS_PER_WINDOW = 4
-_SHORTEST_HOP_SECONDS = 0.0009
-_FEWEST_CROP_FRAMES = 128
-_EXAMPLES_PER_EVENT = 10
-# With fewer in the held-out clips, a search finds less than the lost training data is worth.
-_FEWEST_HELD_OUT_EVENTS = 20
+# Scores over time flicker when the model has seen no times.
+_MAX_GAP_SECONDS_WITHOUT_TIMES = 0.25
 
 
-def follow_events(
-    recipe: Recipe, pools: Mapping[str, ClipTable], out: Path, features: PathLike | None
-) -> Recipe:
-    """The recipe for a detector of these clips. docs/events.md has the rules."""
-    events = pools["strong"].events if "strong" in pools else None
-    if events is None or not len(events.label) or recipe.objective not in (None, "event"):
-        return recipe
-    if _began_without(recipe, TrainingFolder(out)):
-        return recipe
-    typical = float(np.median(events.offset - events.onset))
-    recipe = recipe.with_defaults(collar=default_collar(events))
-    longest_step = recipe.collar / _STEPS_PER_COLLAR
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingPlan(TrainingSettings):
+    """Every setting, resolved. A component takes the group of settings that it needs."""
 
-    if not recipe.given & {"front_end", "preset", "hop_length"} and not _holds(features, recipe.front_end):
-        front_end = _with_hop_below(longest_step / (recipe.frames_per_step or 1), recipe)
-        recipe = recipe.with_defaults(front_end=front_end)
-    hop = 1 / recipe.front_end.frame_rate
-    with torch.device("meta"):
-        frames = create_model(recipe.model, 1).frames_per_step
-    while frames > 1 and frames * hop > min(longest_step, typical):
-        frames //= 2
+    objective: str
+    steps: int
+    max_gap_seconds: float
 
-    steps = math.ceil(_EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size)
-    recipe = recipe.with_defaults(
-        frames_per_step=frames,
-        event_share=0.5,
-        noise_share=0.05,
-        target_gap_seconds=0.75 * recipe.collar,
-        time_mask=0,
-        median_seconds=min(recipe.collar, typical) / 2,
-        tune_on=_tune_on(recipe, pools["strong"], events.label),
-        steps=max(step_count(recipe, pools), steps),
-    )
-    if "weak" in pools or "pseudo" in pools:  # a tag holds for its whole clip
-        return recipe
-    crop = max(min(2 * typical, LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
-    return recipe.with_defaults(crop_seconds=round(crop, 3))
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as a training record has them."""
+        values = {name: getattr(self, name) for name in settings_of(TrainingSettings) if name != "adaptive"}
+        return {"front_end": self.front_end.to_dict(), **values}
 
 
-def _tune_on(recipe: Recipe, table: ClipTable, labels: np.ndarray) -> str:
-    if recipe.given & {"threshold", "median_seconds"}:
-        return "nothing"
-    held_out = np.median(np.unique(labels, return_counts=True)[1]) / HELD_OUT_FOLDS
-    has_plenty = held_out >= _FEWEST_HELD_OUT_EVENTS and count_groups(table) >= 2 * HELD_OUT_FOLDS
-    return "held-out" if has_plenty else "training"
+def make_plan(
+    recipe: Recipe,
+    data: TrainingData,
+    start: Start | None = None,
+    features: Path | None = None,
+    decided: Mapping[str, Any] | None = None,
+) -> TrainingPlan:
+    """What the recipe asks for stands. Each rule below fills in settings that are still open.
+
+    `features` is the store that the user named. `decided` holds the values that the rules gave when this run
+    began, which it keeps.
+    """
+    asked = recipe
+    if start:
+        recipe = recipe.with_defaults(**start.settings_for(recipe))
+    if recipe.adaptive:
+        recipe = recipe.with_defaults(**event_defaults(recipe, data, features))
+    recipe = recipe.with_defaults(objective=_objective(recipe.objective, data))
+    recipe = recipe.with_defaults(steps=step_count(recipe.settings(), data.pools))
+    kept = {name: value for name, value in (decided or {}).items() if not asked.asks_for(name)}
+    return plan_of(recipe.replace(**kept))
 
 
-def _with_hop_below(seconds: float, recipe: Recipe) -> LogMelSettings:
-    """Halving keeps the choices few, so that the folds of one data set can share their features."""
-    front_end, hop = recipe.front_end, recipe.front_end.hop_length
-    while hop / front_end.sample_rate > max(seconds, 2 * _SHORTEST_HOP_SECONDS) and hop > 1:
-        hop //= 2
-    window = front_end.win_length
-    if _HOPS_PER_WINDOW * hop < front_end.n_fft and not recipe.given & {"n_fft", "win_length", "window"}:
-        window = _HOPS_PER_WINDOW * hop
-    return dataclasses.replace(front_end, hop_length=hop, win_length=window)
+def plan_of(recipe: Recipe) -> TrainingPlan:
+    """The plan of a recipe that states its objective and its steps."""
+    is_untimed = recipe.objective in ("class", "tag")
+    recipe = recipe.with_defaults(max_gap_seconds=_MAX_GAP_SECONDS_WITHOUT_TIMES if is_untimed else 0.0)
+    return TrainingPlan(**vars(recipe.settings()))
 
 
-def _holds(store: PathLike | None, front_end: LogMelSettings) -> bool:
-    """Naming a store that has these features is a way to choose them."""
-    try:
-        return store is not None and FeatureStore(store).settings == front_end
-    except InputError:
-        return False
+def _objective(asked: str | None, data: TrainingData) -> str:
+    """The one that was asked for, if the labels allow it; otherwise the most that they allow."""
+    if asked in ("doa", "accdoa") and len(data.pools) > 1:
+        raise InputError(f"objective {asked!r} learns from clips with directions only")
+    if asked:
+        check_objective(asked, data.training)
+        return asked
+    if data.mixes_times_and_tags:
+        return "tag"
+    if data.training.events is not None:
+        return "event"
+    return "class" if data.training.single_label else "tag"
 
 
-def _began_without(recipe: Recipe, folder: TrainingFolder) -> bool:
-    """Whether the folder holds the work of version 0.1.0, which had none of these rules."""
-    if not (folder.record_file.exists() and folder.has_work):
-        return False
-    return not folder.read_record()["recipe"]["event_share"] and "event_share" not in recipe.given
+def check_objective(objective: str, table: ClipTable) -> None:
+    if objective == "event" and table.events is None:
+        raise InputError("objective 'event' needs onsets and offsets")
+    if objective == "class" and not table.single_label:
+        raise InputError("objective 'class' needs exactly one label on each clip, and no times")
+    if objective in ("doa", "accdoa") and table.directions is None:
+        raise InputError(f"objective {objective!r} needs events with directions")

@@ -1,19 +1,21 @@
 """A run's HTML report: on demand, and at the end of its training."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._core.files import PathLike
+from .._core.outputs import check_output_file
+from .._core.progress import Progress
 from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
 from ..data.labels import read_labels
 from ..data.leaks import clips_of_runs
 from ..data.splits import hold_out
-from ..errors import InputError, InputWarning
+from ..errors import InputError, InputWarning, option
 from ..inference.predictor import load_model, members_of
 from ..inference.results import nothing_readable
 from ..inference.scores import RecordingScores
@@ -24,8 +26,6 @@ from .run_folder import TrainingFolder
 
 REPORT_FILE = "report.html"
 REPORTED_ERRORS, MOST_REPORTED_ERRORS = 12, 200
-
-Progress = Callable[[int, int], None]
 
 
 def report(
@@ -38,29 +38,44 @@ def report(
     folds: int | None = None,
     collar: float | None = None,
     errors: int = REPORTED_ERRORS,
+    channel: int | None = None,
     overwrite: bool = False,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
     **label_options: Any,
 ) -> Path:
-    """Writes the report of a run on the labelled recordings in the folder `audio`, and returns its path.
+    """Writes a run's HTML report: its curves and, on labelled recordings, its figures and worst errors.
 
-    Without recordings it has only the curves. It holds the sound of its `errors` worst errors. `out` defaults
-    to report.html in the run, and `collar` to the one that it was trained for.
-    Further keywords are those of `read_labels`.
+    Args:
+        run: A run or ensemble folder.
+        audio: A folder of recordings to try it on. Without one, the report has only the curves.
+        labels: Their labels.
+        out: The file to write. The default is report.html in the run.
+        fold: Use only the clips of this fold.
+        folds: How many folds to split labels into that have none.
+        collar: The tolerance for event times, in seconds. The default is the run's.
+        errors: How many of the worst errors get a picture and sound.
+        channel: The one channel to read, counted from 0. By default, as in training.
+        overwrite: Whether to replace an earlier report.
+        device: "cpu", "cuda" or "cuda:N".
+        progress: Called with the number of recordings done, and their total.
+        **label_options: The keywords of `read_labels`.
+
+    Returns:
+        The report's path.
+
+    Example:
+        >>> dcasefast.report("run", "recordings", "labels.csv", "fold4.html", fold=4)
     """
     check_collar(collar or 0)
     if not 0 <= errors <= MOST_REPORTED_ERRORS:
         raise InputError(f"errors must be from 0 to {MOST_REPORTED_ERRORS}, got {errors}")
     if (audio is None) != (labels is None) or (labels is None and fold is not None):
-        raise InputError("to try a run, the report needs both the recordings and their --labels")
+        raise InputError(f"to try a run, the report needs both the recordings and their {option('labels')}")
     folder = Path(run)
     path = folder / REPORT_FILE if out is None else Path(out)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name a file, such as {path / REPORT_FILE}")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
-    predictor, records, checked = load_model(folder, device=device), _records(folder), None
+    check_output_file(path, overwrite)
+    predictor, records, checked = load_model(folder, device=device, channel=channel), _records(folder), None
     collar = _collar(records) if collar is None else collar
     if audio is not None and labels is not None:
         if not (root := Path(audio)).is_dir():
@@ -68,7 +83,9 @@ def report(
         table = read_labels(labels, root, **label_options)
         table = _wanted_clips(table, fold, folds, label_options.get("group_by"), labels)
         findings = Findings(predictor, table.with_classes(predictor.classes, labels), collar, errors)
-        source = f"fold {fold} of " * (fold is not None) + Path(labels).absolute().name
+        source = Path(labels).absolute().name
+        if fold is not None:
+            source = f"fold {fold} of {source}"
         checked = _check(findings, root, source, None, progress)
         checked = checked._replace(trained_on=_count_trained_on(folder, Recordings(root, table.filenames)))
     write_page(path, folder.resolve().name, predictor, records, checked)
@@ -84,7 +101,7 @@ def report_on_training(
     scored: Iterable[RecordingScores] | None = None,
     official: Mapping[str, float] | None = None,
 ) -> None:
-    """Gives a finished run its report. Any failure is only a warning, since the run is saved.
+    """Gives a finished run its report. A bad file or a full disk is only a warning, since the run is saved.
 
     `scored` are new scores of at least the held-out clips. Without them, a report that is there stays.
     """
@@ -97,9 +114,8 @@ def report_on_training(
             findings = Findings(predictor, table, _collar(records), REPORTED_ERRORS)
             checked = _check(findings, root, "the held-out clips", scored, progress)
         write_page(path, folder.resolve().name, predictor, records, checked, official)
-    except Exception as error:
-        cause = error if isinstance(error, InputError | OSError) else repr(error)
-        warnings.warn(f"the run {folder} is saved, but it has no report: {cause}", InputWarning, stacklevel=2)
+    except (InputError, OSError) as error:
+        warnings.warn(f"the run {folder} is saved, but it has no report: {error}", InputWarning, stacklevel=2)
 
 
 def _wanted_clips(
@@ -107,7 +123,8 @@ def _wanted_clips(
 ) -> ClipTable:
     in_fold, _ = hold_out(table, fold, folds, group_by)
     if not len(table := table.select(table.annotated & (in_fold | (fold is None)))):
-        raise InputError(f"{origin} has no annotated clip" + f" in fold {fold}" * (fold is not None))
+        where = "" if fold is None else f" in fold {fold}"
+        raise InputError(f"{origin} has no annotated clip{where}")
     return table
 
 

@@ -1,71 +1,69 @@
 """The run folder while it is being trained: whose it is, and what may be resumed in it."""
 
 import contextlib
-import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .. import distributed
-from .._core.files import locked_folder, parse_versioned, write_json
-from ..data.clips import ClipTable
-from ..data.leaks import KnownClips
-from ..data.store.workers import digest as file_digest
-from ..errors import InputError
+from .._core.formats import Format
+from .._core.outputs import OutputExists, OutputFolder, State
 from ..models.run import SETTINGS_FILE
-from .recipe import Recipe
+from . import migrations
 
-FORMAT, VERSION = "dcasefast-training", 2
-_ROWS_AT_ONCE = 1 << 14
+RECORD = Format(
+    "dcasefast-training",
+    3,
+    migrations={1: migrations.record_from_1, 2: migrations.record_from_2},
+    fields={"recipe": dict, "decided": list, "data": dict},
+)
+RECORD_FILE = "training.json"
+FEATURES_FOLDER = ".features"  # it is deleted, so it has a name that no user would pick
 
 
 class TrainingFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record_file = path / "training.json"
+        self.record_file = path / RECORD_FILE
         self.checkpoint = path / "checkpoint.safetensors"
-        self.features = path / ".features"  # it is deleted, so it has a name that no user would pick
+        self.features = path / FEATURES_FOLDER
         self.curves = path / "curves.png"
         self.validation_labels = path / "validation.tsv"
-
-    @property
-    def finished(self) -> bool:
-        return (self.path / SETTINGS_FILE).exists()
-
-    @property
-    def has_work(self) -> bool:
-        return self.finished or self.checkpoint.exists()
+        self.output = OutputFolder(path, RECORD_FILE, last=SETTINGS_FILE)
 
     def read_record(self) -> dict[str, Any]:
-        record = parse_versioned(self.record_file.read_bytes(), self.record_file, FORMAT, VERSION)
-        # The default of each setting that version 1 lacks is what was done without it.
-        return record | {"recipe": Recipe().to_dict() | record.get("recipe", {})}
+        return RECORD.read(self.record_file)
 
-    def write_record(self, **fields: Any) -> None:
-        write_json(self.record_file, {"format": FORMAT, "version": VERSION, **fields})
+    def record_of_work(self) -> dict[str, Any] | None:
+        """The record of the run that is finished here or has a checkpoint, if there is one."""
+        state = self.output.check()
+        if state is State.FINISHED or (state is State.RESUMABLE and self.checkpoint.exists()):
+            return self.read_record()
+        return None
+
+    def decided_settings(self) -> dict[str, Any]:
+        """The values that rules gave when the work here began. It keeps them, even if the rules change."""
+        if (record := self.record_of_work()) is None:
+            return {}
+        values = record["recipe"] | record["recipe"]["front_end"]
+        return {name: values[name] for name in record["decided"] if name in values}
 
     @contextlib.contextmanager
-    def claim(self, job: dict[str, Any]) -> Iterator[None]:
-        """Holds the folder for `job`, a recipe and its data. Work for any other job is never touched."""
-        with contextlib.ExitStack() as stack:
-            distributed.on_leader(lambda: stack.enter_context(locked_folder(self.path, "training")))
+    def claim(self, job: dict[str, Any]) -> Iterator[State]:
+        """Holds the folder for `job`, a plan and its data. Work for any other job is never touched."""
+        with claimed_by_ranks(self.output) as state:
             distributed.on_leader(lambda: self._take_over(job))
-            yield
+            yield state
 
     def _take_over(self, job: dict[str, Any]) -> None:
-        if not self.record_file.exists():
-            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                raise InputError(f"{self.path} holds other files; choose a new or empty folder")
-            self.tidy()
-            self.write_record(**job)
-        elif difference := _difference(self.read_record(), json.loads(json.dumps(job))):
-            if self.has_work:
-                raise InputError(f"{self.path} holds a run with {difference}; choose another folder")
-            self.tidy()
-            self.write_record(**job)
+        if (record := self.record_of_work()) is None:
+            if not self.record_file.exists() or _difference(self.read_record(), job):
+                self.tidy()
+            RECORD.write(self.record_file, job)
+        elif difference := _difference(record, job):
+            raise OutputExists(f"{self.path} holds a run with {difference}", "choose another folder")
 
     def tidy(self) -> None:
         """Removes what only an unfinished run needs."""
@@ -74,29 +72,19 @@ class TrainingFolder:
             path.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def claimed_by_ranks(folder: OutputFolder) -> Iterator[State]:
+    """Every rank enters, and the first holds the folder."""
+    with contextlib.ExitStack() as held:
+        yield distributed.on_leader(lambda: held.enter_context(folder.claim("training")))
+
+
 def _difference(stored: dict[str, Any], job: dict[str, Any]) -> str | None:
-    for name, value in job["recipe"].items():
-        if (theirs := stored["recipe"][name]) != value:
+    for name, value in json.loads(json.dumps(job["recipe"])).items():
+        theirs = stored["recipe"].get(name)
+        both_left_it_open = theirs is None and name in job["decided"]
+        if theirs != value and not both_left_it_open:
             return "another front end" if name == "front_end" else f"{name} {theirs}, not {value}"
     if stored.get("start") != job.get("start"):
         return "other weights to start from"
-    return None if stored.get("data") == job["data"] else "other audio, labels or validation fold"
-
-
-def fingerprint(root: Path, table: ClipTable, known: KnownClips | None = None) -> str:
-    """Tells data sets apart by their names, labels, sizes and a sample of each file; copies are equal.
-
-    The files that are `known` need not be read again.
-    """
-    digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
-    for column in (table.targets, *(table.events or ()), table.directions):
-        if column is not None:
-            for first in range(0, len(column), _ROWS_AT_ONCE):
-                digest.update(column[first : first + _ROWS_AT_ONCE].astype("<f8").tobytes())
-    folder = os.path.realpath(root)
-    labelled, held_out = (known.labelled, known.held_out) if known and known.root == folder else ({}, {})
-    for name in table.filenames:
-        sample = labelled.get(name) or held_out.get(name) or file_digest(os.path.join(folder, name))
-        if sample >= 0:  # otherwise reading its audio will say what is wrong
-            digest.update(sample.to_bytes(4))
-    return digest.hexdigest()
+    return None if stored["data"] == job["data"] else "other audio, labels or validation fold"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,10 +11,9 @@ from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
 from ..data.leaks import clips_of_runs, refuse_trained_on
 from ..errors import InputError
-from ..features import LogMelSettings
 from ..models import Model, create_model
 from ..models.run import WEIGHTS_FILE, Run, load_run
-from .recipe import Recipe
+from .recipe import WHOLE_FRONT_ENDS, Recipe
 
 _LEARNING_RATE = 3e-4
 
@@ -37,26 +37,22 @@ class Start:
     def refuse_leak(self, root: Path, validation: ClipTable) -> None:
         refuse_trained_on(Recordings(root, validation.filenames), clips_of_runs([self.folder]), self.folder)
 
-    def adapt(self, recipe: Recipe) -> Recipe:
-        """The recipe with this run's model and features. The weights would mean nothing with any other."""
+    def settings_for(self, recipe: Recipe) -> dict[str, Any]:
+        """This run's model and features, which `recipe` must not contradict: the weights need them."""
         run = self.run
-        settings = {
-            "model": run.model_name,
-            "audio_channels": run.audio_channels,
-            "intensity": run.intensity,
-        }
-        chosen = recipe.front_end.to_dict() | {name: getattr(recipe, name) for name in settings}
-        given = recipe.given
-        if given & {"front_end", "preset"}:
-            given |= {field.name for field in dataclasses.fields(LogMelSettings)}
-        for name, value in (settings | run.front_end.to_dict()).items():
-            if name in given and chosen[name] != value:
+        fixed = {"model": run.model_name, "audio_channels": run.audio_channels, "intensity": run.intensity}
+        asked = dict(recipe.asked)
+        if asked.keys() & WHOLE_FRONT_ENDS:
+            asked |= dataclasses.asdict(recipe.front_end)
+        for name, value in (fixed | dataclasses.asdict(run.front_end)).items():
+            if asked.get(name, value) != value:
                 raise InputError(
-                    f"{self.folder} has {name} {value!s:.60}, not {chosen[name]!s:.60}: "
+                    f"{self.folder} has {name} {value!s:.60}, not {asked[name]!s:.60}: "
                     "leave the model and the front end to the run that training starts from"
                 )
-        recipe = recipe.with_defaults(mel_pool=run.model.mel_pool, learning_rate=_LEARNING_RATE)
-        return recipe.replace(front_end=run.front_end, **settings)
+        if "preset" not in asked:
+            fixed["front_end"] = run.front_end
+        return {**fixed, "mel_pool": run.model.mel_pool, "learning_rate": _LEARNING_RATE}
 
     @torch.no_grad()
     def copy_to(self, model: Model, classes: list[str]) -> None:

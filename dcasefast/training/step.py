@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,28 +10,15 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..inference.device import autocast, convolution_search
-from ..ops.mixup_batch import Batch
+from .batches.source import BatchSource
 from .losses import Examples, Loss
 from .rank_averaging import Averaging
-from .recipe import Recipe
+from .settings import StepSettings
 from .teacher import MeanTeacher
 from .waiting import WaitClock
 
 # cuDNN, cuBLAS and our own kernels choose algorithms and allocate workspaces the first times they run.
 _WARM_UP_STEPS = 3
-
-
-class BatchSource(Protocol):
-    """`prepare(step)` is the host's part of a batch. `make()` is the rest, and a CUDA graph can replay it."""
-
-    device: torch.device
-
-    @property
-    def lengths(self) -> Tensor | None: ...
-
-    def prepare(self, step: int) -> None: ...
-
-    def make(self) -> Batch: ...
 
 
 class TrainingStep:
@@ -42,23 +29,23 @@ class TrainingStep:
         model: nn.Module,
         batches: BatchSource,
         loss: Loss,
-        recipe: Recipe,
+        settings: StepSettings,
         teacher: MeanTeacher | None = None,
     ) -> None:
-        self._batches, self._loss, self._recipe, self.teacher = batches, loss, recipe, teacher
+        self._batches, self._loss, self._settings, self.teacher = batches, loss, settings, teacher
         self._device = batches.device
         on_gpu = self._device.type == "cuda"
         self.model = model.to(self._device)
-        if not recipe.fused:
+        if not settings.fused:
             model.to(memory_format=torch.channels_last)
         self._rate = torch.zeros((), device=self._device)
-        self._optimiser = _adam(model, self._rate, recipe, capturable=on_gpu)
-        self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and recipe.precision == "fp16")
-        self._wants_graph = on_gpu and recipe.cuda_graph
+        self._optimiser = _adam(model, self._rate, settings, capturable=on_gpu)
+        self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and settings.precision == "fp16")
+        self._wants_graph = on_gpu and settings.cuda_graph
         self._replays: list[Callable[[], None]] = []
         modules = [*model.modules(), *(teacher.model.modules() if teacher else ())]
         norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-        self._frozen = norms if recipe.freeze_batch_norm else []
+        self._frozen = norms if settings.freeze_batch_norm else []
         self._averaging = None
         if distributed.is_joined():
             moving = [] if self._frozen else [(norm.running_mean, norm.running_var) for norm in norms]
@@ -93,7 +80,7 @@ class TrainingStep:
         generator = (
             torch.cuda.default_generators[self._rate.device.index] if on_gpu else torch.default_generator
         )
-        seeds = np.random.SeedSequence([self._recipe.seed, step, distributed.rank()])
+        seeds = np.random.SeedSequence([self._settings.seed, step, distributed.rank()])
         before = generator.get_state()
         generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
         try:
@@ -114,8 +101,8 @@ class TrainingStep:
         for norm in self._frozen:
             norm.training = False
         batch = Examples(*self._batches.make(), self._batches.lengths)
-        with convolution_search(not self._recipe.deterministic):
-            with autocast(self._device, self._recipe.precision):
+        with convolution_search(not self._settings.deterministic):
+            with autocast(self._device, self._settings.precision):
                 lesson = self.teacher.lesson(batch) if self.teacher else batch
                 outputs = self.model(lesson.inputs, lesson.lengths)
             loss = self._loss(outputs, batch)
@@ -178,7 +165,7 @@ class TrainingStep:
             self._scaler.load_state_dict(scaling)
 
 
-def _adam(model: nn.Module, rate: Tensor, recipe: Recipe, capturable: bool) -> torch.optim.AdamW:
+def _adam(model: nn.Module, rate: Tensor, settings: StepSettings, capturable: bool) -> torch.optim.AdamW:
     parameters = list(model.parameters())
     groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
@@ -187,12 +174,12 @@ def _adam(model: nn.Module, rate: Tensor, recipe: Recipe, capturable: bool) -> t
     optimiser = torch.optim.AdamW(
         groups,
         rate,
-        weight_decay=recipe.weight_decay,
-        amsgrad=recipe.amsgrad,
+        weight_decay=settings.weight_decay,
+        amsgrad=settings.amsgrad,
         fused=True,
         capturable=capturable,
     )
-    moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * recipe.amsgrad]
+    moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * settings.amsgrad]
     # torch would make these in the first step, which is too late to save them or to load into them.
     for parameter in parameters:
         state = {name: torch.zeros_like(parameter) for name in moments}

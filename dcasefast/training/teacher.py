@@ -11,7 +11,7 @@ from ..models import Outputs
 from ..models.run import Run
 from .batches.remix import Remix, identity_scaler
 from .losses import Examples
-from .recipe import Recipe
+from .plan import TrainingPlan
 
 
 class MeanTeacher:
@@ -20,25 +20,23 @@ class MeanTeacher:
     `prepare(step)` is the host's part; a CUDA graph can replay the rest.
     """
 
-    def __init__(
-        self, run: Run, recipe: Recipe, steps: int, rows: dict[str, int], device: torch.device
-    ) -> None:
+    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
         """The student is the run's model. `rows` counts this rank's examples from each pool."""
         self.model = copy.deepcopy(run.model).requires_grad_(False).to(device).train()
-        if not recipe.fused:
+        if not plan.fused:
             self.model.to(memory_format=torch.channels_last)
-        self._student, self._single_label, self._recipe = run.model, run.single_label, recipe
+        self._student, self._single_label, self._plan = run.model, run.single_label, plan
         scaler = identity_scaler(*run.mean.shape).to(device)
-        self._remix = Remix(recipe, run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
-        self._ramp_steps = recipe.consistency_ramp * steps
+        self._remix = Remix(plan, run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
+        self._ramp_steps = plan.consistency_ramp * plan.steps
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)
 
     def prepare(self, step: int) -> None:
         self._remix.prepare(step)
         risen = step / self._ramp_steps if step < self._ramp_steps else 1
-        self._weight.fill_(self._recipe.consistency * math.exp(-5 * (1 - risen) ** 2))
+        self._weight.fill_(self._plan.consistency * math.exp(-5 * (1 - risen) ** 2))
         # A plain mean of the students so far, until the moving average has a shorter memory than that.
-        self._pull.fill_(max(1 - self._recipe.teacher_decay, 1 / (step + 1)))
+        self._pull.fill_(max(1 - self._plan.teacher_decay, 1 / (step + 1)))
 
     @torch.no_grad()
     def lesson(self, batch: Examples) -> Examples:

@@ -1,88 +1,123 @@
-"""The training loop."""
+"""From clips and a recipe to a finished run: for a user's labels, a DCASE task and a chain alike."""
 
-import contextlib
-import math
-import os
-import time
-from collections.abc import Callable, Iterator
+import dataclasses
+import functools
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from .. import distributed
+from .._core.outputs import State
+from ..data.labels.clip_sheet import write_labels
+from ..data.labels.plausibility import warn_of_band
 from ..errors import InputError
-from .checkpoints import History, load_checkpoint, save_checkpoint
-from .recipe import Recipe
-from .step import TrainingStep
-from .waiting import WaitClock
+from ..models import Model
+from ..models.run import save_run
+from .curves import draw_curves, loss_curve
+from .data import TrainingData
+from .loop import run_steps
+from .plan import TrainingPlan, make_plan
+from .recipe import SETTINGS, Recipe
+from .run_folder import RECORD, TrainingFolder
+from .runtime import Runtime
+from .setup import prepare, seeded_model
+from .starting import Start
+from .stores import fill_stores
+from .threshold_search import tune_run, with_searched_clips
+from .validation import validate
 
-VALIDATIONS = 5
-# Reading a loss makes the host wait for a GPU, which then idles until the next launch.
-_STEPS_PER_REPORT = {"cpu": 1, "cuda": 100}
-_LOSSES_IN_A_REPORT = 50
 
+@dataclasses.dataclass(frozen=True)
+class TrainingResult:
+    """A finished training. It is also a path, so `load_model(train(...))` works.
 
-def fit(
-    step: TrainingStep,
-    recipe: Recipe,
-    steps: int,
-    checkpoint: Path,
-    checkpoint_seconds: float,
-    validate: Callable[[], dict[str, float]] | None,
-    report: Callable[[int, dict[str, float]], None],
-) -> History:
-    """Trains to `steps`, from the checkpoint if there is one. `report` gets the steps done and figures.
-
-    Of several ranks, the first validates and writes the checkpoint.
+    Attributes:
+        run: The run folder.
+        metrics: The figures on the validation fold, at the last step.
+        record: The content of the run's training.json.
     """
-    device = next(step.model.parameters()).device
-    history = History(torch.zeros(steps, device=device))
-    if checkpoint.exists():
-        load_checkpoint(checkpoint, step, history)
-    if len(set(distributed.gather(history.done))) > 1:
-        raise InputError(f"the ranks do not see the same {checkpoint}; they need a shared file system")
-    validation_steps = {math.ceil(steps * (part + 1) / VALIDATIONS) for part in range(VALIDATIONS)}
-    report(history.done, {})
-    saved_at = time.monotonic()
-    step.model.train()
-    with torch.enable_grad(), deterministic_mode() if recipe.deterministic else contextlib.nullcontext():
-        while history.done < steps:
-            next_validation = min(at for at in validation_steps if at > history.done)
-            end = min(history.done + _STEPS_PER_REPORT[device.type], next_validation)
-            loss = _advance(step, recipe, history, end)
-            if validate and end == next_validation:
-                history.validations.append({"step": end, **distributed.on_leader(validate)})
-            if end < steps and distributed.is_leader() and time.monotonic() - saved_at >= checkpoint_seconds:
-                save_checkpoint(checkpoint, step, history)
-                saved_at = time.monotonic()
-            latest = history.validations[-1] if history.validations else {}
-            scores = {name: value for name, value in latest.items() if name != "step"}
-            report(end, {"loss": loss} | scores | history.pace(recipe.batch_size))
-    return history
+
+    run: Path
+    metrics: dict[str, float]
+    record: dict[str, Any] = dataclasses.field(repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.run)
 
 
-def _advance(step: TrainingStep, recipe: Recipe, history: History, end: int) -> float:
-    """Trains up to step `end`, and returns the mean of the latest losses."""
-    started, clock = time.perf_counter(), WaitClock(history.losses.device)
-    for index in range(history.done, end):
-        history.losses[index] = step(index, recipe.rate_at(index, len(history.losses)), clock)
-    loss = history.losses[max(0, end - _LOSSES_IN_A_REPORT) : end].mean().item()
-    if not math.isfinite(loss):
-        raise InputError(
-            f"the loss is {loss} at step {end}: lower learning_rate, now {recipe.learning_rate:g}"
+def fit(data: TrainingData, recipe: Recipe, out: Path, runtime: Runtime) -> TrainingResult:
+    """Trains the run `out`, or resumes it. Every rank of a job makes this call, and the first writes."""
+    summary = sorted(recipe.asked.items()), len(data.training), len(data.validation)
+    if len(set(distributed.gather(repr(summary)))) > 1:
+        raise InputError("the ranks were given different settings or labels; give each the same command")
+    folder, start = TrainingFolder(out), Start.of(recipe)
+    if data.known is None:
+        data = distributed.on_leader(data.with_known)
+    data = distributed.on_leader(data.screened)
+    plan, job = distributed.on_leader(lambda: _plan_job(data, recipe, start, folder, runtime))
+    model = seeded_model(plan, plan.objective, len(data.training.classes))
+    warn_of_band(data.training, plan.front_end)
+    with folder.claim(job) as state:
+        if state is not State.FINISHED:
+            _train(model, data, plan, start, folder, runtime)
+        distributed.on_leader(folder.tidy)
+        record = distributed.on_leader(folder.read_record)
+    last = record["validations"][-1] if record["validations"] else {}
+    return TrainingResult(folder.path, {name: last[name] for name in last if name != "step"}, record)
+
+
+def _plan_job(
+    data: TrainingData, recipe: Recipe, start: Start | None, folder: TrainingFolder, runtime: Runtime
+) -> tuple[TrainingPlan, dict[str, Any]]:
+    """The plan, and the part of the training record that tells this job from any other."""
+    if start:
+        start.refuse_leak(data.root, data.validation)
+    plan = make_plan(recipe, data, start, runtime.features, folder.decided_settings())
+    decided = [name for name in SETTINGS if not recipe.asks_for(name)]
+    job = {"recipe": plan.to_dict(), "decided": decided, "data": data.description()}
+    if start:
+        job["start"] = start.fingerprint()
+    return plan, job
+
+
+def _train(
+    model: Model,
+    data: TrainingData,
+    plan: TrainingPlan,
+    start: Start | None,
+    folder: TrainingFolder,
+    runtime: Runtime,
+) -> None:
+    data, stores = fill_stores(data, plan, runtime.features or folder.features, runtime.progress)
+    data = with_searched_clips(data, plan.tune_on)
+    run, step = prepare(model, plan, data, stores, runtime.device, start)
+    check = None
+    if len(data.validation):
+        check = functools.partial(
+            validate, run, data.validation, stores.features, plan.precision, plan.collar
         )
-    history.done = end
-    history.waiting_seconds += max(distributed.gather(clock.take_seconds()))
-    history.seconds += time.perf_counter() - started
-    return loss
-
-
-@contextlib.contextmanager
-def deterministic_mode() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without it torch refuses to run cuBLAS
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
+    history = run_steps(step, plan, runtime, folder.checkpoint, check)
+    if not distributed.is_leader():
+        return
+    tuning_clips = tune_run(run, plan, data.searched, stores.features)
+    if tuning_clips and check:
+        history.validations[-1] = {"step": plan.steps, **check()}
+    losses, pace = history.losses.cpu().numpy(), history.pace(plan.batch_size)
+    draw_curves(folder.curves, losses, history.validations)
+    results = {
+        "device": str(runtime.device),
+        "ranks": distributed.world_size(),
+        "crop_frames": run.min_frames,
+        "examples_per_second": pace["clips_per_second"],
+        "data_wait_share": pace["data_wait_share"],
+        "tuning_clips": tuning_clips,
+        "remarks": stores.remarks,
+        "validations": history.validations,
+        "curve": loss_curve(losses),
+    }
+    record = folder.read_record()
+    RECORD.write(folder.record_file, record | {"recipe": plan.to_dict()} | results)
+    if data.origin and len(data.validation):
+        write_labels(folder.validation_labels, data.validation)
+    assert data.known is not None
+    data.known.save(folder.path)
+    save_run(run, folder.path)

@@ -1,6 +1,7 @@
 """Pseudo-labels, and how training joins them with what people have labelled."""
 
 import csv
+import dataclasses
 import shutil
 
 import numpy as np
@@ -14,8 +15,7 @@ from dcasefast.data.audio.recordings import find_recordings
 from dcasefast.data.labels.pseudo_sheet import write_pseudo_labels
 from dcasefast.data.leaks import HELD_OUT, LABELLED, KnownClips, screen
 from dcasefast.inference.pseudo_labels import choose_labels
-from dcasefast.training.batches.pools import screened
-from dcasefast.training.data import read_sources
+from dcasefast.training.sources import read_training_data
 from tests.support import dcase_layouts as layouts
 from tests.support.command_line import run_command
 from tests.support.ranks import run_ranks
@@ -73,7 +73,7 @@ def test_labels_keep_their_score_and_source_and_train_reads_them(trained, tmp_pa
     flags += ["--out", tmp_path / "second", "--valid-fold", 2, "--steps", 2, "--model", "crnn-small"]
     assert run_command("train", trained / "audio", *flags, *QUICK_FLAGS) == 0
     assert "also drew on 6 pseudo-labelled and 6 unlabelled clips" in capsys.readouterr().out
-    alone = read_sources(trained / "new", sheet)
+    alone = read_training_data(trained / "new", sheet)
     assert alone.training.filenames == found.filenames and not alone.known.labelled
 
 
@@ -116,9 +116,11 @@ def test_the_other_clips_of_a_held_out_group_are_held_out(tmp_path, group_by):
         write(tmp_path / "later" / "2026" / site / "9.wav", bursts(10 + index))
     (tmp_path / "labels.csv").write_text("\n".join(rows))
     options = {"group_by": group_by, "blank_labels": "unlabelled"}
-    sources = read_sources(tmp_path / "audio", tmp_path / "labels.csv", tmp_path, 2, **options)
+    sources = read_training_data(tmp_path / "audio", tmp_path / "labels.csv", tmp_path, 2, **options)
     sources.known.save(tmp_path)
-    left = screened(sources.root, sources.more, KnownClips.load(tmp_path))["unlabelled"].filenames
+    left = (
+        dataclasses.replace(sources, known=KnownClips.load(tmp_path)).screened().pools["unlabelled"].filenames
+    )
     # A column says nothing of files that the sheet does not list.
     assert left == ["audio/north/2.wav", "later/2026/north/9.wav"] + ["later/2026/south/9.wav"] * (
         not group_by
@@ -132,8 +134,8 @@ def test_a_models_labels_never_replace_a_persons_or_cover_a_held_out_clip(traine
         tmp_path / "second.tsv", trained / "new", "m", [(f"0{i}.wav", "low", 1) for i in (0, 1)]
     )
     sheets = [tmp_path / "first.tsv", trained / "labels.csv", tmp_path / "second.tsv"]
-    root, training, validation, more, known, _ = read_sources(trained / "audio", sheets, valid_fold=2)
-    pseudo = screened(root, more, known)["pseudo"]
+    data = read_training_data(trained / "audio", sheets, valid_fold=2).screened()
+    training, validation, pseudo = data.training, data.validation, data.pools["pseudo"]
     assert (pseudo.filenames, pseudo.targets.tolist()) == (
         ["new/00.wav", "new/01.wav"],
         [[0, 0, 1], [0, 1, 0]],
@@ -151,7 +153,7 @@ def test_a_sheet_moves_with_its_audio_or_alone_and_keeps_odd_names(tmp_path):
     )
     moved = (tmp_path / "project").rename(tmp_path / "moved")
     for sheet in (moved / "pseudo.csv", shutil.copy(moved / "pseudo.csv", tmp_path)):
-        table = read_sources(moved / "audio", sheet).training
+        table = read_training_data(moved / "audio", sheet).training
         assert list(zip(table.filenames, np.array(table.classes)[table.targets.argmax(1)], strict=True)) == [
             label[:2] for label in labels
         ]
@@ -161,9 +163,9 @@ def test_clips_that_the_tagger_was_trained_on_are_not_validated_on(trained, tmp_
     sheet = dcasefast.pseudo_label(trained / "run", trained / "new", tmp_path / "pseudo.tsv").path
     given = trained / "audio", [trained / "labels.csv", sheet]
     with pytest.raises(InputError, match=r"the model that made .*pseudo.tsv was trained on 6 of"):
-        read_sources(*given, valid_fold=1)
+        read_training_data(*given, valid_fold=1)
     write_pseudo_labels(sheet, trained / "new", "another model", [("00.wav", "low", 1)])
-    assert len(read_sources(*given, valid_fold=1).validation) == 6
+    assert len(read_training_data(*given, valid_fold=1).validation) == 6
 
 
 def test_a_file_that_only_shares_a_digest_was_not_trained_on(tmp_path):
@@ -181,16 +183,15 @@ def test_a_linked_folders_clips_have_one_name_in_both_pools(trained, tmp_path):
         (tmp_path / name).symlink_to(trained / name)
     write_pseudo_labels(tmp_path / "pseudo.tsv", tmp_path / "new", "m", [("00.wav", "low", 1)])
     sheets = [trained / "labels.csv", tmp_path / "pseudo.tsv"]
-    pools = read_sources(tmp_path / "audio", sheets, tmp_path / "new").more
+    pools = read_training_data(tmp_path / "audio", sheets, tmp_path / "new").pools
     assert pools["pseudo"].filenames == pools["unlabelled"].filenames[:1] == ["new/00.wav"]
 
 
 def test_sheets_are_split_as_one_and_times_win_a_clip(trained, tmp_path):
     strong = tmp_path / "strong.csv"
     strong.write_text("filename,onset,offset,label\n00.wav,0,0.1,click\n07.wav,0,0.1,low\n13.wav,0,0.1,low\n")
-    _, training, validation, more, known, _ = read_sources(
-        trained / "audio", [trained / "labels.csv", strong], None, 2
-    )
+    data = read_training_data(trained / "audio", [trained / "labels.csv", strong], None, 2)
+    training, validation, more, known = data.training, data.validation, data.pools, data.known
     assert (training.filenames, validation.filenames) == (["00.wav"], ["07.wav"])
     assert more["weak"].filenames == [f"0{index}.wav" for index in range(1, 6)]
     assert training.classes == more["weak"].classes == ["click", *NAMES] and len(known.held_out) == 12
@@ -207,7 +208,7 @@ def test_sheets_are_split_as_one_and_times_win_a_clip(trained, tmp_path):
 def test_sheets_that_contradict_each_other_are_refused(trained, tmp_path, text, message):
     (tmp_path / "other.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_sources(trained / "audio", [trained / "labels.csv", tmp_path / "other.csv"])
+        read_training_data(trained / "audio", [trained / "labels.csv", tmp_path / "other.csv"])
 
 
 def test_a_broken_unlabelled_file_is_left_out_and_named(trained, tmp_path):

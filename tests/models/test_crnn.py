@@ -11,6 +11,7 @@ from dcasefast import InputError, create_model
 from dcasefast.models.crnn import attention_pool
 from dcasefast.models.run import load_run, save_run
 from dcasefast.models.trunks import _drop_half
+from dcasefast.training.plan import plan_of
 from dcasefast.training.recipe import Recipe
 from dcasefast.training.setup import new_run, seeded_model
 
@@ -137,7 +138,7 @@ def test_a_full_size_backbone_has_the_right_gradients_and_learns(name):
 
 def test_imagenet_weights_start_a_backbone_and_a_saved_run_needs_no_download(tmp_path, monkeypatch):
     timm = pytest.importorskip("timm")
-    recipe = Recipe("crnn-resnet50", imagenet=True)
+    recipe = plan_of(Recipe(model="crnn-resnet50", imagenet=True, objective="tag", steps=1))
     try:
         model = seeded_model(recipe, "tag", 2).eval()
     except InputError as error:
@@ -147,7 +148,7 @@ def test_imagenet_weights_start_a_backbone_and_a_saved_run_needs_no_download(tmp
     torch.testing.assert_close(model.trunk.net.conv1.weight, published["conv1.weight"].sum(1, keepdim=True))
 
     scaler = np.zeros((1, 64), np.float32), np.ones((1, 64), np.float32)
-    save_run(new_run(model, recipe, "tag", ["a", "b"], 8, scaler), tmp_path)
+    save_run(new_run(model, recipe, ["a", "b"], 8, scaler), tmp_path)
 
     def offline(*_, **__):
         raise OSError("no network")

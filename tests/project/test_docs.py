@@ -11,7 +11,7 @@ import typer
 import dcasefast
 from dcasefast.cli import app, main
 from dcasefast.diagnostics import time_kernels
-from dcasefast.training.recipe import Recipe
+from dcasefast.training.plan import plan_of
 from tests.support import docs_inputs
 from tests.support.tiny_runs import thin_models
 
@@ -32,16 +32,13 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=page_name)
 
 @pytest.fixture
 def short_training(monkeypatch):
-    check = Recipe.__post_init__
+    def short_plan(recipe):
+        return plan_of(recipe.replace(steps=STEPS, batch_size=min(recipe.batch_size, BATCH_SIZE)))
 
-    def check_and_shorten(recipe):
-        check(recipe)
-        vars(recipe).update(steps=STEPS, batch_size=min(recipe.batch_size, BATCH_SIZE))
-
-    monkeypatch.setattr(Recipe, "__post_init__", check_and_shorten)
+    monkeypatch.setattr("dcasefast.training.plan.plan_of", short_plan)
     thin_models(monkeypatch)
-    monkeypatch.setattr("dcasefast.training.trainer.VALIDATIONS", 1)
-    monkeypatch.setattr("dcasefast.training.api.draw_curves", lambda *_: None)
+    monkeypatch.setattr("dcasefast.training.loop.VALIDATIONS", 1)
+    monkeypatch.setattr("dcasefast.training.trainer.draw_curves", lambda *_: None)
     monkeypatch.setattr("dcasefast.training.demo._CLIPS", 16)
     monkeypatch.setattr("dcasefast.diagnostics._TIMED_FRAMES", 32)
     monkeypatch.setattr("dcasefast.diagnostics.time_kernels", lambda device, *_: time_kernels(device, 1, 0))

@@ -1,6 +1,7 @@
 """The layers of docs/internals/architecture.md import only from those before them."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -27,3 +28,22 @@ def test_no_layer_imports_a_later_one_and_the_first_four_no_torch():
         barred = [["dcasefast", later] for later in LAYERS[place + 1 :]] + [["torch"]] * (place < 4)
         for path in (PACKAGE / layer).rglob("*.py"):
             assert not [name for name in imports(path) if name[:1] in barred or name[:2] in barred], path
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_imports_form_no_circle():
+    """Imports within functions, and those for type checking, count too."""
+    paths = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+    needs = {}
+    for module, path in paths.items():
+        names = {".".join(name) if ".".join(name) in paths else ".".join(name[:-1]) for name in imports(path)}
+        needs[module] = (names & paths.keys()) - {module}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(paths)
+
+
+def test_no_test_module_imports_another():
+    for path in (PACKAGE.parent / "tests").rglob("*.py"):
+        assert not [name for name in imports(path) if any(part.startswith("test_") for part in name)], path

@@ -28,7 +28,9 @@ def assert_same_outcome(result, expected):
     found = jobs.outcome(result)
     assert found["runs"].keys() == expected["runs"].keys()
     for name, run in expected["runs"].items():
-        assert found["runs"][name]["recipe"].items() >= run["recipe"].items()
+        left_to_the_labels = {key for key in ("objective", "max_gap_seconds") if run["recipe"][key] is None}
+        for key in run["recipe"].keys() - left_to_the_labels:
+            assert found["runs"][name]["recipe"][key] == run["recipe"][key], key
         assert found["runs"][name]["data"] == run["data"]
         np.testing.assert_allclose(found["runs"][name]["loss"], run["loss"], rtol=2e-3)
     assert found["metrics"].keys() >= expected["metrics"].keys()

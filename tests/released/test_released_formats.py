@@ -11,8 +11,9 @@ import dcasefast
 from dcasefast import InputError, Recipe
 from dcasefast.inference.device import choose_device
 from dcasefast.models.run import load_run, load_tensors, save_run
-from dcasefast.training.api import train_on_tables
-from dcasefast.training.data import read_sources
+from dcasefast.training.runtime import Runtime
+from dcasefast.training.sources import read_training_data
+from dcasefast.training.trainer import fit
 from tests.support.pips import write_pips
 from tests.support.tones import FRONT_END, RATE, tone
 
@@ -83,9 +84,10 @@ def stop_after_two(stage, done, total, figures):
 
 def test_an_interrupted_detector_resumes_without_the_new_defaults(tmp_path):
     audio, sheet = write_pips(tmp_path)
-    out, recipe, cpu = tmp_path / "run", Recipe.from_settings(GIVEN), choose_device("cpu")
+    out, recipe, cpu = tmp_path / "run", Recipe(**GIVEN), choose_device("cpu")
     with pytest.raises(KeyboardInterrupt):
-        train_on_tables(*read_sources(audio, sheet, None, 3)[:3], out, recipe, cpu, None, 0, stop_after_two)
+        runtime = Runtime(cpu, checkpoint_seconds=0, progress=stop_after_two)
+        fit(read_training_data(audio, sheet, None, 3), recipe.replace(adaptive=False), out, runtime)
     (out / "training.json").write_text(json.dumps(RECORD))
     tensors, _ = load_tensors(out / "checkpoint.safetensors")
     about = {
@@ -109,5 +111,8 @@ def test_an_interrupted_detector_resumes_without_the_new_defaults(tmp_path):
     resumed = train()
     np.testing.assert_allclose(resumed.record["curve"]["loss"], LOSSES, rtol=2e-3)
     assert resumed.record["validations"][0] == about["validations"][0]
-    assert resumed.record["recipe"].items() >= RECORD["recipe"].items()
+    assert (
+        resumed.record["recipe"].items()
+        >= (RECORD["recipe"] | {"objective": "event", "max_gap_seconds": 0}).items()
+    )
     assert train() == resumed

@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ ODD_FILES = ['<b>it\'s "1".wav', "録音 &amp; $2$.wav", "x" * 200 + ".wav"]
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     thin_models(monkeypatch)
-    monkeypatch.setattr("dcasefast.training.api.draw_curves", lambda *_: None)
+    monkeypatch.setattr("dcasefast.training.trainer.draw_curves", lambda *_: None)
 
 
 def command(*words):
@@ -183,8 +184,11 @@ def test_training_writes_the_report_and_its_failure_loses_nothing(tmp_path, monk
         *QUICK_FLAGS,
     )
     with monkeypatch.context() as broken:
-        broken.setattr("dcasefast.training.report.write_page", lambda *_: 1 / 0)
-        with pytest.warns(InputWarning, match="is saved, but it has no report: ZeroDivisionError"):
+        broken.setattr("dcasefast.training.report.write_page", mock.Mock(side_effect=ZeroDivisionError))
+        with pytest.raises(ZeroDivisionError):  # a fault of ours is not hidden
+            dcasefast.train(audio, labels, page.parent, valid_fold=3, steps=2, **QUICK)
+        broken.setattr("dcasefast.training.report.write_page", mock.Mock(side_effect=OSError("disk full")))
+        with pytest.warns(InputWarning, match="is saved, but it has no report: disk full"):
             result = dcasefast.train(audio, labels, page.parent, valid_fold=3, steps=2, **QUICK)
     assert dcasefast.load_model(result).classes == ["high", "low", "middle"]
     command(*words, "--no-report")

@@ -42,22 +42,18 @@ RECIPES = {
 
 def train(folder, name, sheet="labels.csv", **settings):
     """The state that this process is left with, which its rank need not have saved."""
-    from dcasefast.training import api as job
+    from dcasefast.training import trainer
 
-    fit, steps = job.fit, []
-    job.fit = lambda step, *arguments: steps.append(step) or fit(step, *arguments)
-    try:
+    with mock.patch.object(trainer, "run_steps", wraps=trainer.run_steps) as loop:
         dcasefast.train(folder / "audio", folder / sheet, folder / name, **FROZEN | settings, report=False)
-    finally:
-        job.fit = fit
-    return steps[0].state()
+    return loop.call_args.args[0].state()
 
 
 def train_task(folder, recipe, name):
     settings = RECIPES[recipe] | {"steps": 2, "batch_size": 8, "n_mels": 8}
     with (
-        mock.patch("dcasefast.training.api.draw_curves"),
-        mock.patch("dcasefast.training.trainer.VALIDATIONS", 1),
+        mock.patch("dcasefast.training.trainer.draw_curves"),
+        mock.patch("dcasefast.training.loop.VALIDATIONS", 1),
     ):
         return dcasefast.train_task(folder / "data" / recipe, recipe, folder / name, report=False, **settings)
 

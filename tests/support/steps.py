@@ -6,9 +6,9 @@ from dcasefast import Recipe, create_model
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training.batches import feeding as batches
 from dcasefast.training.batches.sampling import Sampler
+from dcasefast.training.loop import deterministic_mode
 from dcasefast.training.losses import class_loss, event_loss
 from dcasefast.training.step import TrainingStep
-from dcasefast.training.trainer import deterministic_mode
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -19,7 +19,7 @@ STEPS = [0, 1, 2000, 2001, 5000, 5001]
 
 def make_step(device, frames=32, mels=64, timed=False, **settings):
     torch.manual_seed(0)
-    recipe = Recipe(batch_size=4, **settings)
+    recipe = Recipe(batch_size=4, **settings).settings()
     spans = torch.stack([torch.arange(6) * 50, torch.full((6,), 50)], 1)
     scaler = torch.stack([torch.zeros(1, mels), torch.ones(1, mels)])
     frame_targets = torch.rand(300, 3).round() if timed else None

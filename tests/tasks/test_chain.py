@@ -19,8 +19,9 @@ from dcasefast.data.leaks import KnownClips
 from dcasefast.inference.saving.ensemble_folder import read_ensemble
 from dcasefast.metrics import evaluate
 from dcasefast.tasks import load_recipe
-from dcasefast.tasks.wang.roles import read_dcase
+from dcasefast.tasks.wang.roles import read_dcase, tagger_folds
 from dcasefast.tasks.wang.stages import _Job
+from dcasefast.training.runtime import Runtime
 from tests.support import dcase_layouts
 from tests.support.command_line import run_command
 
@@ -55,18 +56,18 @@ def test_the_recipe_is_wangs():
     assert (chain.tagger.model, chain.tagger_folds) == ("resnext101", 5)
     assert (chain.pseudo_threshold, chain.pseudo_max_labels, len(chain.members)) == (0.3, 3, 8)
     for recipe in (chain.tagger, *chain.members.values()):
-        assert (recipe.front_end.sample_rate, recipe.input_maps) == (16000, 3)
+        assert (recipe.front_end.sample_rate, recipe.settings().input_maps) == (16000, 3)
         assert (recipe.mixup, recipe.balanced, recipe.batch_size) == (3, True, 32)
 
 
 def test_the_crnns_have_the_papers_four_resolutions(root, tmp_path):
     pytest.importorskip("timm")
     chain = load_recipe(NAME).chain
-    job = _Job(chain, read_dcase(root, chain), tmp_path, tmp_path, None, 0, None, False)
+    job = _Job(chain, read_dcase(root, chain), tmp_path, Runtime.of("cpu"))
     assert [member.steps for member in job.members] == [120, 128] * 2 + [240, 256] * 2
     for member in job.members:
         frames_per_step = 1 if "fine" in member.name else 2
-        assert member.recipe.crop_frames(None, True, frames_per_step) == member.steps * frames_per_step
+        assert member.recipe.settings().crop_frames(frames_per_step) == member.steps * frames_per_step
 
 
 def test_the_chain_learns_and_reports_what_its_folder_predicts(root, finished, tmp_path):
@@ -77,7 +78,7 @@ def test_the_chain_learns_and_reports_what_its_folder_predicts(root, finished, t
     }
     assert {path.name for path in finished.run.iterdir()} == {
         *("tagger", "pseudo-labels.tsv", "crnns", "ensembles", "ensemble.json"),
-        *("results.json", "table.md", "submission", ".chain", ".pseudo-labels.tsv.json"),
+        *("results.json", "table.md", "submission", ".chain", ".dcasefast.lock", ".pseudo-labels.tsv.json"),
     }
     predicted = dcasefast.load_model(finished).predict(root / "audio/test")
     written = pd.read_csv(finished.submissions["test"], sep="\t").dropna()
@@ -109,11 +110,11 @@ def test_an_ensemble_is_the_mean_of_its_members(root, finished):
 
 
 def test_no_model_sees_the_clips_of_the_search_or_the_report(root, finished):
-    clips = read_dcase(root, load_recipe(NAME).chain)
+    clips = read_dcase(root, load_recipe(NAME).chain).splits[1]
     reported = {name for table in clips.reported.values() for name in table.filenames}
-    searched, folds = set(clips.searched.filenames), clips.tagger_folds(2)
+    searched, folds = set(clips.searched.filenames), tagger_folds(clips, 2)
     assert (len(reported), len(searched), len(clips.training)) == (15, 3, 27) and not reported & searched
-    assert sorted(name for _, checked in folds for name in checked.filenames) == sorted(
+    assert sorted(name for fold in folds for name in fold.validation.filenames) == sorted(
         clips.training.filenames
     )
     for run in (*finished.run.glob("tagger/*"), *finished.run.glob("crnns/*")):
@@ -239,9 +240,10 @@ def test_the_real_sheets_are_read_with_most_clips_missing(real_data, tmp_path):
         for name in names:
             path = tmp_path / "audio" / part.removesuffix("/test") / name
             dcase_layouts.write_tags(path, np.random.default_rng(0), [])
-    clips = read_dcase(tmp_path, load_recipe(NAME).chain)
-    assert [len(part) for part in (clips.training, clips.searched, clips.unlabelled)] == [18, 2, 20]
-    assert list(clips.reported) == ["test"] and all(clips.missing.values())
+    data_set = read_dcase(tmp_path, load_recipe(NAME).chain)
+    clips = data_set.splits[1]
+    assert [len(part) for part in (clips.training, clips.searched, clips.pools["unlabelled"])] == [18, 2, 20]
+    assert list(clips.reported) == ["test"] and all(data_set.missing.values())
 
 
 @pytest.mark.parametrize(

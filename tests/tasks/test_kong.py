@@ -89,7 +89,7 @@ def test_other_files_are_refused_and_no_code_runs(tmp_path):
         ((scaler, checkpoint), "1a", "cnn5-avg", "damaged"),
         ((checkpoint, checkpoint), "1a", "cnn5-avg", "not an HDF5 file"),
         ((checkpoint, scaler), "1a", "cnn9-avg", "not a cnn9-avg.*conv_block1.conv1.weight is absent"),
-        ((checkpoint, scaler), "5", "cnn5-avg", "--root"),
+        ((checkpoint, scaler), "5", "cnn5-avg", "with root"),
     ):
         with pytest.raises(InputError, match=cause):
             import_kong(*files, load_recipe(f"dcase2019-task{task}", model=model), tmp_path / "run")

@@ -23,30 +23,29 @@ from dcasefast.tasks import list_recipes, load_recipe
 from dcasefast.training.batches.scaler import fit_scaler
 from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.losses import doa_loss
-from dcasefast.training.setup import new_model, new_run, prepare, seeded_model
+from dcasefast.training.setup import seeded_model
 from tests.support.command_line import run_command
 from tests.support.decoded import decoded_rows
+from tests.support.plans import run_and_step, untrained_run
 
 SMALL = LogMelSettings(8000, n_fft=256, hop_length=125, n_mels=8)
 
 
 @pytest.mark.parametrize("name", [name for name in list_recipes() if "2019" in name and "accdoa" not in name])
 def test_the_recipes_follow_kongs_code(name):
-    recipe, is_second = load_recipe(name).training, name.endswith("2")
+    recipe, is_second = load_recipe(name).training.settings(), name.endswith("2")
     assert recipe.front_end == make_settings(32000, "kong")
     assert (recipe.steps, recipe.batch_size, recipe.amsgrad) == (20000 if is_second else 5000, 32, True)
     assert not any([recipe.mixup, recipe.time_mask, recipe.mel_mask, recipe.level_shift, recipe.weight_decay])
     rates = [recipe.rate_at(step, recipe.steps) for step in (0, 199, 200, 450)]
     assert rates == pytest.approx([1e-3] * 4 if is_second else [1e-3, 1e-3, 9e-4, 8.1e-4])
-    assert (
-        recipe.crop_frames(None, True, 8) == recipe.crop_frames(None, True, 32) == (320 if is_second else 640)
-    )
+    assert recipe.crop_frames(8) == recipe.crop_frames(32) == (320 if is_second else 640)
 
 
 def test_task_4_takes_the_maximum_over_mels_except_in_cnn5():
     with torch.device("meta"):
         recipes = [load_recipe("dcase2019-task4", model=name).training for name in ("cnn5-avg", "cnn13-avg")]
-        assert [seeded_model(recipe, "tag", 10).mel_pool for recipe in recipes] == ["avg", "max"]
+        assert [seeded_model(recipe.settings(), "tag", 10).mel_pool for recipe in recipes] == ["avg", "max"]
 
 
 def test_a_recipe_is_listed_copied_and_edited(tmp_path, capsys):
@@ -58,9 +57,10 @@ def test_a_recipe_is_listed_copied_and_edited(tmp_path, capsys):
     recipe = load_recipe(copy, preset="panns", steps=5000, seed=3)
     assert (recipe.name, recipe.task.level) == ("mine", "coarse")
     assert recipe.overrides == {"preset": "panns", "seed": 3}
-    assert recipe.training == load_recipe("dcase2019-task5").training.replace(
+    expected = load_recipe("dcase2019-task5").training.replace(
         front_end=make_settings(32000, "panns"), seed=3
     )
+    assert recipe.training.settings() == expected.settings()
 
 
 def test_only_the_flags_that_are_given_override_a_recipe(tmp_path, monkeypatch):
@@ -83,7 +83,7 @@ def test_only_the_flags_that_are_given_override_a_recipe(tmp_path, monkeypatch):
         (["--recipe", "dcase2019-task2", "--set", "trainon=both"], "did you mean 'train_on'"),
         (["--recipe", "dcase2019-task2", "--set", "steps"], "expected --set NAME=VALUE"),
         (["--recipe", "dcase2019-task2", "--set", "steps=many"], "steps must be a whole number"),
-        (["--recipe", "dcase2019-task2", "--set", "version=2"], "format version 2"),
+        (["--recipe", "dcase2019-task2", "--set", "version=2"], "'version' is not a setting"),
         (["--recipe", "dcase2019-task2", "--valid-fold", "5"], "fold must be one of 1, 2, 3, 4, all"),
         (["--recipe", "dcase2019-task2", "--set", "objective=event"], "needs objective 'tag'"),
         (["--recipe", "dcase2019-task3", "--mixup", "1"], "needs mixup 0"),
@@ -153,7 +153,7 @@ def test_training_and_scoring_cut_the_same_examples(clips, crops):
         front_end=SMALL, crops=crops, crop_seconds=0.25, segment_hop_seconds=12 / 64
     )
     recipe = recipe.replace(batch_size=sum(map(len, examples)))
-    run, step = prepare(new_model(recipe, table), recipe, table, store, torch.device("cpu"))
+    run, step = run_and_step(recipe, table, store)
     inputs = [torch.from_numpy((np.stack(own) - run.mean) / run.std).transpose(1, 2) for own in examples]
     step._batches.prepare(0)
     batch = step._batches.make()
@@ -201,12 +201,12 @@ def test_the_angle_loss_counts_active_cells_only():
 @torch.no_grad()
 def test_an_accdoa_vector_gives_the_score_and_the_direction():
     recipe = Recipe(front_end=SMALL, audio_channels=4, intensity=True)
-    model = seeded_model(recipe, "accdoa", 2).eval()
+    run = untrained_run(recipe, "accdoa", "ab", 8, (np.zeros((7, 8), "f"), np.ones((7, 8), "f")))
+    model = run.model.eval()
     model.fc.weight.zero_()
     model.fc.bias.copy_(
         torch.from_numpy(to_vectors([[-120, 35], [10, -40]]).T * [0.8, 0.3]).flatten().atanh()
     )
-    run = new_run(model, recipe, "accdoa", ["a", "b"], 8, (np.zeros((7, 8), "f"), np.ones((7, 8), "f")))
     (scores,) = score_features(run, [np.zeros((16, 7, 8), "f")])
     np.testing.assert_allclose(scores.steps, [[0.8, 0.3]] * 2, atol=1e-5)
     np.testing.assert_allclose(scores.angles, [[[-120, 10], [35, -40]]] * 2, atol=1e-3)

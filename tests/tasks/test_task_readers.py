@@ -16,6 +16,10 @@ from tests.support import dcase_layouts as layouts
 TAU = "TAU-urban-acoustic-scenes-2019"
 
 
+def tables_of(split):
+    return split.training, split.validation, split.reported["development"]
+
+
 def read(task, root, **options):
     return load_recipe(f"dcase2019-task{task}", **options).task.read(root)
 
@@ -53,7 +57,7 @@ def test_real_scenes(real, add_audio):
     add_audio(root, read_labels(root / "meta.csv").filenames)
     add_audio(board, read_file_list(board / "evaluation_setup/test.csv"))
     data = read("1a", root)
-    training, _, scored = data.splits[1]
+    training, _, scored = tables_of(data.splits[1])
     assert (len(training), len(data.test_sets["leaderboard"].filenames)) == (303, 20)
     assert scored.filenames == read_file_list(root / "evaluation_setup/fold1_test.csv")
     for name, row in zip(training.filenames, training.targets, strict=True):
@@ -64,7 +68,7 @@ def test_real_freesound(real, add_audio):
     root = real("dcase2019_task2")
     for part in ("train_curated", "train_noisy"):
         add_audio(root / part, read_file_list(root / f"{part}.csv"))
-    training, _, scored = read("2", root, train_on="both").splits[1]
+    training, _, scored = tables_of(read("2", root, train_on="both").splits[1])
     assert training.classes == [
         line.partition(",")[2] for line in (root / "class_map.csv").read_text().split()
     ]
@@ -78,11 +82,13 @@ def test_real_seld(real, add_audio):
     root = real("dcase2019_task3")
     add_audio(root / "mic_dev", [f"{path.stem}.wav" for path in (root / "metadata_dev").iterdir()])
     splits = read("3", root, array="mic").splits
-    assert [(len(split.training), len(split.scored)) for split in splits.values()] == [(6, 3)] + [(7, 2)] * 3
-    first = splits[1].scored.select([0])
+    assert [(len(split.training), len(split.reported["development"])) for split in splits.values()] == [
+        (6, 3)
+    ] + [(7, 2)] * 3
+    first = splits[1].reported["development"].select([0])
     assert first.classes[first.events.label[1]] == "phone" and first.directions[1].tolist() == [-70, -20]
     official = read("3", root, array="mic", fold=4, train_splits=2).splits[4]
-    assert [sorted(set(table.folds)) for table in official] == [["2", "3"], ["1"], ["4"]]
+    assert [sorted(set(table.folds)) for table in tables_of(official)] == [["2", "3"], ["1"], ["4"]]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +106,7 @@ def test_real_domestic(real, add_audio, folder, suffix, held_out, train_on):
         listed[audio] = set(read_file_list(root / f"metadata/{sheet}.{suffix}"))
         add_audio(root / "audio" / audio, sorted(listed[audio])[3:])
     data = read("4", root, train_on=train_on)
-    training, _, scored = data.splits[1]
+    training, _, scored = tables_of(data.splits[1])
     assert data.missing == {source: 3, held_out: 3}
     assert [len(training) + 3, len(scored) + 3] == [len(names) for names in listed.values()]
     assert (training.events is None) == (source == "weak") and scored.classes == list(DESED_CLASSES)
@@ -126,7 +132,7 @@ def test_real_urban(real, add_audio):
     for split, rows in sheet.groupby("split"):
         add_audio(root / split, rows.audio_filename)
     for level, count in (("fine", 29), ("coarse", 8)):
-        training, validation, _ = read("5", root, level=level).splits[1]
+        training, validation, _ = tables_of(read("5", root, level=level).splits[1])
         columns = [f"{tag}_presence" for tag in training.classes]
         votes = sheet[sheet.split == "train"].set_index("audio_filename")[columns]
         expected = votes.where(votes >= 0).groupby(level=0).mean().fillna(0)
@@ -143,7 +149,9 @@ def test_zenodo_and_kaggle_layouts_are_one_data_set(tmp_path):
     )
     for train_on, clips in (("curated", 36), ("noisy", 36), ("both", 72)):
         one, other = (read("2", root, train_on=train_on, fold="all").splits for root in (kaggle, zenodo))
-        assert len(one[3].training) == clips and not {*one[3].training.filenames} & {*one[3].scored.filenames}
+        assert len(one[3].training) == clips and not {*one[3].training.filenames} & {
+            *one[3].reported["development"].filenames
+        }
         assert other[3].training.filenames == [
             f"FSDKaggle2019.audio_{name}" for name in one[3].training.filenames
         ]
@@ -171,7 +179,7 @@ def test_a_wrong_root_says_what_was_expected_and_found(tmp_path, recipe):
 
 def test_another_subtask_and_missing_audio_are_refused(tmp_path):
     root = layouts.scenes(tmp_path, "c")
-    training, _, scored = read("1c", root).splits[1]
+    training, _, scored = tables_of(read("1c", root).splits[1])
     assert (len(training), len(scored), len(scored.classes)) == (60, 33, 10)
     with pytest.raises(InputError, match=r"found 'unknown' scenes in .* suits dcase2019-task1c"):
         read("1a", root)

@@ -14,7 +14,6 @@ from dcasefast.cli import main
 from dcasefast.data.directions import to_vectors
 from dcasefast.metrics import SELD_CLASSES, evaluate, read_seld_output
 from dcasefast.tasks import list_recipes
-from dcasefast.training import api as job
 from tests.support import dcase_layouts as layouts
 
 QUICK = layouts.SMALL | {"crop_seconds": layouts.CLIP_SECONDS, "steps": 25}
@@ -24,8 +23,8 @@ BRIEF = QUICK | {"steps": 1, "batch_size": 2, "n_mels": 8}
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
     """They take as long as the training here, and have tests of their own."""
-    monkeypatch.setattr(job, "draw_curves", lambda *_: None)
-    monkeypatch.setattr("dcasefast.training.trainer.VALIDATIONS", 1)
+    monkeypatch.setattr("dcasefast.training.trainer.draw_curves", lambda *_: None)
+    monkeypatch.setattr("dcasefast.training.loop.VALIDATIONS", 1)
 
 
 def train(root, task, out, **settings):
@@ -185,7 +184,7 @@ def test_the_comparison_tabulates_each_variant_and_skips_finished_runs(tmp_path,
         assert figures[f"{level}_micro_auprc", "cnn9-max"] == [f"{measured:.6g}", published]
     assert (out / "chart.png").read_bytes().startswith(b"\x89PNG") and not (out / ".features").exists()
 
-    monkeypatch.setattr(job, "fit", None)
+    monkeypatch.setattr("dcasefast.training.trainer.run_steps", None)
     with pytest.raises(SystemExit, match="0"):
         main(command)
     assert (out / "tables.md").read_text() == tables

@@ -19,16 +19,18 @@ from dcasefast.models import registry
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import load_run
 from dcasefast.ops.mixup_batch import Bank
-from dcasefast.training import setup
 from dcasefast.training import threshold_search as tuning
 from dcasefast.training.batches.event_sampling import EventSampler, with_gaps
 from dcasefast.training.batches.targets import frame_targets
-from dcasefast.training.plan import follow_events
+from dcasefast.training.event_defaults import event_defaults
+from dcasefast.training.plan import make_plan
+from dcasefast.training.settings import BatchSettings
 from tests.support.decoded import decoded_rows
 from tests.support.pips import pips, write_pips
+from tests.support.plans import data_of, run_and_step
 from tests.support.tones import FRONT_END, RATE, tone
 
-SMALL = Recipe.from_settings({"sample_rate": RATE, "n_mels": 8, "batch_size": 8, "mel_mask": 0})
+SMALL = Recipe(sample_rate=RATE, n_mels=8, batch_size=8, mel_mask=0)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,7 +50,7 @@ def table_of(rows, clips=1, classes=2):
 
 def followed(length, tmp_path, recipe=None, clips=1, features=None):
     table = table_of([(at % clips, 20.0 * at, 20.0 * at + length, 0) for at in range(10 * clips)], clips)
-    return follow_events(recipe or Recipe(), {"strong": table}, tmp_path, features)
+    return make_plan(recipe or Recipe(), data_of(table), features=features)
 
 
 @pytest.mark.parametrize(
@@ -66,29 +68,28 @@ def test_points_get_a_frame_each_and_a_sheet_without_events_decides_nothing(tmp_
     recipe = followed(0, tmp_path)
     assert (recipe.collar, recipe.frames_per_step, recipe.median_seconds) == (0.2, 1, 0)
     background = table_of([(0, 0.0, 1.0, 0)], 2).select([1])
-    assert follow_events(Recipe(), {"strong": background}, tmp_path, None) == Recipe()
+    assert event_defaults(Recipe(), data_of(background), None) == {}
 
 
 def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):
     usual = Recipe().front_end
-    for recipe in (Recipe("cnn9-avg", usual), Recipe.from_settings({"hop_length": 500}), Recipe(collar=0.2)):
+    for recipe in (Recipe(front_end=usual), Recipe(hop_length=500), Recipe(collar=0.2)):
         assert followed(0.05, tmp_path, pickle.loads(pickle.dumps(recipe))).front_end == usual
-    recipe = followed(
-        0.05, tmp_path, Recipe.from_settings({"n_mels": 32}).replace(threshold=0.5, time_mask=0.15)
-    )
+    recipe = followed(0.05, tmp_path, Recipe(n_mels=32).replace(threshold=0.5, time_mask=0.15))
     assert (recipe.front_end.hop_length, recipe.front_end.n_mels) == (125, 32)
     assert (recipe.tune_on, recipe.time_mask) == ("nothing", 0.15)
     soundfile.write(tmp_path / "a.wav", tone("low", 0.1), RATE)
     dcasefast.extract(tmp_path, tmp_path / "store")
     assert followed(0.05, tmp_path, features=tmp_path / "store").front_end == usual
-    assert followed(1, tmp_path, Recipe(objective="tag")) == Recipe(objective="tag")
+    assert followed(1, tmp_path, Recipe(objective="tag")).event_share == 0
 
 
 def test_many_events_get_more_steps_and_clips_held_out_for_the_search(tmp_path):
     recipe = followed(1, tmp_path, clips=200)
     assert (recipe.steps, recipe.tune_on) == (1250, "held-out")
     table = table_of([(at, 0.0, 1.0, (at < 5) * (1 + at % 3)) for at in range(30)], 30, 4)
-    training, searched = tuning.split_for_tuning(recipe, table)
+    data = tuning.with_searched_clips(data_of(table), recipe.tune_on)
+    training, searched = data.training, data.searched
     assert sorted(training.filenames + searched.filenames) == sorted(table.filenames)
     assert 2 <= len(searched) <= 4 and training.targets.any(0).all()
 
@@ -125,7 +126,7 @@ def test_a_crop_finds_the_rare_event_the_rare_other_sound_and_the_background():
     spans = torch.stack([lengths.cumsum(0) - lengths, lengths], 1)
     bank = Bank(features, spans, torch.ones(2, 1, 8), torch.ones(3, 2))
     table = table_of([(0, 3599.8, 3600.2, 0), *((2, 30.0 * at, 30.0 * at + 0.3, 1) for at in range(20))], 3)
-    sampler = EventSampler(bank, Recipe(front_end=FRONT_END, event_share=0.5), frames, table)
+    sampler = EventSampler(bank, BatchSettings(front_end=FRONT_END, event_share=0.5), frames, table)
     examples = sampler.block(0)
     clips, begins = examples["clips"][:, 0], examples["offsets"][:, 0]
     assert (begins <= np.maximum(lengths.numpy()[clips] - frames, 49)).all() and (begins >= 0).all()
@@ -204,9 +205,7 @@ def test_masks_are_drawn_for_each_example_and_noise_has_no_class(detector, tmp_p
     dcasefast.extract(audio, tmp_path, recipe.front_end)
     table, batches = read_labels(sheet, audio), []
     for own in (recipe, recipe.replace(noise_share=0.25)):
-        _, step = setup.prepare(
-            setup.new_model(own, table), own, table, FeatureStore(tmp_path), torch.device("cpu")
-        )
+        _, step = run_and_step(own, table, FeatureStore(tmp_path))
         step._batches.prepare(0)
         batches.append(step._batches.make())
     plain, noisy = batches

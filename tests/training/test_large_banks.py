@@ -19,15 +19,16 @@ from dcasefast.training.batches import scaler
 from dcasefast.training.batches.banks import make_batches, mapped_bank, store_scaler
 from dcasefast.training.batches.sampling import Sampler
 from dcasefast.training.batches.targets import frame_targets
-from dcasefast.training.setup import new_model, new_run
+from dcasefast.training.settings import BatchSettings
 from dcasefast.training.waiting import WaitClock
+from tests.support.plans import untrained_run
 
 MELS, FRAMES, CPU = 12, 16, torch.device("cpu")
 FRONT_END = LogMelSettings(8000, n_fft=256, hop_length=80, n_mels=MELS)
 
 
 def recipe_of(**settings):
-    return Recipe(model="crnn-small", front_end=FRONT_END, batch_size=8).replace(**settings)
+    return BatchSettings(**{"front_end": FRONT_END, "batch_size": 8} | settings)
 
 
 def empty_store(folder):
@@ -56,9 +57,15 @@ def table_of(names, classes=3):
     )
 
 
+def run_for(settings, objective, table, scaling):
+    return untrained_run(
+        Recipe(model="crnn-small", **vars(settings)), objective, table.classes, FRAMES, scaling
+    )
+
+
 def batches_of(table, store, recipe, objective, device=CPU):
     scaling = store_scaler(recipe, table.filenames, store, FRAMES)
-    run = new_run(new_model(recipe, table), recipe, objective, table.classes, FRAMES, scaling)
+    run = run_for(recipe, objective, table, scaling)
     return run, make_batches(recipe, table, store, run, objective, device)
 
 
@@ -117,9 +124,7 @@ def test_a_terabyte_costs_no_memory_and_its_last_frame_is_reached(tmp_path):
         tmp_path, "0-0", "", [(name, Entry(at * size, frames, 1, MELS), "") for at, name in enumerate(names)]
     )
     table, store, recipe = table_of(names), FeatureStore(tmp_path), recipe_of()
-    run = new_run(
-        new_model(recipe, table), recipe, "event", table.classes, FRAMES, [np.ones((1, MELS), "f")] * 2
-    )
+    run = run_for(recipe, "event", table, [np.ones((1, MELS), "f")] * 2)
     tracemalloc.start()
     try:
         for objective in ("event", "tag"):

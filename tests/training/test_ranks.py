@@ -60,7 +60,7 @@ def assert_trained_alike(folder, name):
     np.testing.assert_allclose(*losses, rtol=1e-5)
     ours, theirs = (load_file(folder / run / "model.safetensors") for run in (name, "alone"))
     gaps = torch.cat([(ours[key] - theirs[key]).abs().flatten() for key in theirs])
-    assert gaps.mean() < 1e-7 and gaps.max() < dcasefast.Recipe.learning_rate
+    assert gaps.mean() < 1e-7 and gaps.max() < dcasefast.Recipe().learning_rate
 
 
 @pytest.mark.parametrize("name", ["frozen", "teacher"])

@@ -8,6 +8,7 @@ from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training.batches.sampling import Sampler
 from dcasefast.training.batches.scaler import fit_scaler
 from dcasefast.training.batches.targets import frame_targets
+from dcasefast.training.settings import BatchSettings, StepSettings
 
 FRAMES = 16
 
@@ -24,24 +25,28 @@ def bank_of(lengths, targets, features=None):
 
 def test_a_block_depends_only_on_the_seed_and_its_index():
     bank = bank_of([40] * 7, np.eye(3)[[0, 0, 0, 0, 1, 1, 2]])
-    used = Sampler(bank, Recipe(), FRAMES)
+    used = Sampler(bank, BatchSettings(), FRAMES)
     blocks = [used.block(index) for index in (0, 1, 2, 1)]
-    assert blocks[1].tobytes() == blocks[3].tobytes() == Sampler(bank, Recipe(), FRAMES).block(1).tobytes()
+    assert (
+        blocks[1].tobytes()
+        == blocks[3].tobytes()
+        == Sampler(bank, BatchSettings(), FRAMES).block(1).tobytes()
+    )
     assert blocks[1].tobytes() != blocks[2].tobytes()
-    assert blocks[1].tobytes() != Sampler(bank, Recipe(seed=1), FRAMES).block(1).tobytes()
+    assert blocks[1].tobytes() != Sampler(bank, BatchSettings(seed=1), FRAMES).block(1).tobytes()
 
 
 def test_a_balanced_batch_holds_every_class_and_the_negatives():
     labels = np.array([0] * 50 + [1] * 3 + [2] + [4] * 5)  # class 3 has no clip, and 4 stands for no label
     bank = bank_of([40] * len(labels), np.eye(5)[labels, :4])
-    sampler = Sampler(bank, Recipe(batch_size=5), FRAMES)
+    sampler = Sampler(bank, BatchSettings(batch_size=5), FRAMES)
     clips = np.concatenate([sampler.block(index)["clips"][:, 0] for index in range(2)])
     assert all(set(batch) == {0, 1, 2, 4} for batch in labels[clips].reshape(-1, 5))
     assert np.ptp(np.bincount(clips)[:50]) <= 1
 
 
 def test_unbalanced_passes_hold_each_clip_once_in_a_new_order():
-    sampler = Sampler(bank_of([40] * 30, np.eye(2)[[0] * 29 + [1]]), Recipe(balanced=False), FRAMES)
+    sampler = Sampler(bank_of([40] * 30, np.eye(2)[[0] * 29 + [1]]), BatchSettings(balanced=False), FRAMES)
     clips = np.concatenate([sampler.block(index)["clips"][:, 0] for index in range(2)])
     passes = clips[: len(clips) // 30 * 30].reshape(-1, 30)
     assert (np.sort(passes) == np.arange(30)).all()
@@ -50,7 +55,7 @@ def test_unbalanced_passes_hold_each_clip_once_in_a_new_order():
 
 def test_crops_and_masks_stay_in_bounds_and_reach_both_ends():
     lengths = np.array([1, 5, FRAMES, 60])
-    recipe = Recipe(time_mask=0.25, mel_mask=0.5)
+    recipe = BatchSettings(time_mask=0.25, mel_mask=0.5)
     examples = Sampler(bank_of(lengths, np.eye(4)), recipe, FRAMES).block(0)
     for clip, last in enumerate([0, 4, 0, 60 - FRAMES]):
         assert set(examples["offsets"][examples["clips"] == clip]) == set(range(last + 1))
@@ -61,9 +66,9 @@ def test_crops_and_masks_stay_in_bounds_and_reach_both_ends():
 def test_mixup_weights_follow_beta_and_can_be_turned_off():
     bank = bank_of([40] * 4, np.eye(4))
     # The larger of w and 1 - w is uniform on [0.5, 1] for Beta(1, 1).
-    weights = Sampler(bank, Recipe(mixup=1), FRAMES).block(0)["weight"]
+    weights = Sampler(bank, BatchSettings(mixup=1), FRAMES).block(0)["weight"]
     np.testing.assert_allclose(np.quantile(weights, [0, 0.5, 1]), [0.5, 0.75, 1], atol=0.02)
-    plain = Sampler(bank, Recipe(mixup=0, time_mask=0, mel_mask=0, level_shift=0), FRAMES).block(0)
+    plain = Sampler(bank, BatchSettings(mixup=0, time_mask=0, mel_mask=0, level_shift=0), FRAMES).block(0)
     assert (plain["weight"] == 1).all() and not plain["level"].any()
     assert not np.diff(plain["time_masks"]).any() and not np.diff(plain["mel_masks"]).any()
 
@@ -74,7 +79,7 @@ def test_crops_hold_the_sound_of_a_mostly_silent_clip_unless_times_are_known():
     bank = bank_of([200, 200], np.eye(2), features)
 
     def share_with_sound(bank):
-        examples = Sampler(bank, Recipe(), FRAMES).block(0)
+        examples = Sampler(bank, BatchSettings(), FRAMES).block(0)
         distance = np.array([70, 130])[examples["clips"]] - examples["offsets"]
         return ((distance >= 0) & (distance < FRAMES)).mean()
 
@@ -98,16 +103,16 @@ def test_frame_targets_keep_short_events_and_stay_in_their_clip():
 
 
 def test_the_rate_rises_to_its_peak_and_ends_near_zero():
-    rates = np.array([Recipe(learning_rate=0.5).rate_at(step, 100) for step in range(100)])
+    rates = np.array([StepSettings(learning_rate=0.5).rate_at(step, 100) for step in range(100)])
     assert rates.argmax() == 9 and rates.max() == 0.5 and 0 < rates[-1] < 1e-3
-    assert Recipe().rate_at(0, 1) == Recipe.learning_rate
+    assert StepSettings().rate_at(0, 1) == StepSettings.learning_rate
 
 
 def test_tags_get_crops_as_long_as_their_clips():
     lengths = np.array([300, 385, 4000])
-    assert Recipe().crop_frames(lengths, True, 8) == 384
-    assert Recipe().crop_frames(lengths * 100, True, 8) == 640
-    assert Recipe(crop_seconds=0.01).crop_frames(lengths, True, 32) == 32
+    assert BatchSettings().crop_frames(8, lengths) == 384
+    assert BatchSettings().crop_frames(8, lengths * 100) == 640
+    assert BatchSettings(crop_seconds=0.01).crop_frames(32, lengths) == 32
 
 
 @pytest.mark.parametrize(
@@ -123,4 +128,4 @@ def test_tags_get_crops_as_long_as_their_clips():
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
-        Recipe().replace(**setting)
+        Recipe(**setting)

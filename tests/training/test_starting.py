@@ -7,9 +7,12 @@ import torch
 
 import dcasefast
 from dcasefast import InputError, Recipe
+from dcasefast.data.clips import ClipTable
 from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, load_run, save_run
+from dcasefast.training.plan import make_plan
 from dcasefast.training.starting import Start
+from tests.support.plans import data_of
 from tests.support.tones import FRONT_END, RATE, tone, write_tones
 
 CLASSES = ["High", "other", "low", "more"]
@@ -76,12 +79,16 @@ def test_the_model_front_end_and_scaler_follow_the_starting_run(start, tmp_path)
 
 
 def test_only_a_setting_that_contradicts_the_starting_run_is_refused(start):
-    adapt = Start.of(Recipe(init=start)).adapt
-    assert adapt(Recipe.from_settings({"sample_rate": RATE, "learning_rate": 0.001})).learning_rate == 0.001
+    table = ClipTable(["a", "b"], ["x", "y"], np.eye(2, dtype="f"), np.ones(2, bool))
+
+    def adapt(recipe):
+        return make_plan(recipe, data_of(table), Start.of(Recipe(init=start)))
+
+    assert adapt(Recipe(sample_rate=RATE, learning_rate=0.001)).learning_rate == 0.001
     assert adapt(Recipe(front_end=FRONT_END)).learning_rate < 0.001
     for recipe, cause in (
         (Recipe(model="cnn9-avg"), "model crnn-small, not cnn9-avg"),
-        (Recipe.from_settings({"n_mels": 64}), "n_mels 8, not 64"),
+        (Recipe(n_mels=64), "n_mels 8, not 64"),
         (Recipe(front_end=dataclasses.replace(FRONT_END, fmin=0)), "fmin 50"),
     ):
         with pytest.raises(InputError, match=cause):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import dcasefast
 from dcasefast import InputError
+from dcasefast._core.outputs import LOCK_FILE
 from dcasefast.data.store import FeatureStore
 from dcasefast.ops.conv import kernel_choice
 from dcasefast.training.run_folder import TrainingFolder
@@ -39,7 +40,7 @@ def test_a_classifier_learns_and_leaves_a_tidy_run(tones, tmp_path):
     assert result.metrics == {"accuracy": 1}
     assert [row["step"] for row in result.record["validations"]] == [5, 10, 15, 20, 25]
     names = {path.name for path in result.run.iterdir()}
-    assert names == {
+    assert names - {LOCK_FILE} == {
         "run.json",
         "model.safetensors",
         "training.json",

@@ -7,7 +7,7 @@ from dcasefast import InputError, InputWarning
 from dcasefast.cli import main
 from dcasefast.data.labels import read_labels
 from dcasefast.metrics import evaluate
-from dcasefast.training.data import read_sources
+from dcasefast.training.sources import read_training_data
 from tests.support.stopping import Stopped, stop_after
 from tests.support.tones import QUICK, QUICK_FLAGS, write_tones
 
@@ -75,7 +75,7 @@ def test_sites_in_subfolders_stay_whole_by_default(tones):
     tones[1].write_text("\n".join(rows))
 
     def held_out_sites(fold, **options):
-        names = read_sources(audio, tones[1], None, fold, **options).validation.filenames
+        names = read_training_data(audio, tones[1], None, fold, **options).validation.filenames
         return sorted(name.split("/")[1] for name in names)
 
     assert sorted(map(held_out_sites, (1, 2, 3))) == [[f"site {site}"] * 6 for site in range(3)]
@@ -91,7 +91,7 @@ def test_dealt_folds_keep_copies_apart_and_name_blank_groups(tones, tmp_path):
         rows += f"{name},{label},{index}", f"copy of {name},{label},"
     tones[1].write_text("\n".join(rows))
     with pytest.warns(InputWarning) as caught:
-        sources = read_sources(audio, tones[1], valid_fold=1)
+        sources = read_training_data(audio, tones[1], valid_fold=1)
     trained, held_out = (
         {name.removeprefix("copy of ") for name in part.filenames}
         for part in (sources.training, sources.validation)

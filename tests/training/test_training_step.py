@@ -6,7 +6,7 @@ import torch
 from dcasefast import create_model
 from dcasefast.ops.mixup_batch import mixup_batch, plan_tensor
 from dcasefast.training.batches import feeding as batches
-from dcasefast.training.trainer import deterministic_mode
+from dcasefast.training.loop import deterministic_mode
 from tests.support.steps import CPU, GPU, STEPS, losses_and_state, make_step
 
 

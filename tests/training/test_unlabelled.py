@@ -18,13 +18,16 @@ from dcasefast.data.audio import AudioReader
 from dcasefast.data.store.samples import sample_blocks
 from dcasefast.features import LogMelSettings, logmel
 from dcasefast.models import Outputs
-from dcasefast.training.batches.pools import by_pool, for_pools, quotas, step_count, unlabelled_table
+from dcasefast.training.batches.pools import quotas, step_count
 from dcasefast.training.batches.remix import Remix, identity_scaler
-from dcasefast.training.data import read_sources
+from dcasefast.training.data import unlabelled_table
+from dcasefast.training.loop import deterministic_mode
 from dcasefast.training.losses import Examples, event_loss
-from dcasefast.training.setup import new_model, prepare
+from dcasefast.training.plan import make_plan
+from dcasefast.training.settings import BatchSettings, PoolSettings, TrainingSettings
+from dcasefast.training.setup import prepare, seeded_model
+from dcasefast.training.sources import read_training_data
 from dcasefast.training.stores import fill_stores
-from dcasefast.training.trainer import deterministic_mode
 from tests.support.stopping import Stopped, stop_after
 from tests.support.tones import FRONT_END, PITCHES, RATE, tone
 
@@ -53,13 +56,10 @@ def data(tmp_path_factory):
 
 def make_step(data, store, kinds=("strong", "weak"), unlabelled=True, device=CPU, **settings):
     sheets = [data / f"{kind}.csv" for kind in kinds]
-    root, training, validation, more, *_ = read_sources(
-        data / "audio", sheets, data / "more" if unlabelled else None
-    )
-    pools = by_pool(training, more)
-    recipe = for_pools(Recipe(**SMALL | {"steps": 8} | settings), pools)
-    features, samples, *_ = fill_stores(root, pools, validation, recipe, store, lambda *_: None)
-    return prepare(new_model(recipe, training), recipe, training, features, device, more, samples)
+    clips = read_training_data(data / "audio", sheets, data / "more" if unlabelled else None)
+    plan = make_plan(Recipe(**SMALL | {"steps": 8, "adaptive": False} | settings), clips)
+    model = seeded_model(plan, plan.objective, len(clips.training.classes))
+    return prepare(model, plan, *fill_stores(clips, plan, store), device)
 
 
 def batch_at(step, index):
@@ -75,7 +75,7 @@ def scaled(run, wave):
 @given(st.integers(4, 300), st.lists(st.floats(0.01, 100), min_size=4, max_size=4))
 def test_quotas_fill_the_batch_and_leave_no_pool_out(batch_size, shares):
     names = ("strong", "weak", "pseudo", "unlabelled")
-    recipe = Recipe(
+    recipe = PoolSettings(
         batch_size=batch_size, **{f"{name}_share": s for name, s in zip(names, shares, strict=True)}
     )
     counts, due = np.array(list(quotas(recipe, names).values())), batch_size * np.array(shares) / sum(shares)
@@ -84,13 +84,17 @@ def test_quotas_fill_the_batch_and_leave_no_pool_out(batch_size, shares):
 
 
 def test_the_default_shares_are_those_of_the_desed_baseline():
-    assert list(quotas(Recipe(batch_size=48), ["strong", "weak", "unlabelled"]).values()) == [12, 12, 24]
+    assert list(quotas(PoolSettings(batch_size=48), ["strong", "weak", "unlabelled"]).values()) == [
+        12,
+        12,
+        24,
+    ]
     with pytest.raises(InputError, match="batch_size must be at least 3"):
-        quotas(Recipe(batch_size=2), ["strong", "weak", "unlabelled"])
+        quotas(PoolSettings(batch_size=2), ["strong", "weak", "unlabelled"])
 
 
 def test_default_steps_give_labelled_clips_their_passes_and_unlabelled_ones_one():
-    recipe, clips = Recipe(batch_size=48), lambda count: unlabelled_table([""] * count)
+    recipe, clips = TrainingSettings(batch_size=48), lambda count: unlabelled_table([""] * count)
     assert step_count(recipe, {"weak": clips(1600), "unlabelled": clips(3200)}) == 30 * 1600 / 16
     assert step_count(recipe, {"weak": clips(1600), "unlabelled": clips(320000)}) == 320000 / 32
 
@@ -229,7 +233,7 @@ def test_padding_stays_out_of_the_frame_loss():
 
 
 def test_a_rolled_example_has_no_known_padding():
-    remix = Remix(Recipe(), 8, identity_scaler(1, 4), count=4, mixed=2)
+    remix = Remix(BatchSettings(), 8, identity_scaler(1, 4), count=4, mixed=2)
     batch = Examples(
         torch.zeros(4, 1, 8, 4), torch.zeros(4, 1), torch.zeros(4, 0, 1), torch.tensor([3, 4, 5, 6])
     )

@@ -1,5 +1,6 @@
 """The methods that `patch` gives to torchaudio's own modules, whose attributes are those of ours."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from .. import kernel
 from ..peers import Unsupported
 from ._plain import with_negative_frequencies
+from .compliance import kaldi
 from .transforms import MFCC, MelSpectrogram, Spectrogram
 
 
@@ -42,3 +44,16 @@ def mfcc_forward(self: Any, waveform: Tensor) -> Tensor:
     kernel.require_plain_call(waveform)
     _check_framing(self.MelSpectrogram.spectrogram)
     return (_computed(MFCC._fused(self, waveform), waveform) @ self.dct_mat).mT
+
+
+def _for_plain_calls(function: Any) -> Callable[..., Tensor]:
+    def call(waveform: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        kernel.require_plain_call(waveform)
+        return function.without_peer(waveform, *args, **kwargs)
+
+    return call
+
+
+kaldi_spectrogram = _for_plain_calls(kaldi.spectrogram)
+kaldi_fbank = _for_plain_calls(kaldi.fbank)
+kaldi_mfcc = _for_plain_calls(kaldi.mfcc)

@@ -46,6 +46,11 @@ def check_channel(channel: int | None, mono: bool = True) -> None:
         raise InputError(f"{option('channel', channel)} picks one channel, but all channels are needed here")
 
 
+def was_read_in_part(remark: str) -> bool:
+    """Whether a stored result has a remark with which version 0.2 left out sound that is read now."""
+    return remark.endswith(("of which only the first was read", "that its header gives, and were not read"))
+
+
 def _check_path(path: PathLike) -> None:
     if "\0" in os.fspath(path) or not stat.S_ISREG((status := os.stat(path)).st_mode):
         raise AudioError(path, "is not a file")

@@ -17,6 +17,7 @@ from ..._core.progress import Progress
 from ...errors import InputError
 from ...features import LogMelSettings, front_end_from
 from ...features.foa import check_foa_settings
+from ..audio.reader import check_channel, was_read_in_part
 from ..audio.recordings import Recordings, find_recordings
 from .catalog import MANIFEST, Catalog, Entry
 from .workers import Batch, Outcome, Task, Worker, digest, stamp
@@ -68,6 +69,7 @@ def extract(
     *,
     filenames: Iterable[str] | None = None,
     mono: bool = True,
+    channel: int | None = None,
     intensity: bool = False,
     layout: str = "store",
     workers: int | None = None,
@@ -85,6 +87,7 @@ def extract(
         settings: The front end. Give either this or `options`.
         filenames: Only these recordings within the folder `audio`.
         mono: Whether to average a recording's channels.
+        channel: The one channel to read instead of the average, counted from 0.
         intensity: Keep the four channels of first-order Ambisonics, and add their intensity vectors.
         layout: "store", for `FeatureStore` and training; "npy", for a file per recording; or "samples", a
             store of waveforms for mixing in training.
@@ -109,6 +112,9 @@ def extract(
         raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
     folder, mono = Path(out), mono and not intensity
     description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
+    check_channel(channel, mono)
+    if channel is not None:
+        description["channel"] = int(channel)
     if intensity:
         check_foa_settings(settings)
         description["intensity"] = True
@@ -120,7 +126,14 @@ def extract(
         claim.enter_context(prepared_folder(folder, description, names, overwrite))
         catalog, report = Catalog(folder), Report()
         task = Task(
-            os.path.realpath(root), folder, layout, catalog.next_generation, settings, mono, intensity
+            os.path.realpath(root),
+            folder,
+            layout,
+            catalog.next_generation,
+            settings,
+            mono,
+            intensity,
+            channel,
         )
         due = [(name, name in catalog.row_of) for name in names if not _reuse(name, catalog, task, report)]
         return task, due, report
@@ -165,7 +178,7 @@ def _chosen(audio: PathLike | Iterable[PathLike], filenames: Iterable[str]) -> R
 
 def _reuse(filename: str, catalog: Catalog, task: Task, report: Report) -> bool:
     """Whether the folder holds this recording's features as it is now. If so, `report` counts it."""
-    if (row := catalog.row_of.get(filename)) is None:
+    if (row := catalog.row_of.get(filename)) is None or was_read_in_part(catalog.remarks[row]):
         return False
     entry, shard = catalog.entry(row), catalog.shard_of_row[row]
     path, namesake = os.path.join(task.root, filename), os.path.join(catalog.roots[shard], filename)

@@ -70,6 +70,7 @@ class FeatureStore:
             raise InputError(f"{folder} holds one .npy file per recording; read those with numpy.load")
         self.holds_samples: bool = self._manifest["layout"] == "samples"
         self.mono: bool = self._manifest["mono"]
+        self.channel: int | None = self._manifest.get("channel")
         self._catalog = Catalog(self.folder)
         self._shards = [shard_path(self.folder, shard) for shard in self._catalog.shards]
         self._sizes = [path.stat().st_size if path.exists() else 0 for path in self._shards]

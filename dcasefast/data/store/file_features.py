@@ -57,10 +57,14 @@ def feature_blocks(
 
 
 def file_features(
-    path: PathLike, settings: LogMelSettings, mono: bool = True, intensity: bool = False
+    path: PathLike,
+    settings: LogMelSettings,
+    mono: bool = True,
+    intensity: bool = False,
+    channel: int | None = None,
 ) -> np.ndarray:
     """A recording's float32 (frames, channels, mels) features, as `extract` stores them."""
-    with AudioReader(path, settings.sample_rate, mono and not intensity) as reader:
+    with AudioReader(path, settings.sample_rate, mono and not intensity, channel) as reader:
         return np.concatenate(list(feature_blocks(reader, settings, intensity)))
 
 
@@ -95,7 +99,7 @@ def _features(
 def _with_fixed_floors(reader: AudioReader, settings: LogMelSettings) -> list[LogMelSettings]:
     """Reads the recording once more for each channel's peak, and turns top_db into a floor below that."""
     decibels = dataclasses.replace(settings, top_db=None, gain=1.0, bias=0.0, deltas=False)
-    with AudioReader(reader.path, settings.sample_rate, reader.mono) as first_pass:
+    with AudioReader(reader.path, settings.sample_rate, reader.mono, reader.channel) as first_pass:
         ranges = [(block.min((0, 2)), block.max((0, 2))) for block in feature_blocks(first_pass, decibels)]
     floors = np.maximum(np.max(ranges, (0, 1)) - settings.top_db, np.min(ranges, (0, 1))).tolist()
     return [

@@ -26,6 +26,7 @@ class Task(NamedTuple):
     settings: LogMelSettings
     mono: bool
     intensity: bool
+    channel: int | None
 
 
 Batch = list[tuple[str, bool]]  # file names, and whether the folder has older features for each
@@ -69,11 +70,12 @@ class Worker(pool.Worker):
         self._writer.close()
 
     def _extract(self, filename: str, is_stale: bool) -> Outcome:
-        path = os.path.join(self._task.root, filename)
+        task = self._task
+        path = os.path.join(task.root, filename)
         # Taken before reading, so that a file that is still being recorded counts as changed next time.
         before = *stamp(path), digest(path)
         try:
-            with AudioReader(path, self._task.settings.sample_rate, self._task.mono) as reader:
+            with AudioReader(path, task.settings.sample_rate, task.mono, task.channel) as reader:
                 stored = self._writer.write(filename, self._blocks(reader))
         except AudioError as error:
             # Features outlive a recording that is merely gone, as when its disk is not mounted.

@@ -17,6 +17,7 @@ from ..._core.files import PathLike, atomic_write
 from ..._core.formats import Format
 from ..._core.outputs import OutputExists, OutputFolder, or_overwrite
 from ..._core.progress import Progress
+from ...data.audio.reader import was_read_in_part
 from ...data.audio.recordings import Recordings
 from ...errors import InputError
 from ..averaged_runs import AveragedRuns
@@ -50,11 +51,13 @@ class Journal:
         self._predictor, self._recordings, self._overwrite = predictor, recordings, overwrite
         self._decoding = predictor.decoding.with_threshold(threshold) if events else None
         self._pipeline = Pipeline(predictor.runs, recordings.root)
-        self._job = {
+        self._job: dict[str, Any] = {
             "model": predictor.identity,
             "decoding": self._decoding.to_dict() if self._decoding else None,
             "audio": os.path.realpath(recordings.root),
         }
+        if predictor.channel is not None:
+            self._job["channel"] = int(predictor.channel)
         self._job_digest = _digest(self._job)
 
     def __enter__(self) -> Self:
@@ -89,16 +92,21 @@ class Journal:
         except (FileNotFoundError, InputError):
             return "results of unknown origin"
         differences = {
+            "channel": "the results for another channel of the recordings",
             "model": "the results of another model",
             "decoding": "results with other thresholds or filters",
             "audio": f"the results for {theirs.get('audio')}",
         }
-        return next((text for name, text in differences.items() if theirs.get(name) != self._job[name]), None)
+        return next(
+            (text for name, text in differences.items() if theirs.get(name) != self._job.get(name)), None
+        )
 
     def _is_done(self, group: Group) -> bool:
         """A file that failed is tried again: its disk may have been away."""
         found = self._read(group)
-        return found is not None and all(self._pipeline.cause(name) for name in found.failed)
+        if found is None or any(map(was_read_in_part, found.remarks.values())):
+            return False
+        return all(self._pipeline.cause(name) for name in found.failed)
 
     def score(self, progress: Progress | None = None) -> None:
         """Returns when all the ranks are done. Fails if no recording at all can be read."""

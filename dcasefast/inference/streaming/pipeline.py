@@ -169,7 +169,7 @@ class Pipeline:
 
     def _open(self, filename: str, wanted: list[FrontEnd]) -> AudioReader:
         channels, rate = self._runs[0].audio_channels, max(one.settings.sample_rate for one in wanted)
-        reader = AudioReader(os.path.join(self._root, filename), rate, channels == 1)
+        reader = AudioReader(os.path.join(self._root, filename), rate, channels == 1, self._runs[0].channel)
         if channels not in (1, reader.source_channels):
             with reader:
                 raise AudioError(

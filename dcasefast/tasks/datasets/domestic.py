@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from ..._core.settings import setting
 from ..._core.tables import write_table
 from ...data.audio import AudioError, AudioReader
 from ...data.clips import ClipTable, Events
 from ...data.labels import read_labels
 from ...errors import InputError
 from ...metrics import DESED_CLASSES, Report, event_report, tag_report
-from ..task import DataSet, Split, Task
-from .layout import base_name, find_root, find_test_sets, under
+from ..task import DataSet, Task, split
+from .layout import base_name, find_root, find_test_sets
 
 if TYPE_CHECKING:
     from ...inference.predictor import Predictor
@@ -29,9 +30,10 @@ _TIME_DECIMALS = 3
 class Domestic(Task):
     name: ClassVar = "dcase2019-task4"
     classes: ClassVar = DESED_CLASSES
-    choices: ClassVar = {"train_on": ("weak", "synthetic-weak", "synthetic-strong")}
 
-    train_on: str = "weak"
+    train_on: str = setting(
+        "weak", "The training set, and its labels.", choices=("weak", "synthetic-weak", "synthetic-strong")
+    )
 
     def objectives(self) -> Sequence[str]:
         return ("event" if self.train_on == "synthetic-strong" else "tag",)
@@ -51,7 +53,7 @@ class Domestic(Task):
             read_set(data, paths[0], paths[1]),
             read_set(data, paths[2], paths[3], with_times=True),
         )
-        data.splits[1] = Split(training, validation, validation)
+        data.splits[1] = split(root, training, validation, validation)
         return data
 
     def write(
@@ -83,12 +85,11 @@ class Domestic2018(Domestic):
     """The same classes, scores and submissions. Its recipe is a chain of models."""
 
     name: ClassVar = "dcase2018-task4"
-    choices: ClassVar = {}
 
 
 def read_set(data: DataSet, audio: str, sheet: str, with_times: bool = False) -> ClipTable:
     """The sheet's clips that have audio. Videos vanish from YouTube, and failed downloads leave stubs."""
-    listed = under(audio, read_labels(data.root / sheet).with_classes(DESED_CLASSES, data.root / sheet))
+    listed = read_labels(data.root / sheet).with_classes(DESED_CLASSES, data.root / sheet).under(audio)
     if with_times and listed.events is None:
         raise InputError(f"{data.root / sheet} needs the columns filename, onset, offset and event_label")
     table = listed.select([_has_audio(data.root / name) for name in listed.filenames])

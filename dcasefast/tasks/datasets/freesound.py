@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from ..._core.settings import setting
 from ..._core.tables import write_table
 from ...data.clips import ClipTable, join_tables
 from ...data.labels import read_labels
 from ...data.sheets import read_sheet
 from ...metrics import Report, tag_report
-from ..task import FOLDS, DataSet, Split, Task, chosen_folds, score_cells
-from .layout import base_name, find_root, find_test_sets, require_audio, under
+from ..task import FOLDS, DataSet, Task, chosen_folds, score_cells, split
+from .layout import base_name, find_root, find_test_sets, require_audio
 
 if TYPE_CHECKING:
     from ...inference.predictor import Predictor
@@ -28,10 +29,9 @@ _SAMPLE_SUBMISSION = "sample_submission.csv"
 @dataclasses.dataclass(frozen=True)
 class Freesound(Task):
     name: ClassVar = "dcase2019-task2"
-    choices: ClassVar = {"train_on": (*_SOURCES, "both"), "fold": (*FOLDS, "all")}
 
-    train_on: str = "curated"
-    fold: int | str = 1
+    train_on: str = setting("curated", "The labels to train on.", choices=(*_SOURCES, "both"))
+    fold: int | str = setting(1, "The fold that is held out.", choices=(*FOLDS, "all"))
 
     def objectives(self) -> Sequence[str]:
         return ("tag",)
@@ -53,7 +53,7 @@ class Freesound(Task):
             if part not in tables or not (root / audio).is_dir():
                 notes.append(f"The {part} clips were not scored: {root} lacks {audio} or {sheets[part]}")
                 continue
-            table = under(audio, tables[part].with_classes(classes, root / sheets[part]))
+            table = tables[part].with_classes(classes, root / sheets[part]).under(audio)
             require_audio(root, table.filenames, sheets[part])
             folds = (np.arange(len(table)) % len(FOLDS) + 1).astype(str)
             parts.append(dataclasses.replace(table, folds=folds, groups=np.full(len(table), part)))
@@ -61,7 +61,7 @@ class Freesound(Task):
         assert table.groups is not None
         for fold in chosen_folds(self.fold):
             held_out, chosen = table.fold_mask(fold), np.isin(table.groups, needed)
-            splits[fold] = Split(*map(table.select, (chosen & ~held_out, chosen & held_out, held_out)))
+            splits[fold] = split(root, *map(table.select, (chosen & ~held_out, chosen & held_out, held_out)))
         return DataSet(root, splits, find_test_sets(root, {"test": folder.format("test")}), notes)
 
     def write(

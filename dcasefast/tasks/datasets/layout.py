@@ -1,12 +1,10 @@
 """Finding a data set's files under its root, and saying what is wrong with a root that lacks them."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from ...data.audio.recordings import Recordings, find_recordings
-from ...data.clips import ClipTable
 from ...errors import InputError
 
 _MOST_ENTRIES_NAMED = 8
@@ -50,11 +48,6 @@ def _lacks(root: Path, layout: Sequence[str]) -> list[str]:
 def _listing(names: Sequence[str]) -> str:
     more = len(names) - _MOST_ENTRIES_NAMED
     return ", ".join(names[:_MOST_ENTRIES_NAMED]) + (f" and {more} more" if more > 0 else "")
-
-
-def under(folder: str, table: ClipTable) -> ClipTable:
-    """The table with `folder` before each file name."""
-    return dataclasses.replace(table, filenames=[f"{folder}{name}" for name in table.filenames])
 
 
 def base_name(filename: str) -> str:

@@ -12,9 +12,9 @@ from ...data.clips import ClipTable
 from ...data.labels import read_labels
 from ...data.sheets import read_file_list
 from ...errors import InputError
-from ...metrics import Report
+from ...metrics import TASKS, Report
 from ...metrics.scenes import SCENE_CLASSES, UNKNOWN, device_of, scene_report
-from ..task import DataSet, Split, Task
+from ..task import DataSet, Task, split
 from .layout import find_root, require_audio
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Scenes(Task):
         for table, sheet in zip((training, held_out), _SHEETS, strict=True):
             require_audio(root, table.filenames, sheet)
         known = held_out.select(held_out.targets.any(1))
-        return DataSet(root, {1: Split(training, known, held_out)}, self._test_sets(root))
+        return DataSet(root, {1: split(root, training, known, held_out)}, self._test_sets(root))
 
     def _check_subtask(self, root: Path, table: ClipTable) -> None:
         found = (
@@ -81,7 +81,7 @@ class Scenes(Task):
         thresholds, labels = predictor.thresholds, []
         for clip in clips:
             best = clip.clip.argmax()
-            is_known = self.subtask != "c" or clip.clip[best] >= thresholds[best]
+            is_known = not TASKS[self.name].open_set or clip.clip[best] >= thresholds[best]
             labels.append(predictor.classes[best] if is_known else UNKNOWN)
         return labels
 
@@ -99,8 +99,9 @@ class Scenes(Task):
 
     def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:
         true = [truth.classes[row.argmax()] if row.any() else UNKNOWN for row in truth.targets]
-        devices = list(map(device_of, truth.filenames)) if self.subtask == "b" else None
-        return scene_report(true, self._labels(predictor, clips), devices, self.subtask == "c", official=True)
+        scoring = TASKS[self.name]
+        devices = list(map(device_of, truth.filenames)) if scoring.by_device else None
+        return scene_report(true, self._labels(predictor, clips), devices, scoring.open_set, official=True)
 
 
 @dataclasses.dataclass(frozen=True)

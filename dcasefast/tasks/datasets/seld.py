@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from ..._core.settings import setting
 from ..._core.tables import write_table
 from ...data.clips import ClipTable, Events
 from ...errors import InputError
 from ...metrics import Report, read_seld_events
 from ...metrics.seld import AZIMUTH, FRAME_RATE, SELD_CLASSES, SeldEvents, seld_report
-from ...training.recipe import Recipe
-from ..task import FOLDS, DataSet, Split, Task, chosen_folds
+from ...training.settings import TrainingSettings
+from ..task import FOLDS, DataSet, Task, chosen_folds, split
 from .layout import find_root, find_test_sets, require_audio
 
 if TYPE_CHECKING:
@@ -29,24 +30,20 @@ _GRID_DEGREES = 10
 class Seld(Task):
     name: ClassVar = "dcase2019-task3"
     classes: ClassVar = SELD_CLASSES
-    choices: ClassVar = {
-        "array": ("foa", "mic"),
-        "fold": (*FOLDS, "all"),
-        "train_splits": (3, 2),
-        "angles": ("truncated", "grid"),
-    }
 
-    array: str = "foa"
-    fold: int | str = "all"
-    train_splits: int = 3
-    angles: str = "truncated"
+    array: str = setting("foa", "Ambisonics, or the microphone array.", choices=("foa", "mic"))
+    fold: int | str = setting("all", "The split that is held out.", choices=(*FOLDS, "all"))
+    train_splits: int = setting(3, "With 2, the next split is for validation.", choices=(3, 2))
+    angles: str = setting(
+        "truncated", "How a submission's angles are rounded.", choices=("truncated", "grid")
+    )
 
     def objectives(self) -> Sequence[str]:
         return "doa", "accdoa"
 
-    def check(self, recipe: Recipe) -> None:
-        super().check(recipe)
-        if recipe.intensity and self.array != "foa":
+    def check(self, settings: TrainingSettings) -> None:
+        super().check(settings)
+        if settings.intensity and self.array != "foa":
             raise InputError("intensity vectors need Ambisonics: set array to foa, or intensity to false")
 
     def read(self, root: Path) -> DataSet:
@@ -57,7 +54,7 @@ class Seld(Task):
             # The organisers validate on the next split. Kong trains on it.
             tested = table.fold_mask(fold)
             watched = table.fold_mask(fold % len(FOLDS) + 1) if self.train_splits == 2 else tested
-            splits[fold] = Split(*map(table.select, (~tested & ~watched, watched, tested)))
+            splits[fold] = split(root, *map(table.select, (~tested & ~watched, watched, tested)))
         return DataSet(root, splits, find_test_sets(root, {"evaluation": f"{self.array}_eval"}))
 
     def _rows(self, sources: np.ndarray) -> np.ndarray:

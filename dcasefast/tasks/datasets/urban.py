@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from ..._core.settings import setting
 from ..._core.tables import write_table
 from ...data.clips import ClipTable
 from ...errors import InputError
 from ...metrics import Report, read_sonyc_annotations, read_sonyc_taxonomy, sonyc_report
-from ..task import DataSet, Split, Task, score_cells
-from .layout import base_name, find_root, find_test_sets, require_audio, under
+from ..task import DEVELOPMENT, DataSet, Task, score_cells, split
+from .layout import base_name, find_root, find_test_sets, require_audio
 
 if TYPE_CHECKING:
     from ...inference.predictor import Predictor
@@ -24,10 +25,9 @@ _ANNOTATIONS, _TAXONOMY = "annotations.csv", "dcase-ust-taxonomy.yaml"
 @dataclasses.dataclass(frozen=True)
 class Urban(Task):
     name: ClassVar = "dcase2019-task5"
-    choices: ClassVar = {"level": ("fine", "coarse"), "annotators": ("mean", "or")}
 
-    level: str = "fine"
-    annotators: str = "mean"
+    level: str = setting("fine", "The level of the taxonomy to train on.", choices=("fine", "coarse"))
+    annotators: str = setting("mean", "How the annotators' votes become a target.", choices=("mean", "or"))
 
     def objectives(self) -> Sequence[str]:
         return ("tag",)
@@ -49,22 +49,23 @@ class Urban(Task):
 
         def table(folder: str, names: Sequence[str], targets: np.ndarray, classes: list[str]) -> ClipTable:
             columns = targets[:, [tags.index(tag) for tag in classes]].astype(np.float32)
-            clips = under(folder, ClipTable(list(names), classes, columns, np.ones(len(names), bool)))
+            clips = ClipTable(list(names), classes, columns, np.ones(len(names), bool)).under(folder)
             require_audio(root, clips.filenames, _ANNOTATIONS)
             return clips
 
         classes, verified = fine if self.level == "fine" else coarse, sheet.verified()
-        split = Split(
+        only = split(
+            root,
             table("train/", names.tolist(), merged, classes),
             table("validate/", *verified, classes),
             table("validate/", *verified, fine + coarse),
         )
-        return DataSet(root, {1: split}, find_test_sets(root, {"evaluation": "audio-eval"}))
+        return DataSet(root, {1: only}, find_test_sets(root, {"evaluation": "audio-eval"}))
 
     def write(
         self, data: DataSet, stem: Path, predictor: "Predictor", clips: Sequence["RecordingScores"]
     ) -> Path:
-        tags = data.splits[1].scored.classes
+        tags = data.splits[1].reported[DEVELOPMENT].classes
         scores = _scores(tags, predictor, clips)
         rows = (
             [base_name(clip.filename), *score_cells(row)] for clip, row in zip(clips, scores, strict=True)

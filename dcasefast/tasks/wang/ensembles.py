@@ -1,138 +1,102 @@
 """The last stage: the CRNNs' mean scores, decoded with searched thresholds, on the reported clips."""
 
 import dataclasses
-import hashlib
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from ... import distributed
-from ..._core.files import atomic_write, parse_versioned, sampled_digest, write_json
+from ..._core.files import atomic_write, sampled_digest
+from ..._core.outputs import OutputExists
+from ..._core.progress import one_stage
+from ...data.audio.recordings import Recordings
 from ...data.clips import ClipTable
-from ...data.store import FeatureStore
-from ...data.store.extraction import extract
-from ...errors import InputError
+from ...errors import option
 from ...inference import Predictor, load_model
 from ...inference.decoding import detect_all
 from ...inference.saving.ensemble_folder import save_ensemble
 from ...inference.scores import RecordingScores
-from ...inference.streaming.scoring import score_features
 from ...inference.thresholds import search_decoding
 from ...metrics import Report, event_report, tag_report
 from ...metrics.figures import by_class, defined_mean, ratio
-from ...models.run import SETTINGS_FILE, WEIGHTS_FILE, load_run, load_tensors, save_tensors
-from ...training.api import Progress
+from ...models.run import SETTINGS_FILE, WEIGHTS_FILE, load_run
+from ...training.data import TrainingData
 from ...training.recipe import Recipe
 from ...training.report import report_on_training
-from ...training.run_folder import fingerprint
-from ...training.stores import check_events, refuse_failures
+from ...training.runtime import Runtime
+from ...training.stores import check_events
 from ..datasets.domestic import Domestic2018
-from ..runner import FORMAT, RESULTS_FILE, SUBMISSION_FOLDER, VERSION, TaskResult
+from ..results import (
+    RESULTS_FILE,
+    SUBMISSION_FOLDER,
+    TaskResult,
+    new_results,
+    read_results,
+    remarks_of,
+    score_all,
+    write_results,
+    write_submission,
+)
 from ..task import DataSet
-from .roles import Clips
 from .table import ALL, TABLE_FILE, markdown
 
-_SCORES_FOLDER, _ENSEMBLES_FOLDER = ".scores", "ensembles"
-_CLIPS_AT_ONCE = 256
+_ENSEMBLES_FOLDER = "ensembles"
+_TASK = Domestic2018()
+
+ScoresByFile = dict[str, RecordingScores]
 
 
 class Member(NamedTuple):
     name: str
     recipe: Recipe
     run: Path
-    store: Path
-    steps: int  # in 10 s
+    steps: int  # output frames in 10 s
 
 
-def finished_results(folder: Path, members: Sequence[Member], clips: Clips) -> TaskResult | None:
+def finished_results(folder: Path, members: Sequence[Member], data: TrainingData) -> TaskResult | None:
     """The results that `folder` holds, which must be of these members and clips."""
-    if not (path := folder / RESULTS_FILE).exists():
+    if (record := read_results(folder)) is None:
         return None
-    record = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
-    for name, value in _identity(members, clips).items():
+    for name, value in _identity(members, data).items():
         if record["options"].get(name) != value:
-            raise InputError(
-                f"{folder} holds results for other {name.replace('_', ' ')}; choose another folder, or "
-                "replace them with --set stages=ensembles"
+            raise OutputExists(
+                f"{folder} holds results for other {name.replace('_', ' ')}",
+                f"choose another folder, or replace them with {option('stages', 'ensembles')}",
             )
-    return _result(folder, record) if record["weights"] == list(map(_weights_digest, members)) else None
+    return TaskResult.of(folder, record) if record["weights"] == list(map(_weights_digest, members)) else None
 
 
 def build_ensembles(
-    folder: Path,
-    members: Sequence[Member],
-    clips: Clips,
-    remarks: dict[str, str],
-    device: torch.device,
-    progress: Progress | None,
-    with_page: bool,
+    folder: Path, members: Sequence[Member], data_set: DataSet, remarks: dict[str, str], runtime: Runtime
 ) -> TaskResult:
-    """Every rank calls it. Each member's scores are kept as soon as it has given them."""
-    progress, tables = progress or (lambda *_: None), [clips.searched, *clips.reported.values()]
-    identity = distributed.on_leader(lambda: _identity(members, clips))
-    filenames = [name for table in tables for name in table.filenames]
-    paths = distributed.on_leader(lambda: [_scores_path(folder, member, identity) for member in members])
-    due = distributed.on_leader(lambda: [row for row, path in enumerate(paths) if not path.exists()])
-    for store, recipe in {members[row].store: members[row].recipe for row in due}.items():
-        options: dict[str, Any] = {"mono": recipe.audio_channels == 1, "intensity": recipe.intensity}
-        report = extract(clips.root, store, recipe.front_end, filenames=filenames, **options)
-        refuse_failures(clips.root, report.failed)
-        remarks = remarks | report.remarks
-        for table in tables if clips.sheet else ():
-            check_events(table, FeatureStore(store), report.remarks, clips.sheet)
-    for done, row in enumerate(own := distributed.share(due)):
-        progress("Scoring", done, len(own), {})
-        _save_scores(paths[row], members[row], filenames, device)
-        progress("Scoring", done + 1, len(own), {})
-    distributed.barrier()
-    return distributed.on_leader(lambda: _finish(folder, members, paths, clips, identity, remarks, with_page))
+    """Every rank calls it, and scores with its share of the members."""
+    data = data_set.splits[1]
+    assert data.searched is not None
+    recordings = Recordings(data.root, data.searched.filenames + data.reported_names)
+    own = {}
+    for member in distributed.share(members):
+        predictor = load_model(member.run, device=runtime.device, fused=member.recipe.fused)
+        scored = score_all(predictor, recordings, one_stage(runtime.progress, f"Scoring: {member.name}"))
+        own[member.name] = {clip.filename: clip for clip in scored}
+    by_member = {name: scores for part in distributed.gather(own) for name, scores in part.items()}
+    scores = [by_member[member.name] for member in members]
+    return distributed.on_leader(lambda: _finish(folder, members, scores, data_set, remarks, runtime))
 
 
-def _identity(members: Sequence[Member], clips: Clips) -> dict[str, Any]:
+def _identity(members: Sequence[Member], data: TrainingData) -> dict[str, Any]:
+    assert data.searched is not None
     return {
         "members": [member.name for member in members],
-        "searched_clips": fingerprint(clips.root, clips.searched),
-        "reported_clips": [fingerprint(clips.root, table) for table in clips.reported.values()],
+        "searched_clips": data.fingerprint(data.searched),
+        "reported_clips": [data.fingerprint(table) for table in data.reported.values()],
     }
 
 
 def _weights_digest(member: Member) -> int | None:
     return sampled_digest(member.run / WEIGHTS_FILE) if (member.run / SETTINGS_FILE).exists() else None
-
-
-def _scores_path(folder: Path, member: Member, identity: dict[str, Any]) -> Path:
-    subjects = member.name, _weights_digest(member), identity["searched_clips"], identity["reported_clips"]
-    return folder / _SCORES_FOLDER / f"{hashlib.sha256(repr(subjects).encode()).hexdigest():.32}.safetensors"
-
-
-def _save_scores(path: Path, member: Member, filenames: list[str], device: torch.device) -> None:
-    (run,), store = (
-        load_model(member.run, device=device, fused=member.recipe.fused).runs,
-        FeatureStore(member.store),
-    )
-    scores = [
-        one
-        for first in range(0, len(filenames), _CLIPS_AT_ONCE)
-        for one in score_features(run, [store[name] for name in filenames[first : first + _CLIPS_AT_ONCE]])
-    ]
-    arrays = {
-        "clips": np.stack([one.clip for one in scores]),
-        "steps": np.concatenate([one.steps for one in scores]),
-        "ends": np.cumsum([len(one.steps) for one in scores]),
-        "durations": store.durations(filenames),
-    }
-    save_tensors(path, {name: torch.from_numpy(array) for name, array in arrays.items()})
-
-
-def _load_scores(path: Path, step_seconds: float) -> list[RecordingScores]:
-    arrays = {name: tensor.numpy() for name, tensor in load_tensors(path)[0].items()}
-    steps = np.split(arrays["steps"], arrays["ends"][:-1])
-    parts = zip(arrays["clips"], steps, arrays["durations"].tolist(), strict=True)
-    return [RecordingScores(clip, own, step_seconds, duration) for clip, own, duration in parts]
 
 
 def _systems(members: Sequence[Member]) -> Iterator[tuple[str, list[int]]]:
@@ -147,57 +111,57 @@ def _systems(members: Sequence[Member]) -> Iterator[tuple[str, list[int]]]:
 def _finish(
     folder: Path,
     members: Sequence[Member],
-    paths: Sequence[Path],
-    clips: Clips,
-    identity: dict[str, Any],
+    scores: Sequence[ScoresByFile],
+    data_set: DataSet,
     remarks: dict[str, str],
-    with_page: bool,
+    runtime: Runtime,
 ) -> TaskResult:
+    data, collar = data_set.splits[1], members[0].recipe.collar
+    assert data.searched is not None
+    remarks = remarks | remarks_of(list(scores[0].values()))
+    if data.origin:
+        for table in (data.searched, *data.reported.values()):
+            seconds = np.array([scores[0][name].duration for name in table.filenames])
+            check_events(table, seconds, remarks, data.origin)
     (folder / RESULTS_FILE).unlink(missing_ok=True)  # it is written last, and marks the stage as finished
     for stale in (_ENSEMBLES_FOLDER, SUBMISSION_FOLDER):
         shutil.rmtree(folder / stale, ignore_errors=True)
+
     runs = [load_run(member.run) for member in members]
-    loaded = [
-        _load_scores(path, run.model.frames_per_step / run.front_end.frame_rate)
-        for path, run in zip(paths, runs, strict=True)
-    ]
-    reports: dict[str, dict[str, Report]] = {name: {} for name in clips.reported}
+    reports: dict[str, dict[str, Report]] = {name: {} for name in data.reported}
     ensembles, submissions = [], {}
     for index, (system, rows) in enumerate(_systems(members)):
-        predictor = Predictor([runs[row] for row in rows])
-        means = map(predictor.mean, zip(*(loaded[row] for row in rows), strict=True))
-        searched, *scored = (
-            [
-                dataclasses.replace(one, filename=name)
-                for name, one in zip(table.filenames, means, strict=False)
-            ]
-            for table in (clips.searched, *clips.reported.values())
-        )
-        collar = members[0].recipe.collar
-        predictor.decoding = search_decoding(predictor.decoding, clips.searched, searched, collar)
+        predictor, own = Predictor([runs[row] for row in rows]), [scores[row] for row in rows]
+        searched = _mean_scores(predictor, own, data.searched)
+        predictor.decoding = search_decoding(predictor.decoding, data.searched, searched, collar)
         if index >= len(members):
             ensembles.append(system)
             home = folder if system == ALL else folder / _ENSEMBLES_FOLDER / system
             save_ensemble(home, [members[row].run for row in rows], predictor.decoding)
-        for (name, truth), own in zip(clips.reported.items(), scored, strict=True):
-            if clips.sheet:
-                reports[name][system] = _report(truth, predictor, own, collar)
+        for name, truth in data.reported.items():
+            scored = _mean_scores(predictor, own, truth)
+            if data.origin:
+                reports[name][system] = _report(truth, predictor, scored, collar)
                 continue
-            reports[name][system] = Domestic2018().score(truth, predictor, own)
+            reports[name][system] = _TASK.score(truth, predictor, scored)
             if system == ALL:
-                stem = folder / SUBMISSION_FOLDER / name
-                path = Domestic2018().write(DataSet(clips.root, {}, {}), stem, predictor, own)
-                submissions[name] = path.relative_to(folder).as_posix()
-    record = _record(clips, reports) | {"options": identity, "remarks": remarks, "submissions": submissions}
-    record["weights"] = list(map(_weights_digest, members))
+                submissions[name] = write_submission(folder, name, _TASK, data_set, predictor, scored)
+
+    record = _record(members, data_set, reports, remarks) | {"submissions": submissions}
     with atomic_write(folder / TABLE_FILE, "w") as file:
-        file.write(markdown(clips, reports, ensembles, record["report"]["notes"]))
-    write_json(folder / RESULTS_FILE, record)
-    shutil.rmtree(folder / _SCORES_FOLDER)
-    if with_page and scored:  # the last system's, which is the ensemble of all
-        truth = next(iter(clips.reported.values()))
-        report_on_training(folder, clips.root, truth, torch.device("cpu"), scored=scored[0])
-    return _result(folder, record)
+        file.write(markdown(data, reports, ensembles, record["report"]["notes"]))
+    write_results(folder, record)
+    if runtime.report and data.reported:
+        truth = next(iter(data.reported.values()))
+        scored = _mean_scores(Predictor(runs), scores, truth)
+        report_on_training(folder, data.root, truth, runtime.device, scored=scored)
+    return TaskResult.of(folder, record)
+
+
+def _mean_scores(
+    predictor: Predictor, scores: Sequence[ScoresByFile], table: ClipTable
+) -> list[RecordingScores]:
+    return [predictor.mean([member[name] for member in scores]) for name in table.filenames]
 
 
 def _report(
@@ -208,36 +172,34 @@ def _report(
         found = detect_all(scored, predictor.decoding)
         return event_report(truth.events, found, truth.classes, collar)
     scores, present = np.array([one.clip for one in scored]), truth.targets > 0
-    report, heard = tag_report(present, scores, truth.classes), scores >= predictor.thresholds
-    f1 = ratio(2 * (heard & present).sum(0), heard.sum(0) + present.sum(0))
+    report, found_tags = tag_report(present, scores, truth.classes), scores >= predictor.thresholds
+    f1 = ratio(2 * (found_tags & present).sum(0), found_tags.sum(0) + present.sum(0))
     report.metrics["clip_f1_macro"] = defined_mean(f1)
     report.per_class |= by_class(truth.classes, clip_f1=f1)
     return report
 
 
-def _record(clips: Clips, reports: Mapping[str, Mapping[str, Report]]) -> dict[str, Any]:
+def _record(
+    members: Sequence[Member],
+    data_set: DataSet,
+    reports: Mapping[str, Mapping[str, Report]],
+    remarks: dict[str, str],
+) -> dict[str, Any]:
     """The headline is the ensemble of all on the first reported set."""
-    first = next(iter(reports), None)
-    headline = (Report("plain", {}) if first is None else reports[first][ALL]).as_dict()
-    count, which = len(clips.searched), "held-out training" if clips.searched is clips.held_out else "other"
-    search = f"Thresholds and median filters were searched on the events of {count} {which} clips"
-    if clips.searched.events is None:
-        search = (
-            f"Thresholds were searched on the tags of {count} {which} clips; the median filters are fixed"
-        )
-    headline["notes"] = [*clips.notes, search, *headline["notes"]]
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "task": Domestic2018.name,
-        "clips": {"scored": len(clips.reported[first]) if first else 0, "missing": clips.missing},
-        "report": headline,
+    data, headline, scored = data_set.splits[1], Report("plain", {}), 0
+    assert data.searched is not None
+    if first := next(iter(reports), None):
+        headline, scored = reports[first][ALL], len(data.reported[first])
+    clips = (
+        f"{len(data.searched)} {'held-out training' if data.searched is data.validation else 'other'} clips"
+    )
+    search = f"Thresholds and median filters were searched on the events of {clips}"
+    if data.searched.events is None:
+        search = f"Thresholds were searched on the tags of {clips}; the median filters are fixed"
+    headline = dataclasses.replace(headline, notes=[*data_set.notes, search, *headline.notes])
+    return new_results(_TASK, _identity(members, data), data_set, scored, remarks, headline) | {
         "systems": {
             name: {system: one.as_dict() for system, one in own.items()} for name, own in reports.items()
         },
+        "weights": list(map(_weights_digest, members)),
     }
-
-
-def _result(folder: Path, record: dict[str, Any]) -> TaskResult:
-    submissions = {name: folder / path for name, path in record["submissions"].items()}
-    return TaskResult(folder, Report.from_dict(record["report"]), submissions, record)

@@ -1,28 +1,23 @@
 """Which clips the chain trains on, labels, searches thresholds on and reports. No clip has two roles."""
 
 import dataclasses
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..._core.files import PathLike
 from ...data.clips import ClipTable, join_tables
 from ...data.leaks import Groups, KnownClips
 from ...data.sheets import read_file_list
-from ...data.splits import assign_folds, count_groups, groups_from_names
-from ...errors import InputError
-from ...training.batches.pools import labelled_tables
-from ...training.data import read_sources
+from ...data.splits import assign_folds, count_groups, groups_from_names, tenths
+from ...errors import InputError, option
+from ...training.data import MODEL_POOLS, TrainingData, path_prefix, unlabelled_table
 from ..datasets.domestic import read_set
 from ..datasets.layout import find_root
 from ..task import DataSet
 from .chain import HELD_OUT, Chain
 
 TEST = "test"
-_HELD_OUT_PARTS = 10
 _UNLABELLED = "unlabel_in_domain"
 # Each set's audio and sheet: in 2018, and as DESED has held the same clips since.
 _EDITIONS = [
@@ -43,40 +38,24 @@ _EDITIONS = [
 ]
 
 
-@dataclasses.dataclass
-class Clips:
-    """File names are relative to `root`."""
-
-    root: Path
-    training: ClipTable
-    more: dict[str, ClipTable]  # further pools of every CRNN
-    unlabelled: list[str]
-    held_out: ClipTable  # watched during training
-    searched: ClipTable
-    reported: dict[str, ClipTable]  # by the name of the set
-    known: KnownClips
-    notes: list[str]
-    missing: dict[str, int]  # listed clips without audio, by set
-    sheet: str | None = None  # a user's own
-
-    @property
-    def reported_names(self) -> list[str]:
-        return [name for table in self.reported.values() for name in table.filenames]
-
-    def tagger_folds(self, count: int) -> list[tuple[ClipTable, ClipTable]]:
-        """Each fold's training and validation clips, with tags only."""
-        tables = labelled_tables(self.training, self.more)
-        bare: dict[str, Any] = dict.fromkeys(("events", "directions", "bands", "folds"))
-        tags = join_tables([dataclasses.replace(table, groups=_groups(table), **bare) for table in tables])
-        if (groups := count_groups(tags)) < count:
-            raise InputError(
-                f"tagger_folds is {count}, but there are only {groups} recordings or groups to train on"
-            )
-        folds = assign_folds(tags, count).astype(int)
-        return [(tags.select(folds != fold), tags.select(folds == fold)) for fold in range(1, count + 1)]
+def tagger_folds(data: TrainingData, count: int) -> list[TrainingData]:
+    """Each fold's data: the labelled clips, with tags only."""
+    bare: dict[str, Any] = dict.fromkeys(("events", "directions", "bands", "folds"))
+    tags = join_tables([dataclasses.replace(table, groups=_groups(table), **bare) for table in data.labelled])
+    if (groups := count_groups(tags)) < count:
+        raise InputError(
+            f"tagger_folds is {count}, but there are only {groups} recordings or groups to train on"
+        )
+    folds = assign_folds(tags, count).astype(int)
+    return [
+        dataclasses.replace(
+            data, pools={"weak": tags.select(folds != fold)}, validation=tags.select(folds == fold)
+        )
+        for fold in range(1, count + 1)
+    ]
 
 
-def read_dcase(given: Path, chain: Chain) -> Clips:
+def read_dcase(given: Path, chain: Chain) -> DataSet:
     """The data set as it was downloaded."""
     layouts = [[*sets["weak"], *sets[TEST]] for sets in _EDITIONS]
     root, layout = find_root(given, "dcase2018-task4", layouts)
@@ -92,51 +71,53 @@ def read_dcase(given: Path, chain: Chain) -> Clips:
         if name == TEST or _is_there(root, sets.get(name))
     }
     training, held_out = _hold_out(weak, sets["weak"][1])
-    withheld = [name for table in (held_out, *timed.values()) for name in table.filenames]
-    known = KnownClips.of(root, withheld, training.filenames)
-    unlabelled = (
-        _find_unlabelled(data, Path(sets["weak"][1]).with_stem(_UNLABELLED)) if chain.tagger_folds else []
-    )
+    clips = TrainingData.of(root, training, held_out, reported=timed).with_known()
+    if chain.tagger_folds:
+        waiting = _find_unlabelled(data, Path(sets["weak"][1]).with_stem(_UNLABELLED))
+        clips = clips.with_pools(unlabelled=unlabelled_table(waiting))
     searched = timed.pop(chain.search_on, held_out)
-    return Clips(root, training, {}, unlabelled, held_out, searched, timed, known, data.notes, data.missing)
+    data.splits[1] = dataclasses.replace(clips, reported=timed, searched=searched)
+    return data
 
 
-def read_own(
-    audio: Path,
-    labels: PathLike | Iterable[PathLike],
-    unlabelled: PathLike | Iterable[PathLike] | None,
-    valid_fold: int | str | None,
-    chain: Chain,
-    **options: Any,
-) -> Clips:
-    """A user's recordings. `options` are those of `read_sources`."""
+def assign_roles(
+    data: TrainingData, audio: Path, chain: Chain, valid_fold: int | str | None, group_by: str | None
+) -> DataSet:
+    """A user's data, whose validation fold is reported. A tenth of the rest is held out in its place."""
     if chain.search_on != HELD_OUT:
         raise InputError(
             f"search_on {chain.search_on!r} names a DCASE set; with labels it must be {HELD_OUT!r}"
         )
-    sources = read_sources(audio, labels, unlabelled, valid_fold, **options)
-    root, more, known = sources.root, dict(sources.more), sources.known
-    waiting = more.pop("unlabelled").filenames if "unlabelled" in more else []
-    if waiting and ("pseudo" in more or not chain.tagger_folds):
-        cause = "a sheet of pseudo-labels is given" if "pseudo" in more else "tagger_folds is 0"
+    if "unlabelled" in data.pools and ("pseudo" in data.pools or not chain.tagger_folds):
+        cause = "a sheet of pseudo-labels is given" if "pseudo" in data.pools else "tagger_folds is 0"
         raise InputError(f"the unlabelled audio would not be used, as {cause}; leave out one of the two")
-    training, held_out = _hold_out(sources.training, sources.origin)
+    assert data.known is not None and data.origin is not None
+    root, known = data.root, data.known
+    training, held_out = _hold_out(data.training, data.origin)
     groups = sorted(set(_groups(held_out).tolist()) - {""})
-    withheld = [os.path.relpath(audio / name, root) for name in known.held_out] + held_out.filenames
-    if "weak" in more:
-        is_held = np.isin(_groups(more["weak"]), groups)
-        withheld += more["weak"].select(is_held).filenames
-        more["weak"] = more["weak"].select(~is_held)
+    prefix = path_prefix(root, audio)
+    withheld = [prefix + name for name in known.held_out] + held_out.filenames
+    data = data.with_training(training)
+    if len(data.labelled) > 1:
+        tagged = data.pools["weak"]
+        is_held = np.isin(_groups(tagged), groups)
+        withheld += tagged.select(is_held).filenames
+        data = data.with_pools(weak=tagged.select(~is_held))
     named = None
-    if groups_from_names([], options.get("group_by")) is not None:
-        named = Groups(known.root, options["group_by"], groups + (known.groups.names if known.groups else []))
-    labelled = [name for table in labelled_tables(training, more) for name in table.filenames]
-    known = KnownClips.of(root, withheld, labelled if known.labelled else [], named)
-    reported = {f"fold {valid_fold}": sources.validation} if len(sources.validation) else {}
-    notes = [] if waiting or "pseudo" in more else ["There was no unlabelled audio, so no tagger was trained"]
-    return Clips(
-        root, training, more, waiting, held_out, held_out, reported, known, notes, {}, sources.origin
+    if group_by and groups_from_names([], group_by) is not None:
+        named = Groups(known.root, group_by, groups + (known.groups.names if known.groups else []))
+    labelled = [name for table in data.labelled for name in table.filenames] if known.labelled else []
+    data = dataclasses.replace(
+        data,
+        validation=held_out,
+        searched=held_out,
+        reported={f"fold {valid_fold}": data.validation} if len(data.validation) else {},
+        known=KnownClips.of(root, withheld, labelled, named),
     )
+    notes = []
+    if data.pools.keys().isdisjoint(MODEL_POOLS):
+        notes.append("There was no unlabelled audio, so no tagger was trained")
+    return DataSet(root, {1: data}, {}, notes)
 
 
 def _is_there(root: Path, paths: tuple[str, str] | None) -> bool:
@@ -151,7 +132,7 @@ def _find_unlabelled(data: DataSet, sheet: Path) -> list[str]:
     if not _is_there(data.root, (folder, str(sheet))):
         raise InputError(
             f"{data.root} lacks {sheet} or its recordings in {folder}; to train without pseudo-labels, pass "
-            "--set tagger_folds=0"
+            f"{option('tagger_folds', 0)}"
         )
     listed = [folder + name for name in dict.fromkeys(read_file_list(data.root / sheet))]
     found = [name for name in listed if (data.root / name).is_file()]
@@ -165,10 +146,8 @@ def _groups(table: ClipTable) -> np.ndarray:
 
 def _hold_out(table: ClipTable, origin: str) -> tuple[ClipTable, ClipTable]:
     """The clips to train on, and a tenth that has labels but leaves every class to the former."""
-    count = min(_HELD_OUT_PARTS, count_groups(table))
-    folds = assign_folds(table, count).astype(int) if count > 1 else np.ones(len(table))
-    for fold in range(count, 0, -1):
-        training, held_out = table.select(folds != fold), table.select(folds == fold)
+    for mask in reversed(tenths(table)):
+        training, held_out = table.select(~mask), table.select(mask)
         if held_out.targets.any() and (training.targets.any(0) == table.targets.any(0)).all():
             return training, held_out
     raise InputError(

@@ -1,12 +1,13 @@
 """The paper's class-wise table, and every system's means, as Markdown that also reads well in a terminal."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ...metrics import Report
+from ...training.data import TrainingData
 from ..comparison_report import escaped
 from ..published import WANG_BASELINE_F1, WANG_CLASS_F1, WANG_MEANS
-from .roles import TEST, Clips
+from .roles import TEST
 
 TABLE_FILE = "table.md"
 ALL = "all"
@@ -20,41 +21,56 @@ _CAVEAT = (
 
 
 def markdown(
-    clips: Clips, reports: Mapping[str, Mapping[str, Report]], ensembles: Sequence[str], notes: Sequence[str]
+    data: TrainingData,
+    reports: Mapping[str, Mapping[str, Report]],
+    ensembles: Sequence[str],
+    notes: Sequence[str],
 ) -> str:
     """`reports` are by set and then by system."""
-    lines = [] if reports else ["Nothing was reported: name a fold of the labels with --valid-fold.", ""]
+    lines = []
+    if not reports:
+        lines += ["Nothing was reported, as no fold of the labels was held out.", ""]
     for name, systems in reports.items():
-        truth, is_papers = clips.reported[name], name == TEST
+        truth, is_papers = data.reported[name], name == TEST
         measures = _OF_TAGS if truth.events is None else _OF_EVENTS
         lines += [f"## {escaped(name.capitalize())}, {len(truth)} clips", ""]
         columns = {system: systems[system] for system in ensembles}
-        lines += _table(list(_by_class(truth.classes, columns, dict(list(measures.items())[:2]), is_papers)))
+        lines += _table(_by_class(truth.classes, columns, dict(list(measures.items())[:2]), is_papers))
         rows = [
             [system, *(_cell(title, report.metrics[f"{metric}_macro"]) for title, metric in measures.items())]
             for system, report in systems.items()
         ]
-        lines += _table([["System", *measures], *rows]) + [_CAVEAT, ""] * is_papers
+        lines += _table([["System", *measures], *rows])
+        if is_papers:
+            lines += [_CAVEAT, ""]
     return "\n".join([*lines, *(f"- {escaped(note)}." for note in notes), ""])
 
 
 def _by_class(
     classes: Sequence[str], systems: Mapping[str, Report], measures: Mapping[str, str], is_papers: bool
-) -> Iterator[list[str]]:
+) -> list[list[str]]:
     columns = [(system, *measure) for system in systems for measure in measures.items()]
-    cited = ["published 120-steps F1 %"] * is_papers
-    yield ["Class", *(f"{system} {title}" for system, title, _ in columns), *cited]
-    for name in classes:
-        cells = (_cell(title, systems[system].per_class[metric][name]) for system, title, metric in columns)
-        yield [escaped(name), *cells, *[_cited(WANG_CLASS_F1.get(name))] * is_papers]
-    means = (_cell(title, systems[system].metrics[f"{metric}_macro"]) for system, title, metric in columns)
-    yield ["Mean", *means, *[_cited(WANG_MEANS["120-steps"]["event_f1"])] * is_papers]
-    if is_papers:
-        yield [
-            "Published mean",
-            *(_cited(WANG_MEANS.get(system, {}).get(metric)) for system, _, metric in columns),
-            "",
+    header = ["Class", *(f"{system} {title}" for system, title, _ in columns)]
+    rows = [
+        [
+            escaped(name),
+            *(_cell(title, systems[system].per_class[metric][name]) for system, title, metric in columns),
         ]
+        for name in classes
+    ]
+    means = [
+        "Mean",
+        *(_cell(title, systems[system].metrics[f"{metric}_macro"]) for system, title, metric in columns),
+    ]
+    if not is_papers:
+        return [header, *rows, means]
+    published_means = [_cited(WANG_MEANS.get(system, {}).get(metric)) for system, _, metric in columns]
+    return [
+        [*header, "published 120-steps F1 %"],
+        *([*row, _cited(WANG_CLASS_F1.get(name))] for row, name in zip(rows, classes, strict=True)),
+        [*means, _cited(WANG_MEANS["120-steps"]["event_f1"])],
+        ["Published mean", *published_means, ""],
+    ]
 
 
 def _cell(title: str, figure: float) -> str:

@@ -14,7 +14,7 @@ from ...data.store.shard_map import ShardMap
 from ...inference.streaming.scoring import segment_starts
 from ...models.run import Run
 from ...ops.mixup_batch import Bank
-from ..recipe import Recipe
+from ..settings import BatchSettings
 from .crops import is_large
 from .event_sampling import EventSampler, with_gaps
 from .feeding import Batches
@@ -24,7 +24,7 @@ from .targets import target_runs
 
 
 def mapped_bank(
-    recipe: Recipe, filenames: Sequence[str], store: FeatureStore, frames: int
+    settings: BatchSettings, filenames: Sequence[str], store: FeatureStore, frames: int
 ) -> tuple[Bank, ShardMap]:
     """A bank of these recordings, which as yet scales nothing and has no classes."""
     shards, starts, lengths, shape = store.mapped(filenames)
@@ -32,9 +32,9 @@ def mapped_bank(
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
         features = torch.from_numpy(values[: len(values) // width * width].reshape(-1, *shape))
     places, padding = np.stack([starts // FEATURE_TYPE.itemsize, lengths], 1), None
-    if recipe.crops == "start":
+    if settings.crops == "start":
         lengths = np.full_like(lengths, frames)
-        silence = silent_frame(recipe.front_end, recipe.audio_channels, recipe.intensity)
+        silence = silent_frame(settings.front_end, settings.audio_channels, settings.intensity)
         padding = torch.zeros(shape) if store.holds_samples else torch.tensor(silence)
     bank = Bank(
         features,
@@ -48,44 +48,53 @@ def mapped_bank(
 
 
 def store_scaler(
-    recipe: Recipe, filenames: Sequence[str], store: FeatureStore, frames: int
+    settings: BatchSettings, filenames: Sequence[str], store: FeatureStore, frames: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of these recordings, as crops of `frames` see them."""
-    rows = scaler_rows(*mapped_bank(recipe, filenames, store, frames), recipe)
-    return fit_scaler(rows, recipe.audio_channels, recipe.front_end.channels)
+    rows = scaler_rows(*mapped_bank(settings, filenames, store, frames), settings)
+    return fit_scaler(rows, settings.audio_channels, settings.front_end.channels)
 
 
 def make_batches(
-    recipe: Recipe, table: ClipTable, store: FeatureStore, run: Run, objective: str, device: torch.device
+    settings: BatchSettings,
+    table: ClipTable,
+    store: FeatureStore,
+    run: Run,
+    objective: str,
+    device: torch.device,
 ) -> Batches:
-    """Batches of `recipe.batch_size` examples, with frame targets if the objective takes them."""
+    """Batches of `settings.batch_size` examples, with frame targets if the objective takes them."""
     frames, names = run.min_frames, table.filenames
-    bank, shards = mapped_bank(recipe, names, store, frames)
+    bank, shards = mapped_bank(settings, names, store, frames)
     if not store.holds_samples:
         bank = bank._replace(scaler=run.scaler())
-    bank = _with_targets(bank, table, recipe, objective)
+    bank = _with_targets(bank, table, settings, objective)
     if run.segment_hop_frames:
         bank, clips = _in_segments(bank, frames, run.segment_hop_frames)
         names = [names[clip] for clip in clips.tolist()]
     is_masked = run.pad_with_silence and run.model.masks_padding
     unpadded = bank.locations()[:, 1] if is_masked else None
     seeks_events = (
-        recipe.event_share
-        and recipe.crops == "random"
+        settings.event_share
+        and settings.crops == "random"
         and bank.frame_targets is not None
         and table.targets.any()
     )
     sampler = (
-        EventSampler(bank, recipe, frames, table) if seeks_events else Sampler(bank, recipe, frames, names)
+        EventSampler(bank, settings, frames, table)
+        if seeks_events
+        else Sampler(bank, settings, frames, names)
     )
-    return Batches(bank, sampler, device, unpadded, shards if is_large(bank, recipe) else None)
+    return Batches(bank, sampler, device, unpadded, shards if is_large(bank, settings) else None)
 
 
-def _with_targets(bank: Bank, table: ClipTable, recipe: Recipe, objective: str) -> Bank:
+def _with_targets(bank: Bank, table: ClipTable, settings: BatchSettings, objective: str) -> Bank:
     of_clips = np.require(table.targets, np.float32, ["C", "W"])
     if objective not in ("class", "tag"):
-        table = with_gaps(table, recipe.target_gap_seconds)
-        starts, of_runs = target_runs(table, bank.spans[:, 1].numpy(), recipe.front_end.frame_rate, objective)
+        table = with_gaps(table, settings.target_gap_seconds)
+        starts, of_runs = target_runs(
+            table, bank.spans[:, 1].numpy(), settings.front_end.frame_rate, objective
+        )
         bank = bank._replace(frame_targets=torch.from_numpy(of_runs), run_starts=torch.from_numpy(starts))
         # The batch kernel mixes clip and frame targets of one width.
         of_clips = np.pad(of_clips, ((0, 0), (0, of_runs.shape[1] - of_clips.shape[1])))

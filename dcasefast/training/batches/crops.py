@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...ops.mixup_batch import Bank
-from ..recipe import Recipe
+from ..settings import BatchSettings
 
 # Called with the first bytes and the ends of ranges of a bank's features.
 ReadAhead = Callable[[np.ndarray, np.ndarray], None]
@@ -21,25 +21,25 @@ _SLACK = 1 + 1 / 16
 _SILENT_POWER = 1e-10
 
 
-def is_large(bank: Bank, recipe: Recipe) -> bool:
+def is_large(bank: Bank, settings: BatchSettings) -> bool:
     """A large bank may not fit in memory. It is never read through, and nothing is kept for each frame."""
     most_rows = min(_LARGE_BANK_ROWS, _LARGE_BANK_BYTES // bank.frame_bytes)
-    return recipe.neighbours is not None or bank.rows > most_rows
+    return settings.neighbours is not None or bank.rows > most_rows
 
 
 class Crops:
     """Crops placed at random around a random frame. A short clip is repeated from any of its frames."""
 
-    def __init__(self, bank: Bank, recipe: Recipe, frames: int) -> None:
-        self._recipe, self._frames = recipe, frames
+    def __init__(self, bank: Bank, settings: BatchSettings, frames: int) -> None:
+        self._settings, self._frames = settings, frames
         self._values, self._shape = bank.features.numpy().reshape(-1), tuple(bank.features.shape[1:])
         self._width, self._frame_bytes = self._shape[0] * self._shape[1], bank.frame_bytes
         self._lengths = bank.spans.numpy()[:, 1]
         self._firsts, self._stored = bank.locations().numpy().T
-        self.is_large = is_large(bank, recipe)
+        self.is_large = is_large(bank, settings)
         # Frame targets say where the sounds are, and the quiet between them has to be learnt too.
         self._by_loudness = (
-            recipe.crops == "random" and recipe.crop_loudness > 0 and bank.frame_targets is None
+            settings.crops == "random" and settings.crop_loudness > 0 and bank.frame_targets is None
         )
         if self._by_loudness and not self.is_large:
             self._loud = self._loud_frames(self._firsts, self._lengths)
@@ -54,7 +54,7 @@ class Crops:
     ) -> np.ndarray:
         """The offsets of `clips[wanted]`. What is drawn from `rng` does not depend on `wanted`."""
         lengths, frames = self._lengths[clips], self._frames
-        if self._recipe.crops != "random":  # any start, where a span is longer than its crop at all
+        if self._settings.crops != "random":  # any start, where a span is longer than its crop at all
             offsets = rng.integers(np.maximum(lengths - frames, 0) + 1)
         else:
             if self._by_loudness and not self.is_large:
@@ -124,12 +124,12 @@ class Crops:
         )
         for first, start, length in zip(firsts.tolist(), starts.tolist(), lengths.tolist(), strict=True):
             features = self._values[first : first + length * self._width].reshape(length, *self._shape)
-            if self._recipe.mixup_on == "waveforms":
+            if self._settings.mixup_on == "waveforms":
                 features = np.log(features.var(2, keepdims=True) + _SILENT_POWER)
             add_bands(features[:, 0], out=level[start : start + length])
         level /= self._shape[1]
         lowest, highest = (extreme.reduceat(level, starts) for extreme in (np.minimum, np.maximum))
-        threshold = np.minimum(lowest + self._recipe.crop_loudness * (highest - lowest), highest)
+        threshold = np.minimum(lowest + self._settings.crop_loudness * (highest - lowest), highest)
         rows = np.flatnonzero(level >= np.repeat(threshold, lengths))
         counts = np.diff(rows.searchsorted(edges))
         return (rows - np.repeat(starts, counts)).astype(np.int32), counts

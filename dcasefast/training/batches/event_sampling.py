@@ -7,7 +7,7 @@ import numpy as np
 from ...data.clips import ClipTable
 from ...metrics.intervals import select_events, sort_key, tracks
 from ...ops.mixup_batch import Bank
-from ..recipe import Recipe
+from ..settings import BatchSettings
 from .crops import ReadAhead
 from .sampling import Sampler
 
@@ -25,19 +25,23 @@ class EventSampler(Sampler):
     Other sounds may be as rare as the events, and they are what false alarms are made of.
     """
 
-    def __init__(self, bank: Bank, recipe: Recipe, frames: int, table: ClipTable) -> None:
-        super().__init__(bank, recipe, frames, table.filenames)
+    def __init__(self, bank: Bank, settings: BatchSettings, frames: int, table: ClipTable) -> None:
+        super().__init__(bank, settings, frames, table.filenames)
         assert table.events is not None
         self._starts, lengths = bank.spans.numpy().T
         self._rows = int(lengths.sum())
         events = select_events(table.events, np.argsort(table.events.label, kind="stable"))
-        rate, starts, last = recipe.front_end.frame_rate, self._starts[events.clip], lengths[events.clip] - 1
+        rate, starts, last = (
+            settings.front_end.frame_rate,
+            self._starts[events.clip],
+            lengths[events.clip] - 1,
+        )
         self._begins = starts + np.minimum(events.onset * rate, last).astype(np.int64)
         self._ends = starts + np.minimum(events.offset * rate, last).astype(np.int64) + 1
-        firsts = np.unique(events.label, return_index=True)[1] if recipe.balanced else [0]
+        firsts = np.unique(events.label, return_index=True)[1] if settings.balanced else [0]
         self._class_bounds = np.r_[firsts, len(events.label)]
         self._others, self._other_share = np.empty(0, np.int64), 0.0
-        if recipe.crop_loudness:
+        if settings.crop_loudness:
             self._find_other_sounds(bank)
 
     def _find_other_sounds(self, bank: Bank) -> None:
@@ -48,7 +52,7 @@ class EventSampler(Sampler):
         clips = np.repeat(np.arange(len(lengths)), counts)
         begins = (np.arange(len(clips)) - np.repeat(counts.cumsum() - counts, counts)) * size
         sizes = np.minimum(lengths[clips] - begins, size)
-        order = np.random.default_rng([self._recipe.seed, _SEARCH_STREAM]).permutation(len(clips))
+        order = np.random.default_rng([self._settings.seed, _SEARCH_STREAM]).permutation(len(clips))
         searched = np.sort(order[sizes[order].cumsum() * bank.frame_bytes <= _SEARCHED_BYTES])
         rows, rises = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
         for clip, begin, length in zip(clips[searched], begins[searched], sizes[searched], strict=True):
@@ -71,7 +75,7 @@ class EventSampler(Sampler):
         ranks = _RANK_OFFSET * ((1 + len(self._others) / _RANK_OFFSET) ** rng.random(is_other.sum()) - 1)
         rows[is_other] = self._others[np.minimum(ranks.astype(np.int64), len(self._others) - 1)]
 
-        turns = ((index * count + np.arange(count + 1)) * self._recipe.event_share).astype(np.int64)
+        turns = ((index * count + np.arange(count + 1)) * self._settings.event_share).astype(np.int64)
         is_event = np.diff(turns) > 0
         classes = turns[:-1][is_event] % (len(self._class_bounds) - 1)
         events = rng.integers(self._class_bounds[classes], self._class_bounds[classes + 1])
@@ -79,7 +83,7 @@ class EventSampler(Sampler):
 
         # Evenly spaced turns would give one rank of several all the events.
         rows = rng.permuted(rows.reshape(-1, self.batch_size), axis=1).ravel()
-        rows = np.stack([rows, rng.permutation(rows) if self._recipe.mixup else rows], 1)
+        rows = np.stack([rows, rng.permutation(rows) if self._settings.mixup else rows], 1)
         clips = self._starts.searchsorted(rows, "right") - 1
         offsets = self._crops.around(rng, clips, rows - self._starts[clips])[wanted]
         self._crops.announce(clips[wanted], offsets, read_ahead)

@@ -1,5 +1,7 @@
 """Plain noise and silence as examples of no class. Recordings from one place hold few kinds of background."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,10 +9,10 @@ from torch import Tensor
 from ...data.store.file_features import waveform_features
 from ...models.run import Run
 from ...ops.mixup_batch import Bank, Batch
-from ..recipe import Recipe
-from ..step import BatchSource
+from ..settings import BatchSettings
 from .feeding import Batches
 from .sampling import Sampler
+from .source import BatchSource
 
 # Power falls with these powers of the frequency: from blue noise, through white and pink, to brown.
 _SLOPES = np.linspace(-0.5, 2, 6)
@@ -23,20 +25,21 @@ _NOISE_STREAM = 4
 class WithNoise:
     """Replaces `noise_share` of the examples. Which ones does not depend on the number of ranks."""
 
-    def __init__(self, source: BatchSource, recipe: Recipe, run: Run) -> None:
+    def __init__(self, source: BatchSource, settings: BatchSettings, run: Run) -> None:
         self._source, self.device = source, source.device
-        clips = _noises(recipe, min(run.min_frames, _MOST_FRAMES))
+        clips = _noises(settings, min(run.min_frames, _MOST_FRAMES))
         # Further spans stand for the examples that stay. A span's target says which kind it is.
-        places = torch.arange(round(len(clips) / recipe.noise_share))
+        places = torch.arange(round(len(clips) / settings.noise_share))
         frames = torch.full_like(places, clips.shape[1])
         spans = torch.stack([places % len(clips) * frames, frames], 1)
         bank = Bank(clips.flatten(0, 1), spans, run.scaler(), (places < len(clips)).float()[:, None])
-        plain = recipe.replace(
+        plain = dataclasses.replace(
+            settings,
             mixup=0,
             balanced=False,
             crops="random",
             crop_loudness=0,
-            seed=(recipe.seed + (_NOISE_STREAM << 56)) % 2**63,
+            seed=(settings.seed + (_NOISE_STREAM << 56)) % 2**63,
         )
         self._noise = Batches(bank, Sampler(bank, plain, run.min_frames), self.device)
 
@@ -58,14 +61,14 @@ class WithNoise:
         )
 
 
-def _noises(recipe: Recipe, frames: int) -> Tensor:
+def _noises(settings: BatchSettings, frames: int) -> Tensor:
     """(clips, frames, channels, mels): each colour at each level, and silence."""
-    settings, rng = recipe.front_end, np.random.default_rng([recipe.seed, _NOISE_STREAM])
-    samples = frames * settings.hop_length + settings.n_fft
-    hertz = _CORNER_HERTZ + np.fft.rfftfreq(samples, 1 / settings.sample_rate)
-    waves = [np.zeros((recipe.audio_channels, samples))] * 2
+    front_end, rng = settings.front_end, np.random.default_rng([settings.seed, _NOISE_STREAM])
+    samples = frames * front_end.hop_length + front_end.n_fft
+    hertz = _CORNER_HERTZ + np.fft.rfftfreq(samples, 1 / front_end.sample_rate)
+    waves = [np.zeros((settings.audio_channels, samples))] * 2
     for slope in _SLOPES:
         wave = np.fft.irfft(np.fft.rfft(rng.standard_normal(waves[0].shape)) * hertz ** (-slope / 2), samples)
         waves += [wave / wave.std() * 10 ** (level / 20) for level in _DECIBELS]
-    features = [waveform_features(wave.astype(np.float32), settings, recipe.intensity) for wave in waves]
+    features = [waveform_features(wave.astype(np.float32), front_end, settings.intensity) for wave in waves]
     return torch.from_numpy(np.stack([one[:frames] for one in features])).contiguous()

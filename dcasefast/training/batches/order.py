@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ops.mixup_batch import Bank
-from ..recipe import Recipe
+from ..settings import BatchSettings
 from .crops import is_large
 
 _ORDER_STREAM, _TURN_STREAM, _PIECE_STREAM = 0, 1, 4
@@ -53,22 +53,22 @@ class _PieceQueue(_Queue):
 class Order:
     """The clips of each block of `count` examples."""
 
-    def __init__(self, bank: Bank, recipe: Recipe, count: int, names: Sequence[str] | None) -> None:
-        self._count, self._targets, self._is_balanced = count, bank.clip_targets.numpy(), recipe.balanced
+    def __init__(self, bank: Bank, settings: BatchSettings, count: int, names: Sequence[str] | None) -> None:
+        self._count, self._targets, self._is_balanced = count, bank.clip_targets.numpy(), settings.balanced
         groups = self._groups(slice(None))
         self._queues = {
-            index: _Queue(np.flatnonzero(members), [recipe.seed, _ORDER_STREAM, index])
+            index: _Queue(np.flatnonzero(members), [settings.seed, _ORDER_STREAM, index])
             for index, members in enumerate(groups)
             if members.any()
         }
-        self._turns = np.random.default_rng([recipe.seed, _TURN_STREAM]).permutation(list(self._queues))
+        self._turns = np.random.default_rng([settings.seed, _TURN_STREAM]).permutation(list(self._queues))
         self._pieces = None
         if (
-            is_large(bank, recipe)
-            and (neighbours := recipe.neighbours or _default_neighbours(bank, count)) > 1
+            is_large(bank, settings)
+            and (neighbours := settings.neighbours or _default_neighbours(bank, count)) > 1
         ):
             pieces = _stored_order(names or range(len(self._targets))) // neighbours
-            self._pieces = _PieceQueue(pieces, [recipe.seed, _PIECE_STREAM])
+            self._pieces = _PieceQueue(pieces, [settings.seed, _PIECE_STREAM])
 
     def _groups(self, clips: np.ndarray | slice) -> list[np.ndarray]:
         """For each queue, which of these clips are in it."""

@@ -1,5 +1,8 @@
 """Augments a batch that is already on the device, by giving it to the batch kernel as a bank."""
 
+import dataclasses
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,10 +10,12 @@ from torch import Tensor
 from ... import distributed
 from ...ops.mixup_batch import EXAMPLE, Bank, mixup_batch, plan_tensor
 from ..losses import Examples
-from ..recipe import Recipe
+from ..settings import BatchSettings
 from .sampling import augment, mixup_weights
 
 _REMIX_STREAM = 100
+
+Settings = TypeVar("Settings", bound=BatchSettings)
 
 
 class Remix:
@@ -21,22 +26,24 @@ class Remix:
     `prepare(step)` is the host's part; a CUDA graph can replay the call.
     """
 
-    def __init__(self, recipe: Recipe, frames: int, scaler: Tensor, count: int, mixed: int = 0) -> None:
-        self._recipe, self._frames, self._scaler, self._mels = recipe, frames, scaler, scaler.shape[2]
+    def __init__(
+        self, settings: BatchSettings, frames: int, scaler: Tensor, count: int, mixed: int = 0
+    ) -> None:
+        self._settings, self._frames, self._scaler, self._mels = settings, frames, scaler, scaler.shape[2]
         self._count, self._first_mixed = count, count - mixed
         starts = torch.arange(self._count, device=scaler.device) * self._frames
         self._spans = torch.stack([starts, torch.full_like(starts, self._frames)], 1)
         self._plan = plan_tensor(self.examples(0)).to(scaler.device)
 
     def examples(self, step: int) -> np.ndarray:
-        recipe, examples = self._recipe, np.zeros(self._count, EXAMPLE)
-        rng = np.random.default_rng([recipe.seed, _REMIX_STREAM, step, distributed.rank()])
+        settings, examples = self._settings, np.zeros(self._count, EXAMPLE)
+        rng = np.random.default_rng([settings.seed, _REMIX_STREAM, step, distributed.rank()])
         examples["clips"], examples["weight"] = np.arange(self._count)[:, None], 1
-        augment(rng, examples, recipe, self._frames, self._mels)
+        augment(rng, examples, settings, self._frames, self._mels)
         mixed = examples[self._first_mixed :]
         mixed["clips"][:, 1] = np.roll(mixed["clips"][:, 0], 1)
         mixed["offsets"] = rng.integers(self._frames, size=(len(mixed), 2))
-        mixed["weight"] = mixup_weights(rng, recipe, len(mixed))
+        mixed["weight"] = mixup_weights(rng, settings, len(mixed))
         return examples
 
     def prepare(self, step: int) -> None:
@@ -53,9 +60,9 @@ class Remix:
         return Examples(*mixup_batch(bank, self._plan, self._frames), lengths)
 
 
-def unaugmented(recipe: Recipe) -> Recipe:
-    """The recipe for batches that `Remix` will finish."""
-    return recipe.replace(time_mask=0, mel_mask=0, level_shift=0)
+def unaugmented(settings: Settings) -> Settings:
+    """The settings for batches that `Remix` will finish."""
+    return dataclasses.replace(settings, time_mask=0, mel_mask=0, level_shift=0)
 
 
 def identity_scaler(channels: int, mels: int) -> Tensor:

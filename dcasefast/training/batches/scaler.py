@@ -7,7 +7,7 @@ import torch
 
 from ...data.store.shard_map import ShardMap
 from ...ops.mixup_batch import Bank
-from ..recipe import Recipe
+from ..settings import BatchSettings
 from .crops import is_large
 
 _ROWS_AT_ONCE = 1 << 14
@@ -16,12 +16,12 @@ _SAMPLED_STRETCHES, _STRETCH_BYTES = 4096, 64 << 10
 _LEAST_RELATIVE_STD = 0.1
 
 
-def scaler_rows(bank: Bank, shards: ShardMap, recipe: Recipe) -> Iterator[np.ndarray]:
+def scaler_rows(bank: Bank, shards: ShardMap, settings: BatchSettings) -> Iterator[np.ndarray]:
     """All the bank's features, a part at a time. Of a large bank, a fixed sample from all over it."""
     total, length = bank.rows, -(-_STRETCH_BYTES // bank.frame_bytes)
     spacing = total // _SAMPLED_STRETCHES
     parts: Iterable[torch.Tensor]
-    if is_large(bank, recipe) and spacing > length:
+    if is_large(bank, settings) and spacing > length:
         # Even spacing alone could meet every clip at the same moment.
         jitter = np.random.default_rng(0).integers(spacing - length + 1, size=_SAMPLED_STRETCHES)
         starts = torch.from_numpy(np.arange(_SAMPLED_STRETCHES) * spacing + jitter)

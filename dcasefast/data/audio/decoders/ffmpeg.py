@@ -188,7 +188,7 @@ class ContainerDecoder(_FfmpegDecoder):
         for packet in _packets(container, losses):
             if packet.pts is not None:
                 reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-            if packet.stream is not stream:
+            if packet.stream.index != stream.index:
                 continue
             frames = _decode(stream.codec_context, packet)
             if frames is None:
@@ -214,7 +214,7 @@ class ContainerDecoder(_FfmpegDecoder):
             losses.unreadable_bytes += failed_bytes
 
 
-def _packets(container: Any, losses: Losses, *streams: Any) -> "Iterator[av.Packet]":
+def _packets(container: Any, losses: Losses, *streams: Any) -> Iterator[Any]:
     """Reads on past damage. The last packets are empty, and drain the codecs."""
     import av
 

@@ -1,0 +1,93 @@
+"""A detector's settings that nobody has chosen follow from the length of its events."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.clips import ClipTable
+from ..data.splits import TUNING_FOLDS, count_groups
+from ..data.store import FeatureStore
+from ..errors import InputError
+from ..features import LogMelSettings
+from ..inference.thresholds import default_collar
+from ..models import create_model
+from .batches.pools import step_count
+from .data import TrainingData
+from .recipe import Recipe
+from .settings import LONGEST_DEFAULT_CROP_SECONDS
+
+_STEPS_PER_COLLAR = 3
+_HOPS_PER_WINDOW = 4
+_SHORTEST_HOP_SECONDS = 0.0009
+_FEWEST_CROP_FRAMES = 128
+_EXAMPLES_PER_EVENT = 10
+# With fewer in the held-out clips, a search finds less than the lost training data is worth.
+_FEWEST_HELD_OUT_EVENTS = 20
+
+
+def event_defaults(recipe: Recipe, data: TrainingData, features: Path | None) -> dict[str, Any]:
+    """Values for a detector of these clips, which fit what the recipe asks for. Nothing for other models."""
+    events = data.training.events
+    if events is None or not len(events.label) or recipe.objective not in (None, "event"):
+        return {}
+    typical = float(np.median(events.offset - events.onset))
+    collar = recipe.asked.get("collar", default_collar(events))
+    longest_step = collar / _STEPS_PER_COLLAR
+
+    framing = {}
+    if not recipe.asks_for("hop_length") and not _holds(features, recipe.front_end):
+        framing = _hop_below(longest_step / (recipe.frames_per_step or 1), recipe)
+    hop = 1 / recipe.replace(**framing).front_end.frame_rate
+    with torch.device("meta"):
+        frames = create_model(recipe.model, 1).frames_per_step
+    while frames > 1 and frames * hop > min(longest_step, typical):
+        frames //= 2
+
+    steps_for_events = math.ceil(_EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size)
+    defaults = {
+        **framing,
+        "collar": collar,
+        "frames_per_step": frames,
+        "event_share": 0.5,
+        "noise_share": 0.05,
+        "target_gap_seconds": 0.75 * collar,
+        "time_mask": 0,
+        "median_seconds": min(collar, typical) / 2,
+        "tune_on": _tune_on(recipe, data.training, events.label),
+        "steps": max(step_count(recipe.settings(), data.pools), steps_for_events),
+    }
+    if not data.mixes_times_and_tags:  # a tag holds for its whole clip
+        crop = max(min(2 * typical, LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
+        defaults["crop_seconds"] = round(crop, 3)
+    return defaults
+
+
+def _tune_on(recipe: Recipe, table: ClipTable, labels: np.ndarray) -> str:
+    if recipe.asks_for("threshold") or recipe.asks_for("median_seconds"):
+        return "nothing"
+    held_out = np.median(np.unique(labels, return_counts=True)[1]) / TUNING_FOLDS
+    has_plenty = held_out >= _FEWEST_HELD_OUT_EVENTS and count_groups(table) >= 2 * TUNING_FOLDS
+    return "held-out" if has_plenty else "training"
+
+
+def _hop_below(seconds: float, recipe: Recipe) -> dict[str, Any]:
+    """Halving keeps the choices few, so that the folds of one data set can share their features."""
+    front_end = recipe.front_end
+    hop = front_end.hop_length
+    while hop / front_end.sample_rate > max(seconds, 2 * _SHORTEST_HOP_SECONDS) and hop > 1:
+        hop //= 2
+    is_window_open = not any(map(recipe.asks_for, ("n_fft", "win_length", "window", "framing")))
+    if is_window_open and _HOPS_PER_WINDOW * hop < front_end.n_fft:
+        return {"hop_length": hop, "win_length": _HOPS_PER_WINDOW * hop}
+    return {"hop_length": hop}
+
+
+def _holds(store: Path | None, front_end: LogMelSettings) -> bool:
+    """Naming a store that has these features is a way to choose them."""
+    try:
+        return store is not None and FeatureStore(store).settings == front_end
+    except InputError:
+        return False

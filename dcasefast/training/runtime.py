@@ -1,0 +1,38 @@
+"""Where and how a training runs. None of it changes what is learnt."""
+
+import dataclasses
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from .._core.files import PathLike
+from .._core.progress import StageProgress, staged
+from ..inference.device import choose_device
+from .settings import CHECKPOINT_SECONDS
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    features: Path | None = None  # a store to keep; without one, the run has its own until it is finished
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    progress: StageProgress | None = None
+    report: bool = True  # whether the finished job gets a report.html
+
+    @classmethod
+    def of(
+        cls,
+        device: str | torch.device | None = None,
+        features: PathLike | None = None,
+        checkpoint_seconds: float = CHECKPOINT_SECONDS,
+        progress: StageProgress | None = None,
+        report: bool = True,
+    ) -> Self:
+        """From the keywords that every way of training takes."""
+        store = None if features is None else Path(features)
+        return cls(choose_device(device), store, checkpoint_seconds, progress, report)
+
+    def for_part(self, prefix: str, features: Path | None) -> Self:
+        """For one run of a larger job, whose stages are shown after `prefix`."""
+        return dataclasses.replace(self, features=features, progress=staged(self.progress, prefix))

@@ -1,0 +1,250 @@
+"""Every training setting, grouped by the part that takes it. Importing this does not import torch.
+
+A field here is a keyword, a TOML key, a flag or --set name, and a row of the manual's table.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from .._core.settings import check_settings, setting
+from ..errors import InputError
+from ..features import LogMelSettings, front_end_from
+from ..features.foa import count_maps
+
+CHECKPOINT_SECONDS = 30.0
+DEMO_STEPS = 200
+DEFAULT_CROP_SECONDS = 2.0
+LONGEST_DEFAULT_CROP_SECONDS = 10.0
+_WARM_UP_SHARE = 0.1
+_STAIR_STEPS, _STAIR_FACTOR = 200, 0.9
+_SHARE = (0, 1)
+_SECONDS = (0, 3600)
+_SOME_SECONDS = (1e-3, 3600)
+_POOL_SHARE = (1e-3, 2**16)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InputSettings:
+    """Input"""
+
+    front_end: LogMelSettings = dataclasses.field(default_factory=front_end_from)
+    audio_channels: int = setting(
+        1, "1 mixes any recording to mono. With more, each recording must have that many.", within=(1, 64)
+    )
+    intensity: bool = setting(False, "Add intensity vectors to four channels of Ambisonics.")
+    seed: int = setting(0, "Decides the initial weights and every batch.", within=(0, 2**63 - 1), flag=True)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        count_maps(self.front_end, self.audio_channels, self.intensity)  # refuses what the audio cannot give
+
+    @property
+    def input_maps(self) -> int:
+        return count_maps(self.front_end, self.audio_channels, self.intensity)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(InputSettings):
+    """Model"""
+
+    model: str = setting("cnn9-avg", "Such as cnn5-max, crnn-small or crnn-resnet50.", flag=True)
+    init: str | None = setting(
+        None, "A run whose model, weights and front end training starts from.", flag=True
+    )
+    imagenet: bool = setting(False, "Start a backbone from its ImageNet weights.")
+    objective: str | None = setting(
+        None,
+        "What the model learns: one class, tags, events, or events with directions.",
+        choices=("class", "tag", "event", "doa", "accdoa"),
+        default_text="by the labels",
+    )
+    mel_pool: str = setting("avg", "How the mel axis is pooled.", choices=("avg", "max", "max-except-cnn5"))
+    frames_per_step: int | None = setting(
+        None, "Input frames for each output frame.", within=(1, 32), default_text="the model's; by the events"
+    )
+    fused: bool = setting(True, "Use our kernels rather than stock layers.", flag=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchSettings(InputSettings):
+    """Batches and augmentation"""
+
+    batch_size: int = setting(16, "Examples in a step.", within=(1, 2**16), flag=True)
+    balanced: bool = setting(
+        True, "Draw every class equally often. Clips without a label count as one class.", flag=True
+    )
+    crop_seconds: float | None = setting(
+        None,
+        "An example's length, rounded to output frames. A shorter clip is repeated.",
+        within=_SOME_SECONDS,
+        default_text="by the labels",
+        flag=True,
+    )
+    crops: str = setting(
+        "random",
+        "Where a crop starts: around a loud frame or an event, anywhere, at the clip's start (filled up with "
+        "silence), or at fixed segments whose scores are averaged.",
+        choices=("random", "uniform", "start", "segments"),
+    )
+    crop_loudness: float = setting(
+        0.5,
+        "A crop holds a frame this loud: 0 is its clip's quietest, 1 its loudest.",
+        within=_SHARE,
+        flag=True,
+    )
+    segment_hop_seconds: float = setting(2.0, "The distance between segments.", within=_SOME_SECONDS)
+    event_share: float = setting(
+        0.0,
+        "The share of crops that are placed on an event.",
+        within=_SHARE,
+        default_text="0.5 for a detector",
+    )
+    noise_share: float = setting(
+        0.0,
+        "The share of examples that are plain noise or silence, with no class.",
+        within=(0, 0.5),
+        default_text="0.05 for a detector",
+    )
+    target_gap_seconds: float = setting(
+        0.0,
+        "Targets of successive events of a class are kept this far apart.",
+        within=_SECONDS,
+        default_text="by the events",
+    )
+    mixup: float = setting(
+        0.4,
+        "Two crops are mixed with a weight from Beta(mixup, mixup). 0 mixes nothing.",
+        within=(0, 1000),
+        flag=True,
+    )
+    mixup_on: str = setting("features", "What is mixed.", choices=("features", "waveforms"), flag=True)
+    time_mask: float = setting(
+        0.15,
+        "The widest of two masks in time, as a share of the crop.",
+        within=_SHARE,
+        default_text="0.15; 0 for a detector",
+        flag=True,
+    )
+    mel_mask: float = setting(
+        0.125, "The widest of two masks of mel bands, as a share of them.", within=_SHARE, flag=True
+    )
+    level_shift: float = setting(
+        0.3, "The largest random change of level, in standard deviations.", within=(0, 100), flag=True
+    )
+    neighbours: int | None = setting(
+        None,
+        "Stream the store, drawing this many neighbouring clips together.",
+        within=(1, 2**16),
+        default_text="by the store's size",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 0 < self.noise_share < 1e-3:
+            raise InputError(f"noise_share must be 0 or at least 0.001, got {self.noise_share}")
+        if self.mixup_on == "waveforms" and self.audio_channels > 1:
+            raise InputError("mixup_on 'waveforms' needs audio_channels 1")
+
+    def crop_frames(self, frames_per_step: int, tagged_lengths: np.ndarray | None = None) -> int:
+        """Whole output frames. A tag may hold for any part of its clip, so its crops are longer."""
+        rate, seconds = self.front_end.frame_rate, self.crop_seconds or DEFAULT_CROP_SECONDS
+        if tagged_lengths is not None and not self.crop_seconds:
+            seconds = float(np.clip(np.median(tagged_lengths) / rate, seconds, LONGEST_DEFAULT_CROP_SECONDS))
+        return max(1, round(seconds * rate / frames_per_step)) * frames_per_step
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PoolSettings(BatchSettings):
+    """Several kinds of label, and unlabelled audio"""
+
+    strong_share: float = setting(1.0, "The part of a batch for clips with times.", within=_POOL_SHARE)
+    weak_share: float = setting(1.0, "The part of a batch for clips with tags.", within=_POOL_SHARE)
+    pseudo_share: float = setting(1.0, "The part of a batch for pseudo-labelled clips.", within=_POOL_SHARE)
+    unlabelled_share: float = setting(2.0, "The part of a batch for unlabelled clips.", within=_POOL_SHARE)
+    consistency: float = setting(2.0, "The weight of the mean teacher's loss.", within=(0, 1000))
+    consistency_ramp: float = setting(
+        0.25, "The share of the steps over which that weight rises.", within=_SHARE
+    )
+    teacher_decay: float = setting(0.999, "How much of itself the teacher keeps in a step.", within=_SHARE)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepSettings(ModelSettings):
+    """Optimiser and device"""
+
+    steps: int | None = setting(
+        None, "Updates of the weights.", within=(1, 10**8), default_text="by the amount of data", flag=True
+    )
+    learning_rate: float = setting(
+        1e-3, "AdamW's peak rate.", within=(0, 10), default_text="0.001; 0.0003 with init", flag=True
+    )
+    schedule: str = setting(
+        "cosine",
+        "Cosine rises for a tenth of the steps, then falls to zero. Stairs is times 0.9 every 200.",
+        choices=("cosine", "stairs", "constant"),
+    )
+    weight_decay: float = setting(
+        0.05, "AdamW's decay of convolution and linear weights.", within=(0, 100), flag=True
+    )
+    amsgrad: bool = setting(False, "Use Adam's AMSGrad variant.")
+    freeze_batch_norm: bool = setting(
+        False, "Keep batch norm's statistics fixed. Its scales and shifts learn."
+    )
+    precision: str = setting(
+        "bf16", "On a GPU. A CPU uses float32.", choices=("bf16", "fp16", "fp32"), flag=True
+    )
+    cuda_graph: bool = setting(True, "On a GPU, capture the step once and replay it.", flag=True)
+    deterministic: bool = setting(False, "Repeat bit for bit on a GPU too.", flag=True)
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """The learning rate."""
+        if self.schedule == "constant":
+            return self.learning_rate
+        if self.schedule == "stairs":
+            return self.learning_rate * _STAIR_FACTOR ** (step // _STAIR_STEPS)
+        warm_up = math.ceil(_WARM_UP_SHARE * steps)
+        if step < warm_up:
+            return self.learning_rate * (step + 1) / warm_up
+        return self.learning_rate * (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodingSettings(InputSettings):
+    """From scores to events"""
+
+    collar: float = setting(
+        0.2,
+        "How exact an event's times must be, in seconds.",
+        within=_SOME_SECONDS,
+        default_text="by the events",
+        flag=True,
+    )
+    threshold: float = setting(0.5, "A class is active at or above this score.", within=_SHARE)
+    median_seconds: float = setting(
+        0.0, "The length of the median filter on scores.", within=_SECONDS, default_text="by the events"
+    )
+    peak_threshold: float = setting(0.0, "An event needs a score above this.", within=_SHARE)
+    max_gap_seconds: float | None = setting(
+        None, "Active stretches this close are one event.", within=_SECONDS, default_text="0.25; 0 with times"
+    )
+    min_event_seconds: float = setting(0.0, "An event must be longer than this.", within=_SECONDS)
+    tune_on: str = setting(
+        "nothing",
+        "The clips on which each class's threshold and filter are searched.",
+        choices=("nothing", "training", "held-out"),
+        default_text="by the events",
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingSettings(DecodingSettings, StepSettings, PoolSettings):
+    adaptive: bool = setting(
+        True, "Let the audio and the events decide the settings that are not given. DCASE recipes do not."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objective == "doa" and self.mixup:
+            raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")
