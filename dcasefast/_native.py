@@ -19,7 +19,7 @@ def instruction_sets() -> list[str]:
 
 
 @functools.cache
-def _default_cpu_kernels() -> ModuleType:
+def default_cpu_kernels() -> ModuleType:
     available = instruction_sets()
     chosen = os.environ.get("DCASEFAST_ISA") or available[0]
     if chosen not in available:
@@ -33,7 +33,7 @@ host_override: ModuleType | None = None
 
 def cpu_kernels() -> ModuleType:
     """The kernels for arrays in host memory."""
-    return host_override or _default_cpu_kernels()
+    return host_override or default_cpu_kernels()
 
 
 def get_num_threads() -> int:

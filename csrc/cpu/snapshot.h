@@ -6,24 +6,30 @@
 
 namespace dcf {
 
-// Mel filters are mostly zeros. Blocks of zeros share one copy, so a check reads little but the table itself.
+// Mel filters are mostly zeros. Such a table is unchanged if its other values are, and are still as many. So
+// a check reads little but the table itself.
 class Snapshot {
  public:
-  // The caller keeps the table's memory alive. Rows are contiguous, and `row_stride` values apart.
-  Snapshot(const float* table, int64_t rows, int64_t columns, int64_t row_stride);
-  bool is_current() const;
+  // The caller keeps the table's memory alive.
+  Snapshot(const float* table, int64_t size);
+
+  // Each call takes the pieces in the opposite order to the last, whose final ones are still in the cache.
+  bool is_current();
 
  private:
-  static constexpr int kBlockSize = 16;
-  struct alignas(64) Block {
-    float values[kBlockSize];
+  struct Piece {
+    const float* values;
+    int size;
+    bool is_dense;
+    std::vector<uint16_t> places;  // of the values that are not zero, unless the piece is dense
+    std::vector<int32_t> bits;     // of those values, or of all
+
+    Piece(const float* first, int count);
+    bool is_current() const;
   };
 
-  const float* table_;
-  int64_t rows_, columns_, row_stride_;
-  std::vector<Block> copies_;      // the first is zeros
-  std::vector<uint32_t> copy_of_;  // for each whole block of each row
-  std::vector<int32_t> rest_;      // the bits of what follows each row's whole blocks
+  std::vector<Piece> pieces_;
+  bool goes_backwards_ = false;
 };
 
 }  // namespace dcf

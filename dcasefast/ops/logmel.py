@@ -153,10 +153,14 @@ def empty_float32(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _empty_features(waveform: Tensor, plan: Plan, bins_first: bool) -> Tensor:
-    *batch, samples = waveform.shape
-    frames = plan.frame_count(samples)
-    return empty_float32(
-        waveform, (*batch, plan.width, frames) if bins_first else (*batch, frames, plan.width)
+    shape = [*waveform.shape]
+    frames = plan.frame_count(shape.pop())
+    shape += (plan.width, frames) if bins_first else (frames, plan.width)
+    # Separate sizes and no dtype are parsed in half the time, which shows on short clips.
+    return (
+        waveform.new_empty(*shape)
+        if waveform.dtype is torch.float32
+        else empty_float32(waveform, tuple(shape))
     )
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import InputError
+from ...ops.logmel import needs_only_values
 from .. import kernel
 from ..dct import dct_matrix
 from ..peers import hand_on
@@ -95,7 +96,7 @@ class Spectrogram(nn.Module):
     @torch.jit.unused
     def _fused(self, waveform: Tensor, filters: Tensor | None, log: str) -> Tensor | None:
         """(..., frames, bins) from the kernel, or None if it cannot stand in."""
-        window = self.window
+        window = _table(self, "window")
         padding = (self.n_fft // 2, self.pad_mode) if self.center else (0, "constant")
         options = kernel.Options(
             self.n_fft,
@@ -197,9 +198,15 @@ class MelSpectrogram(nn.Module):
         mel_scale: Any = self._modules["mel_scale"]
         if not (_is_untouched(spectrogram, Spectrogram) and _is_untouched(mel_scale, MelScale)):
             return None
-        filters = mel_scale.fb
+        filters = _table(mel_scale, "fb")
         fits = spectrogram.power and spectrogram.onesided and filters.shape[0] == spectrogram.n_fft // 2 + 1
         return Spectrogram._fused(spectrogram, waveform, filters, log) if fits else None
+
+
+def _table(module: nn.Module, name: str) -> Tensor:
+    """getattr, without the half microsecond that it takes to find a buffer."""
+    found = module._buffers.get(name)
+    return getattr(module, name) if found is None else found
 
 
 def _is_untouched(module: nn.Module, kind: type) -> bool:
@@ -261,7 +268,7 @@ class MFCC(nn.Module):
         if not torch.jit.is_scripting():
             fused = self._fused(waveform)
             if fused is not None:
-                return kernel.product(fused, self.dct_mat).mT
+                return kernel.product(fused, _table(self, "dct_mat")).mT
         mels = self.MelSpectrogram(waveform)
         levels = torch.log(mels + 1e-6) if self.log_mels else self.amplitude_to_DB(mels)
         return (levels.mT @ self.dct_mat).mT
@@ -277,7 +284,11 @@ class MFCC(nn.Module):
         if (to_db.multiplier, to_db.amin, to_db.db_multiplier) != (10, 1e-10, 0):
             return None
         levels = MelSpectrogram._fused(mel, waveform, "db")
-        return levels if levels is None or to_db.top_db is None else limit_range(levels, to_db.top_db)
+        if levels is None or to_db.top_db is None:
+            return levels
+        if levels.is_cpu and levels.dim() < 4 and needs_only_values(levels):
+            return levels.clamp_min_(levels.max().item() - to_db.top_db)  # one operator fewer
+        return limit_range(levels, to_db.top_db)
 
 
 class ComputeDeltas(nn.Module):
