@@ -29,7 +29,7 @@ class Peer(NamedTuple):
 
 PEERS = {
     "librosa": Peer((0, 11), (1, 1), "librosa:ParameterError"),
-    "torchaudio": Peer((2, 11), (2, 11)),
+    "torchaudio": Peer((2, 11), (2, 11), "builtins:RuntimeError"),
     "torchlibrosa": Peer((0, 1), (0, 1)),
     "transformers": Peer((4, 57), (5, 27)),
 }
@@ -109,11 +109,13 @@ def drop_in(path: str) -> Callable[[Function], Function]:
                 raise _as_peers_error(problem, peer)
             try:
                 return pkgutil.resolve_name(path)(*args, **kwargs)
-            except (ImportError, MemoryError):
+            except MemoryError:
                 raise
             except Exception as error:
                 if isinstance(problem, Unsupported) or not isinstance(problem, InputError):
                     raise
+                if isinstance(error, ImportError):  # the peer lacks a part, so it has no verdict
+                    raise _as_peers_error(problem, peer) from None
                 raise _as_peers_error(problem, peer, type(error)) from error
 
         vars(call).update(without_peer=ours, __prepare_scriptable__=lambda: pkgutil.resolve_name(path))

@@ -7,18 +7,44 @@ ours, as "module:name" within this package. Ours takes the same arguments, `self
 
 REPLACEMENTS = {
     "librosa.core.audio": {
-        "load": "librosa.audio:load",
+        "load": "librosa.audio:load_plain",
+        "resample": "librosa.audio:resample",
+    },
+    "librosa.core.pitch": {
+        "estimate_tuning": "librosa.pitch_classes:estimate_tuning",
     },
     "librosa.core.spectrum": {
         "stft": "librosa.spectrum:stft",
-        "power_to_db": "librosa.spectrum:power_to_db",
-        "amplitude_to_db": "librosa.spectrum:amplitude_to_db",
+        "istft": "librosa.spectrum:istft",
+        "_spectrogram": "librosa.spectrum:spectrogram",
+        "power_to_db": "librosa.levels:power_to_db",
+        "amplitude_to_db": "librosa.levels:amplitude_to_db",
+        "pcen": "librosa.levels:pcen",
     },
     "librosa.feature.spectral": {
         "melspectrogram": "librosa.feature:melspectrogram",
         "mfcc": "librosa.feature:mfcc",
+        "chroma_stft": "librosa.pitch_classes:chroma_stft",
+        "rms": "librosa.descriptors:rms",
+        "spectral_bandwidth": "librosa.descriptors:spectral_bandwidth",
+        "spectral_centroid": "librosa.descriptors:spectral_centroid",
+        "spectral_contrast": "librosa.descriptors:spectral_contrast",
+        "spectral_flatness": "librosa.descriptors:spectral_flatness",
+        "spectral_rolloff": "librosa.descriptors:spectral_rolloff",
+        "zero_crossing_rate": "librosa.descriptors:zero_crossing_rate",
+    },
+    "librosa.feature.utils": {
+        "delta": "librosa.feature:delta",
+    },
+    "torchaudio": {
+        "load": "torchaudio._loading:load_plain",
+    },
+    "torchaudio.functional.functional": {
+        "resample": "torchaudio._resampling:resample",
+        "_get_sinc_resample_kernel": "torchaudio._resampling:sinc_kernel",
     },
     "torchaudio.transforms._transforms": {
+        "Resample.forward": "torchaudio._resampling:resample_forward",
         "Spectrogram.forward": "torchaudio.patched:spectrogram_forward",
         "MelSpectrogram.forward": "torchaudio.patched:mel_spectrogram_forward",
         "MFCC.forward": "torchaudio.patched:mfcc_forward",

@@ -14,9 +14,7 @@ from dcasefast.compat import librosa as ours
 
 librosa = pytest.importorskip("librosa")
 pytestmark = pytest.mark.filterwarnings("ignore:Empty filters", "ignore:n_fft=")
-# From 1.0 librosa takes each channel's own peak, as ours does when asked.
 IS_0_11 = librosa.__version__.startswith("0.")
-AS_INSTALLED = {} if IS_0_11 else {"axes": "auto"}
 
 
 def noise(*shape, dtype=np.float32):
@@ -65,8 +63,7 @@ filter_norms = st.sampled_from(["slaney", None, 1, 2.0, np.inf])
 
 @pytest.mark.parametrize(
     "name",
-    ["load", "stft", "power_to_db", "amplitude_to_db", "filters.mel"]
-    + [f"feature.{name}" for name in ("melspectrogram", "mfcc", "delta")],
+    [*ours.core.__all__, "filters.mel", *(f"feature.{name}" for name in ours.feature.__all__)],
 )
 def test_signatures_are_librosas(name):
     def parameters(library):
@@ -74,7 +71,9 @@ def test_signatures_are_librosas(name):
         found = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in found if p.name not in newer]
 
-    newer = {"axes", "ref", "top_db"} if IS_0_11 and name == "feature.mfcc" else {"axes"}
+    newer = {"axes", "S_ref", "ref"} if name == "pcen" else {"axes"}
+    if IS_0_11 and name in ("feature.mfcc", "feature.spectral_contrast"):
+        newer |= {"ref", "top_db"}
     assert parameters(ours) == parameters(librosa)
 
 
@@ -115,7 +114,7 @@ def test_mfcc(framing, options, cepstrum):
     arguments = framing | options | cepstrum
     if cepstrum.get("lifter"):  # librosa's fails on more coefficients than bands
         arguments["n_mfcc"] = min(cepstrum.get("n_mfcc", 20), options.get("n_mels", 128))
-    assert_same(ours.feature.mfcc(**arguments, **AS_INSTALLED), librosa.feature.mfcc(**arguments), 1e-4)
+    assert_same(ours.feature.mfcc(**arguments), librosa.feature.mfcc(**arguments), 1e-4)
 
 
 @given(filter_options, filter_norms, st.integers(2, 3000))
@@ -177,7 +176,7 @@ def test_an_edited_window_or_result_is_not_remembered():
 )
 @pytest.mark.filterwarnings("ignore:.*complex input")
 def test_decibels(name, values, options):
-    actual = getattr(ours, name)(values, **options, **AS_INSTALLED)
+    actual = getattr(ours, name)(values, **options)
     expected = getattr(librosa, name)(values, **options)
     assert (type(actual), actual.dtype) == (type(expected), expected.dtype)
     np.testing.assert_allclose(actual, expected, atol=1e-4)
@@ -192,7 +191,7 @@ def test_the_peak_is_the_whole_arrays_unless_axes_say_otherwise(name, ref):
         parts = [getattr(librosa, name)(part, ref=ref, top_db=20) for part in values.reshape(-1, *part_shape)]
         return np.reshape(parts, values.shape)
 
-    for axes, part_shape in (({}, [70]), ({"axes": "auto"}, [5, 7]), ({"axes": -1}, [7])):
+    for axes, part_shape in (({"axes": None}, [70]), ({"axes": "auto"}, [5, 7]), ({"axes": -1}, [7])):
         assert_same(getattr(ours, name)(values, ref=ref, top_db=20, **axes), apart(part_shape))
 
 
@@ -203,7 +202,7 @@ def test_mfccs_of_a_loud_and_a_quiet_channel(options):
     apart = np.stack([librosa.power_to_db(channel, **options) for channel in mels])
     together = librosa.power_to_db(mels.ravel(), **options).reshape(mels.shape)
     assert_same(ours.feature.mfcc(y=y, axes="auto", **options), librosa.feature.mfcc(S=apart), 1e-5)
-    assert_same(ours.feature.mfcc(y=y, **options), librosa.feature.mfcc(S=together), 1e-5)
+    assert_same(ours.feature.mfcc(y=y, axes=None, **options), librosa.feature.mfcc(S=together), 1e-5)
 
 
 @given(

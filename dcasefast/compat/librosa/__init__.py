@@ -5,9 +5,21 @@ from typing import Any
 from ...errors import InputError
 from ..peers import hand_on, is_installed
 from . import feature, filters
-from .core import amplitude_to_db, load, power_to_db, stft
+from .core import amplitude_to_db, estimate_tuning, istft, load, pcen, power_to_db, resample, stft
 
-__all__ = ["ParameterError", "amplitude_to_db", "feature", "filters", "load", "power_to_db", "stft"]
+__all__ = [
+    "ParameterError",
+    "amplitude_to_db",
+    "estimate_tuning",
+    "feature",
+    "filters",
+    "istft",
+    "load",
+    "pcen",
+    "power_to_db",
+    "resample",
+    "stft",
+]
 _find = hand_on(__name__)
 
 

@@ -1,19 +1,48 @@
-"""librosa.feature's mel spectrogram, MFCC and deltas."""
+"""librosa.feature: mel spectrograms, MFCCs and deltas, with the other features that dcasefast has."""
 
 import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
 
+from ... import _native
 from ...errors import InputError
 from ..dct import dct_matrix
 from ..peers import drop_in, hand_on
 from . import filters
-from .spectrum import Axes, limit_range, power_to_db
+from ._arrays import along_time, check_count, suits_kernels
+from .descriptors import (
+    rms,
+    spectral_bandwidth,
+    spectral_centroid,
+    spectral_contrast,
+    spectral_flatness,
+    spectral_rolloff,
+    zero_crossing_rate,
+)
+from .levels import Axes, Reference, limit_range, power_to_db
+from .pitch_classes import chroma_stft
+from .spectrum import spectrogram
 from .transform import transform_for
 
+__all__ = [
+    "chroma_stft",
+    "delta",
+    "melspectrogram",
+    "mfcc",
+    "rms",
+    "spectral_bandwidth",
+    "spectral_centroid",
+    "spectral_contrast",
+    "spectral_flatness",
+    "spectral_rolloff",
+    "zero_crossing_rate",
+]
 __getattr__ = hand_on(__name__)
+
+_DELTA_PADDING: dict[str, Any] = {"nearest": "edge", "mirror": "reflect"}
+_WIDEST_DELTA = 255
 
 
 @drop_in("librosa.feature:melspectrogram")
@@ -31,10 +60,25 @@ def melspectrogram(
     power: float = 2.0,
     **kwargs: Any,
 ) -> np.ndarray:
-    """(..., n_mels, frames) from samples `y`, or from a spectrogram `S`. `kwargs` go to filters.mel."""
+    """A spectrogram in mel bands. Frames are those of `stft`.
+
+    Args:
+        y: Samples, (..., samples).
+        sr: Their rate.
+        S: A spectrogram to use instead of `y`.
+        power: The exponent of the magnitudes.
+        **kwargs: The options of `filters.mel`, such as `n_mels` and `fmax`.
+
+    Returns:
+        (..., n_mels, frames).
+
+    Example:
+        ```python
+        mels = librosa.feature.melspectrogram(y=y, sr=22050, n_mels=64)
+        ```
+    """
     if S is not None:
-        if n_fft is None or n_fft // 2 + 1 != S.shape[-2]:
-            n_fft = 2 * (S.shape[-2] - 1)
+        S, n_fft = spectrogram(S=S, n_fft=n_fft)
         return filters.mel(sr=sr, n_fft=n_fft, **kwargs) @ S
     mels, dtype = _mels(
         y, False, n_fft, hop_length, win_length, window, center, pad_mode, power, sr=sr, **kwargs
@@ -70,8 +114,7 @@ def _liftered_dct(
 ) -> np.ndarray:
     if not lifter >= 0:
         raise InputError(f"lifter must be at least 0, got {lifter}")
-    if not isinstance(n_mfcc, int | np.integer) or n_mfcc < 1:
-        raise InputError(f"n_mfcc must be a positive integer, got {n_mfcc!r}")
+    check_count("n_mfcc", n_mfcc)
     matrix = dct_matrix(n_mfcc, bands, dct_type, norm)
     if lifter:
         matrix *= 1 + lifter / 2 * np.sin(np.pi * np.arange(1, len(matrix) + 1) / lifter)[:, None]
@@ -89,12 +132,32 @@ def mfcc(
     norm: str | None = "ortho",
     lifter: float = 0,
     mel_norm: str | float | None = "slaney",
-    ref: float | Callable[..., Any] = 1.0,
+    ref: Reference = 1.0,
     top_db: float | None = 80.0,
     axes: Axes = "installed",
     **kwargs: Any,
 ) -> np.ndarray:
-    """(..., n_mfcc, frames) from samples `y`, or from a log-mel spectrogram `S`."""
+    """Mel-frequency cepstral coefficients.
+
+    Args:
+        y: Samples, (..., samples).
+        sr: Their rate.
+        S: A mel spectrogram in decibels to use instead of `y`.
+        n_mfcc: How many coefficients to keep.
+        dct_type: The type of the cosine transform, and `norm` its scaling, as in `scipy.fft.dct`.
+        lifter: If positive, the period of a sine that weights the coefficients.
+        mel_norm: The `norm` of `filters.mel`.
+        ref: As in `power_to_db`, like `top_db` and `axes`.
+        **kwargs: The options of `melspectrogram`.
+
+    Returns:
+        (..., n_mfcc, frames).
+
+    Example:
+        ```python
+        coefficients = librosa.feature.mfcc(y=y, sr=22050, n_mfcc=13)
+        ```
+    """
     if S is not None:
         S = np.asarray(S)
         dtype = np.result_type(S.dtype if S.dtype.kind in "fc" else np.float64, np.float32).type
@@ -109,21 +172,56 @@ def mfcc(
     return coefficients.astype(dtype, copy=False)
 
 
+@functools.lru_cache(maxsize=64)
+def _derivative_weights(width: int, order: int, degree: int, mode: str, dtype: Any) -> np.ndarray:
+    """Row i gives the derivative at frame i of `width` frames, from a polynomial fitted by least squares."""
+    reach = width // 2
+    powers = np.vander(np.arange(-reach, reach + 1) / reach, degree + 1, increasing=True)
+    factors = [math.perm(exponent, order) / reach**order for exponent in range(order, degree + 1)]
+    fitted = (powers[:, : len(factors)] * factors) @ np.linalg.pinv(powers)[order:]
+    if mode != "interp":
+        padded = np.pad(np.eye(width), ((reach, reach), (0, 0)), _DELTA_PADDING[mode])
+        fitted = np.stack([fitted[reach] @ padded[row : row + width] for row in range(width)])
+    return fitted.astype(dtype)
+
+
 @drop_in("librosa.feature:delta")
 def delta(
     data: np.ndarray, *, width: int = 9, order: int = 1, axis: int = -1, mode: str = "interp", **kwargs: Any
 ) -> np.ndarray:
-    """The Savitzky-Golay estimate of a derivative. `kwargs` go to scipy.signal.savgol_filter."""
-    import scipy.signal
+    """The Savitzky-Golay estimate of a derivative.
 
+    Args:
+        data: Features of any shape.
+        width: The odd number of frames that each estimate is fitted to.
+        order: Which derivative.
+        axis: The axis of time.
+        mode: How the ends are treated, as in `scipy.signal.savgol_filter`.
+        **kwargs: That function's other options.
+
+    Returns:
+        An array in the shape of `data`.
+
+    Example:
+        ```python
+        slopes = librosa.feature.delta(librosa.feature.mfcc(y=y))
+        ```
+    """
     data = np.atleast_1d(data)
     if width < 3 or width % 2 != 1:
         raise InputError(f"width must be an odd integer of at least 3, got {width}")
     if mode == "interp" and width > data.shape[axis]:
         raise InputError(f"width={width} cannot exceed the {data.shape[axis]} frames when mode is 'interp'")
-    if not isinstance(order, int | np.integer) or order < 1:
-        raise InputError(f"order must be a positive integer, got {order!r}")
+    check_count("order", order)
     if kwargs.pop("deriv", order) != order:
         raise InputError("deriv is set by order; pass that instead")
-    kwargs.setdefault("polyorder", order)
+    degree = kwargs.setdefault("polyorder", order)
+    fits = order <= degree < width <= min(data.shape[axis], _WIDEST_DELTA) and len(kwargs) == 1
+    if fits and suits_kernels(data) and (mode == "interp" or mode in _DELTA_PADDING):
+        rows, restore = along_time(data, axis)
+        out = np.empty_like(rows)
+        _native.cpu_kernels().delta(rows, _derivative_weights(width, order, degree, mode, data.dtype), out)
+        return restore(out, data.shape[axis])
+    import scipy.signal
+
     return scipy.signal.savgol_filter(data, width, deriv=order, axis=axis, mode=mode, **kwargs)

@@ -25,7 +25,24 @@ def mel(
     norm: str | float | None = "slaney",
     dtype: DTypeLike = np.float32,
 ) -> np.ndarray:
-    """The (n_mels, 1 + n_fft // 2) filter bank. A number as `norm` gives each filter that p-norm of 1."""
+    """Triangular filters, evenly spaced in mels.
+
+    Args:
+        sr: The sample rate.
+        n_fft: The size of the FFT.
+        n_mels: The number of filters, from `fmin` to `fmax` Hz. `fmax` defaults to `sr / 2`.
+        htk: Whether to use HTK's mel scale instead of Slaney's.
+        norm: "slaney" for equal areas, a number for that p-norm of 1, or None for peaks of 1.
+        dtype: The result's type.
+
+    Returns:
+        (n_mels, 1 + n_fft // 2).
+
+    Example:
+        ```python
+        weights = librosa.filters.mel(sr=22050, n_fft=2048, n_mels=64)
+        ```
+    """
     fmax = sr / 2 if fmax is None else fmax
     for name, value in (("sr", sr), ("n_fft", n_fft), ("n_mels", int(n_mels))):
         if not value > 0:

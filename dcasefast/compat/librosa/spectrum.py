@@ -1,18 +1,19 @@
-"""librosa.stft and the conversions to decibels."""
+"""The short-time Fourier transform and its inverse."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any, Literal
+import functools
+import math
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
+from ... import _native
 from ...errors import InputError
-from ..peers import drop_in, installed_release
-from .transform import transform_for
-
-# What a peak or a reference is taken over. librosa 0.11 always does as None does; 1.0 defaults to "auto".
-Axes = Literal["auto", "installed"] | int | tuple[int, ...] | None
+from ...features import Plan
+from ...features.plan import HOST_QUEUE, MAX_FFT_SIZE
+from ..peers import Unsupported, drop_in
+from ._arrays import check_count, require_defaults
+from .transform import padded_window, transform_for
 
 
 @drop_in("librosa:stft")
@@ -28,7 +29,27 @@ def stft(
     pad_mode: Any = "constant",
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The complex (..., 1 + n_fft // 2, frames) spectrum. A complex128 one is computed in double."""
+    """The short-time Fourier transform.
+
+    Args:
+        y: Samples, (..., samples).
+        n_fft: The length of a frame.
+        hop_length: Samples between frames; by default a quarter of the window.
+        win_length: The length of the window; by default `n_fft`.
+        window: A name, a tuple for `scipy.signal.get_window`, a function of the length, or the values.
+        center: Whether frame t is centred on sample t * hop_length.
+        dtype: The result's type. complex128, the default for float64 samples, is computed in double.
+        pad_mode: How `numpy.pad` fills the ends for centring.
+        out: An array to write the result into.
+
+    Returns:
+        The complex spectrum, (..., 1 + n_fft // 2, frames).
+
+    Example:
+        ```python
+        magnitudes = np.abs(librosa.stft(y, n_fft=1024))
+        ```
+    """
     if out is not None:
         dtype = out.dtype
     elif dtype is None:
@@ -45,78 +66,114 @@ def stft(
     return out if out.shape == spectrum.shape else out[..., : spectrum.shape[-1]]
 
 
-def _without_phase(values: ArrayLike, function: str) -> np.ndarray:
-    values = np.asarray(values)
-    if values.dtype.kind != "c":
-        return values
-    warnings.warn(
-        f"{function} was called on complex input so phase information will be discarded", stacklevel=3
-    )
-    return np.abs(values)
-
-
-def _peak_axes(values: np.ndarray, axes: Axes) -> int | tuple[int, ...] | None:
-    if not isinstance(axes, str):
-        return axes
-    if axes == "installed":
-        return (-2, -1) if values.ndim > 2 and (installed_release("librosa") or (0, 11)) >= (1, 0) else None
-    if axes != "auto":
-        raise InputError(f"axes must be None, 'auto', an integer or a tuple of them, got {axes!r}")
-    return (-2, -1) if values.ndim > 2 else None
-
-
-def _reference(ref: Callable[..., Any], values: np.ndarray, axes: Axes) -> Any:
-    axis = _peak_axes(values, axes)
-    return ref(values) if axis is None else ref(values, axis=axis, keepdims=True)
-
-
-def limit_range(decibels: np.ndarray, top_db: float | None, axes: Axes) -> None:
-    """Raises values, in place, to at most `top_db` below their peak."""
-    axis = _peak_axes(decibels, axes)
-    if top_db is None:
-        return
-    if top_db < 0:
-        raise InputError(f"top_db must be at least 0, got {top_db}")
-    peak = decibels.max() if axis is None else decibels.max(axis, keepdims=True)  # a scalar is faster
-    np.maximum(decibels, peak - decibels.dtype.type(top_db), out=decibels)
-
-
-@drop_in("librosa:power_to_db")
-def power_to_db(
-    S: ArrayLike,
+def spectrogram(
     *,
-    ref: float | Callable[..., Any] = 1.0,
-    amin: float = 1e-10,
-    top_db: float | None = 80.0,
-    axes: Axes = "installed",
-) -> Any:
-    """10 log10(S / ref), at most `top_db` below the whole array's peak; with axes="auto", each channel's."""
-    if amin <= 0:
-        raise InputError(f"amin must be positive, got {amin}")
-    power = _without_phase(S, "power_to_db")
-    reference = _reference(ref, power, axes) if callable(ref) else np.abs(ref)
-    decibels = np.asarray(np.maximum(power, amin))
-    if decibels.dtype.kind != "f":
-        decibels = decibels.astype(np.float64)
-    np.log10(decibels, out=decibels)
-    decibels *= 10
-    if np.any(shift := 10 * np.log10(np.maximum(amin, reference))):
-        decibels -= shift.astype(decibels.dtype)
-    limit_range(decibels, top_db, axes)
-    return decibels[()]
+    y: Any = None,
+    S: np.ndarray | None = None,
+    n_fft: Any = 2048,
+    hop_length: int | None = 512,
+    power: float = 1,
+    win_length: int | None = None,
+    window: Any = "hann",
+    center: bool = True,
+    pad_mode: Any = "constant",
+) -> tuple[np.ndarray, int]:
+    """`S` or else |stft(y)| ** power, and its n_fft. All of librosa's spectral features start with this."""
+    if S is not None:
+        return S, n_fft if n_fft is not None and n_fft // 2 + 1 == S.shape[-2] else 2 * (S.shape[-2] - 1)
+    transform = transform_for(window, n_fft, win_length, hop_length, center, pad_mode, float(power), False)
+    is_double = getattr(y, "dtype", None) == np.dtype(np.float64)
+    return transform(y, exact=is_double).astype(np.float64 if is_double else np.float32, copy=False), n_fft
 
 
-@drop_in("librosa:amplitude_to_db")
-def amplitude_to_db(
-    S: ArrayLike,
+@drop_in("librosa:istft")
+def istft(
+    stft_matrix: np.ndarray,
     *,
-    ref: float | Callable[..., Any] = 1.0,
-    amin: float = 1e-05,
-    top_db: float | None = 80.0,
-    axes: Axes = "installed",
-) -> Any:
-    """20 log10(|S| / ref), limited as in `power_to_db`."""
-    amplitude = _without_phase(S, "amplitude_to_db")
-    reference = _reference(ref, np.abs(amplitude), axes) if callable(ref) else ref
-    power = np.square(amplitude, dtype=None if amplitude.dtype.kind == "f" else np.float64)
-    return power_to_db(power, ref=np.abs(reference) ** 2, amin=amin**2, top_db=top_db, axes=axes)
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    n_fft: int | None = None,
+    window: Any = "hann",
+    center: bool = True,
+    dtype: DTypeLike | None = None,
+    length: int | None = None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The inverse of `stft`, whose framing arguments it shares. complex128 and `out` need librosa itself.
+
+    Args:
+        stft_matrix: A complex64 spectrum, (..., 1 + n_fft // 2, frames).
+        length: How many samples to give; by default all that the frames cover.
+
+    Returns:
+        float32 samples, (..., samples).
+
+    Example:
+        ```python
+        restored = librosa.istft(librosa.stft(y), length=len(y))
+        ```
+    """
+    require_defaults(out=out)
+    is_single = stft_matrix.dtype == np.complex64 and (dtype is None or np.dtype(dtype) == np.float32)
+    if not is_single or stft_matrix.ndim < 2 or stft_matrix.size == 0:
+        raise Unsupported("the spectrum is not a filled complex64 array, or the result not float32")
+    *batch, bins, frames = stft_matrix.shape
+    n_fft = 2 * (bins - 1) if n_fft is None else n_fft
+    if n_fft // 2 + 1 != bins or n_fft > MAX_FFT_SIZE:
+        raise Unsupported(f"n_fft does not match the bins, or is above {MAX_FFT_SIZE}")
+    win_length = n_fft if win_length is None else win_length
+    hop = win_length // 4 if hop_length is None else hop_length
+    check_count("hop_length", hop)
+    taps = window if isinstance(window, str) else padded_window(window, win_length, n_fft).tobytes()
+    inverse, margin = _inverse(taps, win_length, n_fft, hop), n_fft // 2 if center else 0
+    if length:
+        frames = min(frames, math.ceil((length + 2 * margin) / hop))
+    samples = np.empty((*batch, length or n_fft + hop * (frames - 1) - 2 * margin), np.float32)
+    if samples.size:
+        inverse.fill(samples.reshape(-1, samples.shape[-1]), stft_matrix[..., :frames], margin)
+    return samples
+
+
+class _Inverse:
+    """The gradient of the STFT kernel is an overlap-add of inverse transforms, but for two constants."""
+
+    def __init__(self, window: str | bytes, win_length: int, n_fft: int, hop: int) -> None:
+        taps = padded_window(window, win_length, n_fft) if isinstance(window, str) else np.frombuffer(window)
+        self.n_fft, self.hop = n_fft, hop
+        self.plan = Plan(taps * (2 / n_fft), hop, power=None)
+        self.squares = np.pad(taps**2, (0, -n_fft % hop)).reshape(-1, hop)
+        self.usual_gains = self.gains(len(self.squares))
+
+    def gains(self, frames: int) -> np.ndarray:
+        """What undoes the summed squares of so many windows, one hop to a row."""
+        sums = np.zeros((frames + len(self.squares) - 1, self.hop))
+        for row, squares in enumerate(self.squares):
+            sums[row : row + frames] += squares
+        return (1 / np.where(sums > np.finfo(np.float32).tiny, sums, 1)).astype(np.float32)
+
+    def fill(self, samples: np.ndarray, spectrum: np.ndarray, margin: int) -> None:
+        frames = spectrum.shape[-1]
+        bins = spectrum.swapaxes(-1, -2).copy().reshape(len(samples), frames, -1)
+        # Every other bin stands for its mirror image too.
+        bins[..., 0] *= 0.5
+        if self.n_fft % 2 == 0:
+            bins[..., -1] *= 0.5
+        kernels = _native.cpu_kernels()
+        handle = self.plan.on_host(kernels).handle
+        # A complex spectrum's gradient depends only on the shape of the waveform.
+        kernels.logmel_backward(
+            HOST_QUEUE, handle, samples, None, -margin, bins.view(np.float32), False, samples
+        )
+
+        overlap = len(self.squares)
+        if frames < overlap:
+            gains = self.gains(frames)
+        else:
+            repeats = np.ones(2 * overlap - 1, int)
+            repeats[overlap - 1] = frames - overlap + 1
+            gains = self.usual_gains.repeat(repeats, axis=0)
+        gains = gains.ravel()[margin : margin + samples.shape[-1]]
+        samples[:, : len(gains)] *= gains
+
+
+_inverse = functools.lru_cache(maxsize=16)(_Inverse)

@@ -18,8 +18,9 @@ from .. import kernel
 from ..dct import dct_matrix
 from ..peers import hand_on
 from ._plain import limit_range, mel_filters, with_negative_frequencies
+from ._resampling import Resample
 
-__all__ = ["MFCC", "AmplitudeToDB", "ComputeDeltas", "MelScale", "MelSpectrogram", "Spectrogram"]
+__all__ = ["MFCC", "AmplitudeToDB", "ComputeDeltas", "MelScale", "MelSpectrogram", "Resample", "Spectrogram"]
 __getattr__ = hand_on(__name__)
 
 _PEER_MODULE = "torchaudio.transforms._transforms"

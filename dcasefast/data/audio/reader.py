@@ -140,6 +140,11 @@ class AudioReader:
         return self._losses.remark()
 
     @property
+    def source_length(self) -> int:
+        """How many samples the file is expected to hold, or 0 if only reading it tells."""
+        return self._decoder.length
+
+    @property
     def fraction_read(self) -> float:
         length = self._decoder.length
         return min(1.0, self.source_samples_read / length) if length else 0.0
