@@ -193,6 +193,12 @@ def test_istft(backend, batch, n_fft, hop_length, samples, length, window, layou
     check("istft", spectrum, center=False, share=1e-5, **framing | {"window": "hamming", "win_length": 50})
 
 
+@pytest.mark.parametrize(("hop_length", "length"), [(1000, None), (5000, 3_000_000)])
+def test_istft_of_a_long_recording(hop_length, length):
+    spectrum = noise(2, 300, 2 * 2049).view(np.complex64).swapaxes(-1, -2)
+    check("istft", spectrum, hop_length=hop_length, length=length, window="hamming", share=1e-5)
+
+
 def chord(detuning, dtype="f"):
     hz = 440 * 2 ** ((np.array([[-9], [-5], [-2], [7]]) + detuning) / 12)
     return (np.sin(2 * np.pi * hz * np.arange(20_000) / 22050).sum(0) + noise(20_000) / 100).astype(dtype)

@@ -20,7 +20,7 @@ from .transform import transform_for
 # a pure tone's, is transformed again in double. These are the results below which that happens.
 _LEAST_SPREAD = 0.02  # the bandwidth, as a share of all bins
 _LEAST_FLATNESS = 1e-4  # for magnitudes
-_LEAST_VALLEY = 1e-6  # as a share of the highest band's peak
+_LEAST_VALLEY = 1e-5  # as a share of the highest band's peak
 
 
 class _Spectra(NamedTuple):

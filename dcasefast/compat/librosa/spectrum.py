@@ -15,6 +15,9 @@ from ..peers import Unsupported, drop_in
 from ._arrays import check_count, require_defaults
 from .transform import padded_window, transform_for
 
+# The spectra of this many samples' worth of frames stay in the cache.
+_BLOCK_SAMPLES = 1 << 19
+
 
 @drop_in("librosa:stft")
 def stft(
@@ -152,6 +155,20 @@ class _Inverse:
         return (1 / np.where(sums > np.finfo(np.float32).tiny, sums, 1)).astype(np.float32)
 
     def fill(self, samples: np.ndarray, spectrum: np.ndarray, margin: int) -> None:
+        """Writes (clips, samples), of which the first lies `margin` into the first frame."""
+        frames, hop = spectrum.shape[-1], self.hop
+        block_frames = max(_BLOCK_SAMPLES // self.n_fft, 8 * len(self.squares))
+        if frames <= 2 * block_frames:
+            self._fill_block(samples, spectrum, margin)
+            return
+        for row, index in zip(samples, np.ndindex(spectrum.shape[:-2]), strict=True):
+            for begin in range(0, len(row), block_frames * hop):
+                block, position = row[None, begin : begin + block_frames * hop], begin + margin
+                first = min(max(0, (position - self.n_fft) // hop), frames - 1)
+                last = math.ceil((position + block.size) / hop)
+                self._fill_block(block, spectrum[index][:, first:last], position - first * hop)
+
+    def _fill_block(self, samples: np.ndarray, spectrum: np.ndarray, margin: int) -> None:
         frames = spectrum.shape[-1]
         bins = spectrum.swapaxes(-1, -2).copy().reshape(len(samples), frames, -1)
         # Every other bin stands for its mirror image too.
