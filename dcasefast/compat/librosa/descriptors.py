@@ -246,7 +246,9 @@ def spectral_flatness(
 
 
 @functools.lru_cache(maxsize=16)
-def _octave_bands(sr: float, n_fft: int, fmin: float, n_bands: int, quantile: float) -> list[tuple[int, ...]]:
+def _octave_bands(
+    sr: float, n_fft: int, fmin: float, n_bands: int, quantile: float
+) -> list[tuple[int, int, int]]:
     """Each band's first and past-the-last bin, and how many bins make its peak and its valley."""
     check_count("n_bands", n_bands)
     if not (0 < quantile < 1 and 0 < fmin * 2.0 ** (n_bands - 1) < sr / 2):
@@ -312,7 +314,8 @@ def spectral_contrast(
     spectra = _Spectra(y, S, n_fft, hop_length, win_length, window, center, pad_mode)
     bands = _octave_bands(sr, spectra.fft_size, fmin, n_bands, quantile)
     extremes = spectra.describe("spectral_extremes", 2 * len(bands), bands, is_doubtful=_has_deep_valley)
-    valleys, peaks = (extremes[..., first::2, :].astype(spectra.result_dtype) for first in (0, 1))
+    extremes = extremes.astype(spectra.result_dtype, copy=False)
+    valleys, peaks = extremes[..., 0::2, :], extremes[..., 1::2, :]
     if linear:
         return peaks - valleys
     return power_to_db(peaks, ref=ref, top_db=top_db) - power_to_db(valleys, ref=ref, top_db=top_db)

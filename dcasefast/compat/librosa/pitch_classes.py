@@ -85,7 +85,8 @@ def estimate_tuning(
     peaks = {name: kwargs.pop(name) for name in ("fmin", "fmax", "threshold") if name in kwargs}
     if unknown := kwargs.keys() - {"hop_length", "win_length", "window", "center", "pad_mode"}:
         raise Unsupported(f"{', '.join(sorted(unknown))} is given")
-    magnitudes, size = spectrogram(y=y, S=S, n_fft=n_fft, **{"hop_length": None} | kwargs)
+    kwargs.setdefault("hop_length", None)
+    magnitudes, size = spectrogram(y=y, S=S, n_fft=n_fft, **kwargs)
     return _tuning(_checked(magnitudes, S is not None), sr / size, bins_per_octave, resolution, **peaks)
 
 
