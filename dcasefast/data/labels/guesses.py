@@ -1,6 +1,7 @@
 """Keeps a model's guesses, and the rows that a reviewer rejected, from becoming ground truth."""
 
 import enum
+import functools
 import os
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from ...errors import option
 from ..problems import FileError, Problem
 from ..sheets import Sheet, title_key
-from .rows import COLUMNS, CORRECTED_COLUMNS, PREDICTED_COLUMNS, LabelOptions
+from .rows import COLUMNS, CORRECTED_COLUMNS, PREDICTED_COLUMNS, RAVEN_TITLES, LabelOptions
 
 _TOOL_FILE = re.compile(
     r"\.(birdnet|perch)\.|^birdnet_(selectiontable|audacitylabels|combinedtable|kaleidoscope|rtable)",
@@ -31,7 +32,10 @@ _PROGRESS_TITLES = ("reviewed", "checked", "manuallyverified")
 # A model says this of its own detections too, so a "yes" accepts nothing.
 _PRESENCE_TITLES = ("present", "presence", "detected")
 _VERDICT_TITLES = {*COLUMNS["verdict"], *_NEGATED_TITLES, *_PROGRESS_TITLES, *_PRESENCE_TITLES}
-_OTHER_ROLES = {key for role, keys in COLUMNS.items() if role not in ("verdict", "label") for key in keys}
+_OTHER_ROLES = {
+    *(key for role, keys in COLUMNS.items() if role not in ("verdict", "label") for key in keys),
+    *(*RAVEN_TITLES, "view", "channel"),
+}
 # These may as well hold a split, or anything else.
 _VAGUE_TITLE = re.compile(r"(is)?valid|.*(status|validation|verification|review|decision)|result|check|qc|ok")
 _SURE_NO = {
@@ -143,6 +147,7 @@ def rejected_rows(
     return set(rejected)
 
 
+@functools.lru_cache(1024)
 def _word(cell: str) -> str:
     return re.sub(r"[\s_/]|(?<=\D)-|(?<=\d)[.,]0$", "", cell.casefold())
 
@@ -179,7 +184,7 @@ def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> 
         if column == label or key in named_keys or key in _OTHER_ROLES:
             continue
         cells = set(sheet.cells(column))
-        words = {_word(cell) for cell in cells if len(cell) < 20 and (cell[:1].isalpha() or len(cell) < 5)}
+        words = {_word(cell) for cell in cells if len(cell) < 4 or (cell[0].isalpha() and cell[-1].isalpha())}
         is_vague, is_sure = _VAGUE_TITLE.fullmatch(key), bool(words & _SURE_NO or words >= {"tp", "fp"})
         if key in CORRECTED_COLUMNS and any(cells) and not options.title("label"):
             raise FileError(

@@ -91,6 +91,7 @@ def _in_seconds(sheet: Sheet, columns: TimeColumns) -> TimeColumns:
 def _title_of_times(sheet: Sheet, file: int | None, options: LabelOptions) -> str | None:
     """That of a column which seems to say when things happen within a recording."""
     names = sheet.cells(file)
+    has_repeats = len(set(names)) < len(names)
     roles = {file, *(options.column(sheet, role) for role in ("label", "fold", "group"))}
     seconds: dict[int, list[float]] = {}
     for column, title in enumerate(sheet.titles):
@@ -99,8 +100,11 @@ def _title_of_times(sheet: Sheet, file: int | None, options: LabelOptions) -> st
         key, words = title_key(title), _words(title)
         if _EDGE_TITLE.fullmatch(key):
             return title
+        is_suspect = has_repeats or words & _EDGE_WORDS or key in _BARE_TITLES
+        if not (title and is_suspect) or _NOT_TIMES.search(key):
+            continue
         cells = sheet.cells(column)
-        if not title or _NOT_TIMES.search(key) or not any(cell[:1].isdigit() for cell in cells):
+        if not any(cell[:1].isdigit() for cell in cells):
             continue
         values = list(map(Numbers(cells, sheet.separator).read, cells))
         is_plain = any(":" not in cell and value >= 0 for cell, value in zip(cells, values, strict=True))
