@@ -13,16 +13,25 @@ from .. import _native
 from .._core.files import PathLike
 from ..errors import InputError, option
 from ..features import LogMelSettings
+from .audio import AudioError, AudioReader
 from .audio.recordings import Recordings, find_recordings
 from .audio.survey import Survey, survey
+from .clips import ClipTable, join_tables
 from .labels import plausibility
+from .labels.agreement import conflicts, has_nothing_to_learn
+from .labels.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_as_only_labels
 from .labels.reading import Labels, collect_labels
 from .labels.rows import LabelOptions, Row
 from .problems import FileError, Problem
+from .sheets import Sheet
+from .splits import TEST_FOLDS
 from .store.extraction import MAX_WORKERS
+from .store.file_features import feature_blocks
 
 # 80 dB below full scale: about three steps of 16-bit audio.
 SILENT_AMPLITUDE = 1e-4
+# Below this, no front end's power overflows.
+_SAFE_PEAK = 1e9
 _DEFAULT_FRONT_END = LogMelSettings(32000)
 
 
@@ -120,19 +129,29 @@ def check(
     workers = _native.get_num_threads() if workers is None else workers
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"{option('workers')} must be between 1 and {MAX_WORKERS}, got {workers}")
-    paths = [Path(labels)] if isinstance(labels, str | os.PathLike) else list(map(Path, labels))
+    paths = (
+        [Path(labels)] if isinstance(labels, str | os.PathLike) else list(dict.fromkeys(map(Path, labels)))
+    )
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"{missing[0]}: no such file or folder")
     plausibility.refuse_unlisted_among(paths, label_options.unlisted)
     recordings = find_recordings(audio)
     problems: list[Problem] = []
-    sources = list(_read_all(paths, recordings, label_options, problems))
+    by_people, by_models = _read_all(paths, recordings, label_options, problems)
+    sources, tables = list(by_people.values()), {path: source.table for path, source in by_people.items()}
     found = survey(recordings, workers, progress or (lambda done, total: None), channel)
     surveys = dict(zip(recordings.filenames, found, strict=True))
 
     problems += _audio_problems(recordings.root, surveys)
+    problems += _overflows(recordings.root, surveys, front_end, channel)
+    problems += conflicts(tables)
+    is_all_read = len(by_people) + len(by_models) == len(paths)
+    if sources and is_all_read:
+        problems += _nothing_to_learn(tables)
+    for sheet in by_models:
+        problems += _pseudo_label_problems(sheet, recordings.root, tables, label_options)
     annotated, labelled = _annotated(sources)
-    if sources and len(sources) == len(paths) and label_options.unlisted is None:
+    if sources and is_all_read and not by_models and label_options.unlisted is None:
         cause = "is not annotated, so it is left out; it is not taken for a recording without events"
         unlisted = (recordings.root / name for name in surveys if name not in annotated)
         problems += (Problem("not annotated", path, None, cause, is_error=False) for path in unlisted)
@@ -162,16 +181,21 @@ def check(
 
 def _read_all(
     paths: list[Path], recordings: Recordings, options: LabelOptions, problems: list[Problem]
-) -> Iterator[Labels]:
+) -> tuple[dict[Path, Labels], list[Sheet]]:
+    """The labels by people that can be read, and the sheets of pseudo-labels."""
+    by_people, by_models = {}, []
     for path in paths:
         try:
-            source = collect_labels(path, recordings, options, problems)
+            if sheet := open_pseudo_labels(path, options.encoding):
+                by_models.append(sheet)
+                continue
+            by_people[path] = collect_labels(path, recordings, options, problems)
         except FileError as error:
             problems.append(error.problem)
             continue
-        if not source.table.classes:
+        if not by_people[path].table.classes:
             problems.append(Problem("no labels", path, None, "gives none of the recordings a label"))
-        yield source
+    return by_people, by_models
 
 
 def _audio_problems(root: Path, surveys: Mapping[str, Survey]) -> Iterator[Problem]:
@@ -189,6 +213,51 @@ def _audio_problems(root: Path, surveys: Mapping[str, Survey]) -> Iterator[Probl
         if clip.sample_rate != usual_rate:
             cause = f"is sampled at {clip.sample_rate} Hz, and {rates[usual_rate]} others at {usual_rate} Hz"
             yield Problem("mixed rates", root / name, None, cause, is_error=False)
+
+
+def _overflows(
+    root: Path, surveys: Mapping[str, Survey], front_end: LogMelSettings, channel: int | None
+) -> Iterator[Problem]:
+    """Computes the features of the few recordings that lie far beyond full scale, as training would."""
+    for path in (root / name for name, clip in surveys.items() if clip.peak > _SAFE_PEAK):
+        try:
+            with AudioReader(path, front_end.sample_rate, channel=channel) as reader:
+                for _ in feature_blocks(reader, front_end):
+                    pass
+        except AudioError as error:
+            yield Problem("unreadable audio", path, None, error.cause)
+
+
+def _nothing_to_learn(tables: Mapping[Path, ClipTable]) -> Iterator[Problem]:
+    """Whatever fold is held out."""
+    path, classes = next(iter(tables)), sorted({name for table in tables.values() for name in table.classes})
+    parts = []
+    for table in tables.values():
+        is_test = np.zeros(len(table), bool) if table.folds is None else np.isin(table.folds, TEST_FOLDS)
+        trained = table.with_classes(classes, path).select(table.annotated & ~is_test)
+        parts.append(dataclasses.replace(trained, folds=None, groups=None))
+    if not any(part.targets.any() for part in parts):
+        if classes:
+            yield Problem("nothing to learn", path, None, "has labels only in its test fold")
+    elif all(part.events is None for part in parts) and has_nothing_to_learn(joined := join_tables(parts)):
+        # One clip's labels are being tried out, and are no data set yet.
+        cause = "gives every training clip the same labels, so there is nothing to learn"
+        yield Problem("nothing to learn", path, None, cause, is_error=len(joined) > 1)
+
+
+def _pseudo_label_problems(
+    sheet: Sheet, audio: Path, by_people: Mapping[Path, ClipTable], options: LabelOptions
+) -> Iterator[Problem]:
+    try:
+        _, table = read_pseudo_labels(sheet, audio, options.encoding)
+        if by_people:
+            table.with_classes(sorted({name for own in by_people.values() for name in own.classes}), "it")
+        else:
+            refuse_as_only_labels(sheet, options)
+    except FileError as error:
+        yield error.problem
+    except InputError as error:
+        yield Problem("pseudo-labels", sheet.path, None, str(error))
 
 
 def _annotated(sources: list[Labels]) -> tuple[dict[str, str], set[str]]:

@@ -15,11 +15,17 @@ from .._core.files import PathLike
 from ..data.audio.recordings import Recordings, find_recordings
 from ..data.clips import ClipTable, join_tables
 from ..data.labels import read_labels
-from ..data.labels.cells import label_key
+from ..data.labels.agreement import conflicts, has_nothing_to_learn
 from ..data.labels.plausibility import refuse_unlisted_among, warn_of_split, warn_of_unlisted
-from ..data.labels.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
+from ..data.labels.pseudo_sheet import (
+    open_pseudo_labels,
+    read_pseudo_labels,
+    refuse_as_only_labels,
+    refuse_leaking_tagger,
+)
 from ..data.labels.rows import LabelOptions
 from ..data.leaks import Groups, KnownClips
+from ..data.problems import raise_errors
 from ..data.splits import groups_from_names, hold_out, refuse_leaks, was_dealt
 from ..errors import InputError, InputWarning
 from .data import TrainingData, path_prefix, unlabelled_table
@@ -57,9 +63,12 @@ def read_training_data(
             human[path] = read_labels(path, audio, **options)
     origin, is_by_people = " and ".join(map(str, human or pseudo)), bool(human)
     if not is_by_people:  # a model's labels then take their place
+        for sheet in by_models:
+            refuse_as_only_labels(sheet, LabelOptions(**options))
         audio = _common_root(audio, [folder for folder, _ in pseudo.values()])
         human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
-    classes = _joint_classes(human)
+    raise_errors(list(conflicts(human)))
+    classes = sorted({name for table in human.values() for name in table.classes})
     human = {path: table.with_classes(classes, path) for path, table in human.items()}
     held_out, withheld, groups = _hold_out(
         list(human.values()), valid_fold, folds, options.get("group_by"), origin, is_resumed
@@ -99,16 +108,6 @@ def take_label_options(keywords: dict[str, Any]) -> dict[str, Any]:
     """Removes the keywords of `read_labels` from `keywords`, and returns those that have a value."""
     given = {field.name: keywords.pop(field.name, None) for field in dataclasses.fields(LabelOptions)}
     return {name: value for name, value in given.items() if value is not None}
-
-
-def _joint_classes(tables: dict[Path, ClipTable]) -> list[str]:
-    spellings: dict[str, tuple[str, Path]] = {}
-    for path, table in tables.items():
-        for name in table.classes:
-            other, where = spellings.setdefault(label_key(name), (name, path))
-            if other != name:
-                raise InputError(f"{path}: {name!r} is spelled {other!r} in {where}; use one spelling")
-    return sorted(name for name, _ in spellings.values())
 
 
 def _join(tables: Sequence[ClipTable]) -> ClipTable:
@@ -170,14 +169,8 @@ def _by_kind(tables: dict[Path, ClipTable]) -> dict[str, ClipTable]:
     """The annotated clips with times, and the others. Times say more than tags, so they win a clip."""
     pools: dict[str, ClipTable] = {}
     for kind in ("strong", "weak"):
-        sheet_of: dict[str, Path] = {}
-        parts = []
-        for path, table in tables.items():
-            if (table.events is None) == (kind == "weak"):
-                parts.append(table.select(table.annotated))
-                for name in parts[-1].filenames:
-                    if sheet_of.setdefault(name, path) != path:
-                        raise InputError(f"{name!r} is labelled in {sheet_of[name]} and in {path}; keep one")
+        own = (table for table in tables.values() if (table.events is None) == (kind == "weak"))
+        parts = [table.select(table.annotated) for table in own]
         if parts:
             pools[kind] = _join(parts).without_files(set(pools["strong"].filenames) if pools else set())
     return pools
@@ -200,7 +193,7 @@ def _check(
     if valid_fold is not None and not len(validation):
         raise InputError(f"{origin} has no annotated clip in fold {valid_fold}")
     training = trained[0]
-    if training.events is None and (training.targets == training.targets[0]).all():
+    if has_nothing_to_learn(training):
         raise InputError(f"{origin} gives every training clip the same labels, so there is nothing to learn")
     if training.single_label and validation.events is None and not validation.single_label:
         raise InputError(

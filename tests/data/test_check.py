@@ -170,3 +170,43 @@ def test_events_of_one_class_that_overlap():
     found = dcasefast.check("audio", "a.csv").problems
     assert [(problem.kind, problem.line) for problem in found] == [("overlapping events", n) for n in (3, 5)]
     assert found[1].cause == "this 'dog' overlaps the one from 0 to 1.5 s on line 2; training merges them"
+
+
+TAGS = "file,label\na,dog\nb,cat\n"
+PSEUDO = "filename,label,score,source_model\nb.wav,{},0.9,run\n"
+
+
+@pytest.mark.parametrize(
+    ("sheets", "kind", "cause"),
+    [
+        (["file,label\na,dog", "file,label\nb,Dog"], "class name", "'Dog' is spelled 'dog'"),
+        ([TAGS, "file,label\nb,cat"], "two sources", "'b.wav' is labelled in 0.csv and in 1.csv"),
+        (["file,label\na,dog\nb,dog"], "nothing to learn", "nothing to learn"),
+        (["file,label,split\na,dog,test\nb,cat,test"], "nothing to learn", "test fold"),
+        ([PSEUDO.format("cat")], "model's guesses", "holds a model's guesses"),
+        ([TAGS, PSEUDO.format("owl")], "pseudo-labels", "has the label 'owl'"),
+    ],
+)
+def test_labels_that_train_refuses_are_errors(sheets, kind, cause):
+    paths = [Path(f"{number}.csv") for number in range(len(sheets))]
+    for path, text in zip(paths, sheets, strict=True):
+        path.write_text(text)
+    (error,) = dcasefast.check("audio", paths).errors
+    assert error.kind == kind and cause in error.cause
+    with pytest.raises(dcasefast.InputError, match=cause):
+        dcasefast.train("audio", paths, "run", steps=1)
+
+
+def test_pseudo_labels_pass_beside_peoples_or_on_request():
+    Path("tags.csv").write_text(TAGS)
+    Path("pseudo.csv").write_text(PSEUDO.format("cat"))
+    assert not dcasefast.check("audio", ["tags.csv", "pseudo.csv"]).problems
+    assert run("--labels", "pseudo.csv", "--accept-guesses") == 0
+
+
+@pytest.mark.parametrize(("sample", "is_refused"), [(2e9, False), (1e30, True), (-1e30, True)])
+def test_a_sample_whose_power_overflows(sample, is_refused):
+    soundfile.write("audio/a.wav", np.append(NOISE, [sample, 0]), 8000, "FLOAT")
+    failed = dcasefast.extract("audio", "features").failed if is_refused else {}
+    assert {problem.path.name: problem.cause for problem in dcasefast.check("audio").errors} == failed
+    assert bool(failed) == is_refused

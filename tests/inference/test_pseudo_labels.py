@@ -73,7 +73,7 @@ def test_labels_keep_their_score_and_source_and_train_reads_them(trained, tmp_pa
     flags += ["--out", tmp_path / "second", "--valid-fold", 2, "--steps", 2, "--model", "crnn-small"]
     assert run_command("train", trained / "audio", *flags, *QUICK_FLAGS) == 0
     assert "also drew on 6 pseudo-labelled and 6 unlabelled clips" in capsys.readouterr().out
-    alone = read_training_data(trained / "new", sheet)
+    alone = read_training_data(trained / "new", sheet, accept_guesses=True)
     assert alone.training.filenames == found.filenames and not alone.known.labelled
 
 
@@ -153,7 +153,7 @@ def test_a_sheet_moves_with_its_audio_or_alone_and_keeps_odd_names(tmp_path):
     )
     moved = (tmp_path / "project").rename(tmp_path / "moved")
     for sheet in (moved / "pseudo.csv", shutil.copy(moved / "pseudo.csv", tmp_path)):
-        table = read_training_data(moved / "audio", sheet).training
+        table = read_training_data(moved / "audio", sheet, accept_guesses=True).training
         assert list(zip(table.filenames, np.array(table.classes)[table.targets.argmax(1)], strict=True)) == [
             label[:2] for label in labels
         ]

@@ -21,6 +21,7 @@ class Survey(NamedTuple):
     sample_rate: int = 0
     channels: int = 0
     amplitude: float = 0.0  # half the range of the channels' mean, so a constant offset does not count
+    peak: float = 0.0  # the largest magnitude
 
 
 def survey_file(path: str, check_stop: Callable[[], None], channel: int | None = None) -> Survey:
@@ -33,9 +34,8 @@ def survey_file(path: str, check_stop: Callable[[], None], channel: int | None =
     except AudioError as error:
         return Survey(error.cause)
     seconds = reader.source_samples_read / reader.source_rate
-    return Survey(
-        "", reader.remark or "", seconds, reader.source_rate, reader.source_channels, (highest - lowest) / 2
-    )
+    levels = (highest - lowest) / 2, max(highest, -lowest)
+    return Survey("", reader.remark or "", seconds, reader.source_rate, reader.source_channels, *levels)
 
 
 class _Surveyor(Worker):

@@ -12,10 +12,12 @@ from ...errors import InputError
 from ..audio.recordings import Recordings
 from ..clips import ClipTable
 from ..leaks import KnownClips, refuse_trained_on
-from ..problems import FileError
+from ..problems import FileError, Problem, raise_errors
 from ..sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
 from .clip_sheet import tags_cell
+from .guesses import rejected_rows
 from .reading import read_labels
+from .rows import LabelOptions
 
 _RECEIPT = Format("dcasefast-pseudo-labels", 1)
 THRESHOLD, MAX_LABELS = 0.3, 3
@@ -49,6 +51,14 @@ def open_pseudo_labels(path: Path, encoding: str | None = None) -> Sheet | None:
         sheet = parse_sheet(path, text, header)
         return None if sheet.column(("score",)) is None else sheet
     return None
+
+
+def refuse_as_only_labels(sheet: Sheet, options: LabelOptions) -> None:
+    """With no labels by people beside it, the sheet would be the ground truth."""
+    problems: list[Problem] = []
+    reviewed = LabelOptions(accept_guesses=options.accept_guesses)
+    rejected_rows(sheet, reviewed.column(sheet, "label"), reviewed, problems)
+    raise_errors(problems)
 
 
 def read_pseudo_labels(
