@@ -4,6 +4,7 @@
 // transposition and a transform of length kLanes join the lanes into a spectrum, and part them again.
 #include "cpu/resample_fft.h"
 
+#include "cpu/frame_fft.h"
 #include "cpu/lane_fft.h"
 #include "cpu/parallel.h"
 #include "cpu/vector_math.h"
@@ -12,6 +13,7 @@ namespace dcf {
 namespace {
 
 constexpr int kSamplesForAThread = 1 << 17;
+constexpr int kCachedSamples = 1 << 18;  // about what an L2 cache holds
 
 // A transform of `size` samples, as kLanes interleaved strands.
 struct Strands {
@@ -45,6 +47,12 @@ DCF_INLINE Vec load_padded(const float* row, int64_t samples, int64_t first) {
   return values;
 }
 
+Upcoming upcoming(const float* row, int64_t begin, int64_t end) {
+  if (begin >= end) return {};
+  return {reinterpret_cast<uintptr_t>(row + begin),
+          ceil_div<int64_t>((end - begin) * sizeof(float), Upcoming::kLineBytes)};
+}
+
 }  // namespace
 
 class FftResampler::Tables {
@@ -73,11 +81,21 @@ class FftResampler::Tables {
             *im = reinterpret_cast<float*>(imaginary) + origin();
       for (int64_t item = begin; item < end; ++item) {
         const int64_t row = item / pairs, block = item % pairs * 2, done = block * blocks_.output_hop;
-        transform(op.input + row * op.input_stride, op.samples, op.start + block * blocks_.input_hop, work);
-        join(work, re, im);
-        part_filtered(re, im, work);
+        const float* samples = op.input + row * op.input_stride;
+        const int64_t first = op.start + block * blocks_.input_hop;
+        float* output = op.output + row * op.output_stride + done;
+        transform(samples, op.samples, first, work);
+        // The next pair's samples, and the memory of this one's outputs, arrive during the arithmetic.
+        Upcoming inputs, outputs;
+        if (op.rows * op.samples > kCachedSamples) {
+          const int64_t unread = first + blocks_.input_hop + blocks_.inputs - blocks_.lead;
+          inputs = upcoming(samples, unread, std::min(unread + 2 * blocks_.input_hop, op.samples));
+          outputs = upcoming(output, 0, std::min<int64_t>(2 * blocks_.output_hop, op.count - done));
+        }
+        join(work, re, im, inputs);
+        part_filtered(re, im, work, outputs);
         inverse_.fft.run(work);
-        write(work, op.output + row * op.output_stride + done, op.count - done);
+        write(work, output, op.count - done);
       }
     });
   }
@@ -106,10 +124,12 @@ class FftResampler::Tables {
     fft.run(work);
   }
 
-  void join(Vec* work, float* real, float* imaginary) const {
+  void join(Vec* work, float* real, float* imaginary, Upcoming ahead) const {
     const int length = forward_.length;
+    ahead.divide(ceil_div(length, kLanes));
     for (int next = 0; next < length; next += kLanes) {
       const int k = std::min(next, length - kLanes);  // the last tile may overlap the one before
+      ahead.fetch_part();
       Vec re[kLanes], im[kLanes];
       DCF_UNROLL
       for (int i = 0; i < kLanes; ++i) {
@@ -134,11 +154,13 @@ class FftResampler::Tables {
   }
 
   // The inverse transform is the forward one with the real and imaginary parts swapped before and after.
-  void part_filtered(const float* real, const float* imaginary, Vec* work) const {
+  void part_filtered(const float* real, const float* imaginary, Vec* work, Upcoming ahead) const {
     const int length = inverse_.length;
+    ahead.divide(ceil_div(length, kLanes));
     const float* response = response_.data() + origin();
     for (int next = 0; next < length; next += kLanes) {
       const int k = std::min(next, length - kLanes);
+      ahead.fetch_part();
       Complex<Vec> x[kLanes];
       DCF_UNROLL
       for (int run = 0; run < kLanes; ++run) {

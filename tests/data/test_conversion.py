@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dcasefast
-from dcasefast.data.audio.conversion import converted, to_floats
+from dcasefast.data.audio.conversion import converted, joined, to_floats
 from dcasefast.features.pcm import unpack_24_bit
 from dcasefast.features.resample import resample_array
 
@@ -85,3 +85,11 @@ def test_other_ratios_qualities_and_types(rate, dtype, quality):
 
 def test_no_blocks_give_no_blocks():
     assert not list(converted([], 44100, 16000)) and not list(converted([], 44101, 16000))
+
+
+@pytest.mark.parametrize("expected", [0, 25, 99, 100, 101, 2**60])
+def test_blocks_are_joined_whatever_length_was_expected(expected):
+    samples = raw_noise(100, 2, np.float32)
+    rows = joined(np.split(samples, [20, 90, 92]), 2, expected)
+    np.testing.assert_array_equal(rows, samples.T, strict=True)
+    assert rows.flags.c_contiguous

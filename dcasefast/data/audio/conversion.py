@@ -12,6 +12,9 @@ from numpy.typing import DTypeLike
 from ...features.pcm import float_rows
 from ...features.resample import ResampleStream, fast_filter, resampled_length
 
+# A damaged header may claim any length, so no more samples than this are set aside on its word.
+_MOST_EXPECTED = 1 << 28
+
 
 def to_floats(block: np.ndarray, mono: bool, dtype: DTypeLike = np.float32) -> np.ndarray:
     """A new array whose full scale is 1. With `mono`, one channel: their mean."""
@@ -55,7 +58,27 @@ def conformed(
         yield wider
 
 
-def _librosa_length(samples: int, old_rate: float, new_rate: float) -> int:
+def joined(
+    blocks: Iterable[np.ndarray], channels: int, expected: int, dtype: DTypeLike = np.float32
+) -> np.ndarray:
+    """The blocks as one contiguous (channels, samples) array. `expected` is a guess at its length.
+
+    If that is right, each block is copied while it is in the cache, and the recording is held only once.
+    """
+    rows = np.empty((channels, min(expected, _MOST_EXPECTED // channels)), dtype)
+    filled, rest = 0, []
+    for block in blocks:
+        if rest or filled + len(block) > rows.shape[1]:
+            rest.append(block.T)
+        else:
+            rows[:, filled : filled + len(block)] = block.T
+            filled += len(block)
+    if filled == rows.shape[1] and not rest:
+        return rows
+    return np.ascontiguousarray(np.concatenate([rows[:, :filled], *rest], axis=1))
+
+
+def librosa_length(samples: int, old_rate: float, new_rate: float) -> int:
     """It may be one more than soxr gives. That sample is zero."""
     return math.ceil(samples * (new_rate / old_rate))
 
@@ -70,7 +93,7 @@ def _by_our_kernel(
         if rows.size:
             yield rows.T
     if taken:
-        rows = stream.finish(_librosa_length(taken, old_rate, new_rate) - given)
+        rows = stream.finish(librosa_length(taken, old_rate, new_rate) - given)
         rows[:, resampled_length(taken, old_rate, new_rate) - given :] = 0
         yield rows.T
 
@@ -89,6 +112,6 @@ def _by_soxr(
             yield resampled
     if stream:
         rest = stream.resample_chunk(block[:0], last=True)
-        tail = np.zeros((_librosa_length(taken, old_rate, new_rate) - given, block.shape[1]), block.dtype)
+        tail = np.zeros((librosa_length(taken, old_rate, new_rate) - given, block.shape[1]), block.dtype)
         tail[: len(rest)] = rest[: len(tail)]
         yield tail

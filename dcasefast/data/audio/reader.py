@@ -15,7 +15,7 @@ from ..._core.files import PathLike
 from ...errors import InputError, option
 from ...features.resample import MAX_UPSAMPLING, check_sample_rate
 from .cancellation import CancellationMeter
-from .conversion import converted, to_floats
+from .conversion import converted, joined, librosa_length, to_floats
 from .decoders import open_decoder, open_header
 from .decoders.base import FileView, Losses, Reading, Undecodable
 
@@ -24,6 +24,7 @@ __all__ = ["AudioError", "AudioReader", "load_audio", "read_sample_rate"]
 Source = PathLike | BinaryIO
 # A block and its resampled copy stay in the L2 cache.
 _BLOCK_SAMPLES = 1 << 17
+_NO_SAMPLES = "holds no samples"
 
 
 class AudioError(InputError):
@@ -210,6 +211,20 @@ class AudioReader:
         """The recording as float32 blocks of shape (samples,), or (channels, samples) unless `mono`."""
         return self._shaped(converted(self.raw_blocks(), self.source_rate, self.sample_rate, self.mono))
 
+    def read(
+        self,
+        start: int = 0,
+        count: int | None = None,
+        dtype: DTypeLike = np.float32,
+        quality: str = "soxr_hq",
+    ) -> np.ndarray:
+        """`count` of the file's samples from `start` (all by default), resampled: (channels, samples)."""
+        left = max(0, self._decoder.length - start)
+        rates = self.source_rate, self.sample_rate
+        expected = librosa_length(left if count is None else min(left, count), *rates)
+        blocks = converted(self.raw_blocks(start, count, dtype), *rates, self.mono, dtype, quality)
+        return joined(blocks, 1 if self.mono else self.source_channels, expected, dtype)
+
     def resampled(self, source_blocks: Iterable[np.ndarray], sample_rate: float) -> Iterator[np.ndarray]:
         """`blocks` at any rate, for callers that share one pass of `source_blocks` among several rates."""
         return self._shaped(converted(source_blocks, self.source_rate, sample_rate))
@@ -218,7 +233,7 @@ class AudioReader:
         for block in blocks:
             yield block[:, 0] if self.mono else block.T
         if self.source_samples_read == 0:
-            raise AudioError(self.path, "holds no samples")
+            raise AudioError(self.path, _NO_SAMPLES)
 
 
 def read_sample_rate(path: PathLike) -> int:
@@ -253,7 +268,9 @@ def load_audio(path: PathLike, sample_rate: int, mono: bool = True, channel: int
         ```
     """
     with AudioReader(path, sample_rate, mono, channel) as reader:
-        samples = np.ascontiguousarray(np.concatenate(list(reader.blocks()), axis=-1))
+        samples = reader.read()
+    if not samples.size:
+        raise AudioError(path, _NO_SAMPLES)
     if reader.remark:
         warnings.warn(f"{path}: {reader.remark}", stacklevel=2)
-    return samples
+    return samples[0] if mono else samples
