@@ -2,11 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import DTypeLike
 
 from ..errors import InputError
 from .peers import Unsupported
@@ -52,12 +49,3 @@ def opened(source: Any, sample_rate: float | None, mono: bool, only_plain: bool)
         if position is not None:
             source.seek(position)
         raise
-
-
-def joined(blocks: Iterable[np.ndarray], channels: int, dtype: DTypeLike) -> np.ndarray:
-    """(samples, channels) blocks as one contiguous (channels, samples) array."""
-    parts = [block.T for block in blocks]
-    if len(parts) == 1:
-        return np.ascontiguousarray(parts[0])
-    samples = np.empty((channels, sum(part.shape[1] for part in parts)), dtype)
-    return np.concatenate(parts, axis=1, out=samples) if parts else samples

@@ -93,3 +93,7 @@ def test_blocks_are_joined_whatever_length_was_expected(expected):
     rows = joined(np.split(samples, [20, 90, 92]), 2, expected)
     np.testing.assert_array_equal(rows, samples.T, strict=True)
     assert rows.flags.c_contiguous
+    raw = raw_noise(100, 2, np.int16)
+    for dtype in (np.float32, np.float64):
+        mix = joined(np.split(raw, [20, 90, 92]), 1, expected, dtype)
+        np.testing.assert_array_equal(mix[0], (raw.mean(axis=1) / 32768).astype(dtype), strict=True)

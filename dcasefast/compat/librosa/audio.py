@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...errors import InputError
-from ...features.resample import resample_array
+from ...features.resample import check_rates, resample_array
 from ..peers import Unsupported, drop_in
-from ..recordings import joined, opened
+from ..recordings import opened
 from ._arrays import require_floats
 
 _SOXR_TYPES = ("soxr_hq", "soxr_vhq", "soxr_mq", "soxr_lq", "soxr_qq")
@@ -66,8 +66,6 @@ def _load(
     dtype: DTypeLike = np.float32,
     res_type: str = "soxr_hq",
 ) -> tuple[np.ndarray, float]:
-    from ...data.audio.conversion import converted
-
     if res_type not in _SOXR_TYPES + _SCIPY_TYPES:
         raise Unsupported(f"res_type is {res_type!r}")
     if np.dtype(dtype) not in (np.float32, np.float64):
@@ -79,13 +77,10 @@ def _load(
     if isinstance(path, str | os.PathLike):
         os.stat(path)  # librosa's callers catch FileNotFoundError
 
-    with opened(path, sr, mono, only_plain) as reader:
-        old_rate, new_rate = reader.source_rate, reader.sample_rate
+    with opened(path, sr if res_type in _SOXR_TYPES else None, mono, only_plain) as reader:
+        old_rate, new_rate = reader.source_rate, reader.source_rate if sr is None else sr
         count = None if duration is None else int(duration * old_rate)
-        raw_blocks = reader.raw_blocks(int((offset or 0) * old_rate), count, dtype)
-        rate = new_rate if res_type in _SOXR_TYPES else old_rate
-        blocks = converted(raw_blocks, old_rate, rate, mono, dtype, res_type)
-        samples = joined(blocks, 1 if mono else reader.source_channels, dtype).T
+        samples = reader.read(int((offset or 0) * old_rate), count, dtype, res_type).T
         if only_plain and not len(samples):
             raise Unsupported("there are no samples to read")
     if reader.remark:
@@ -102,6 +97,7 @@ load_plain = functools.partial(_load, True)
 def _resample_with_scipy(samples: np.ndarray, old_rate: int, new_rate: float, res_type: str) -> np.ndarray:
     import scipy.signal
 
+    check_rates(old_rate, new_rate)
     length = math.ceil(len(samples) * (new_rate / old_rate))
     if res_type != "polyphase":
         return scipy.signal.resample(samples, length)

@@ -4,12 +4,11 @@ import functools
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..peers import Unsupported, drop_in
-from ..recordings import joined, opened
+from ..recordings import opened
 
 
 @drop_in("torchaudio:load")
@@ -60,8 +59,7 @@ def _load(
     if isinstance(uri, str) and "://" in uri:
         raise Unsupported("the source is a URL")
     with opened(uri, None, False, only_plain) as reader:
-        blocks = reader.source_blocks(max(frame_offset, 0), None if num_frames < 0 else num_frames)
-        samples = joined(blocks, reader.source_channels, np.float32)
+        samples = reader.read(max(frame_offset, 0), None if num_frames < 0 else num_frames)
     if reader.remark:
         warnings.warn(f"{uri}: {reader.remark}", stacklevel=4)
     if (normalize, format, buffer_size, backend) != (True, None, 4096, None):

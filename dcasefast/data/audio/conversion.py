@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...features.pcm import float_rows
+from ...features.pcm import fill_floats, float_rows
 from ...features.resample import ResampleStream, fast_filter, resampled_length
 
 # A damaged header may claim any length, so no more samples than this are set aside on its word.
@@ -61,18 +61,23 @@ def conformed(
 def joined(
     blocks: Iterable[np.ndarray], channels: int, expected: int, dtype: DTypeLike = np.float32
 ) -> np.ndarray:
-    """The blocks as one contiguous (channels, samples) array. `expected` is a guess at its length.
+    """Raw or float blocks as one contiguous (channels, samples) array. One channel is the mean of all.
 
-    If that is right, each block is copied while it is in the cache, and the recording is held only once.
+    If the `expected` length is right, each block is copied while it is in the cache, and none is kept.
     """
     rows = np.empty((channels, min(expected, _MOST_EXPECTED // channels)), dtype)
-    filled, rest = 0, []
+    filled = 0
+    rest: list[np.ndarray] = []
     for block in blocks:
-        if rest or filled + len(block) > rows.shape[1]:
-            rest.append(block.T)
+        end = filled + len(block)
+        if rest or end > rows.shape[1]:
+            rest.append(to_floats(block, channels == 1, dtype).T)
+            continue
+        if rows.dtype == np.float32:
+            fill_floats(rows[:, filled:end], block.T)
         else:
-            rows[:, filled : filled + len(block)] = block.T
-            filled += len(block)
+            rows[:, filled:end] = to_floats(block, channels == 1, dtype).T
+        filled = end
     if filled == rows.shape[1] and not rest:
         return rows
     return np.ascontiguousarray(np.concatenate([rows[:, :filled], *rest], axis=1))

@@ -219,10 +219,12 @@ class AudioReader:
         quality: str = "soxr_hq",
     ) -> np.ndarray:
         """`count` of the file's samples from `start` (all by default), resampled: (channels, samples)."""
-        left = max(0, self._decoder.length - start)
+        left = max(0, self.source_length - start)
         rates = self.source_rate, self.sample_rate
         expected = librosa_length(left if count is None else min(left, count), *rates)
-        blocks = converted(self.raw_blocks(start, count, dtype), *rates, self.mono, dtype, quality)
+        blocks = self.raw_blocks(start, count, dtype)
+        if self.sample_rate != self.source_rate:
+            blocks = converted(blocks, *rates, self.mono, dtype, quality)
         return joined(blocks, 1 if self.mono else self.source_channels, expected, dtype)
 
     def resampled(self, source_blocks: Iterable[np.ndarray], sample_rate: float) -> Iterator[np.ndarray]:
