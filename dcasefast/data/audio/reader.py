@@ -172,9 +172,9 @@ class AudioReader:
         is_whole = start == 0 and count is None
         meter = CancellationMeter(self.source_rate) if self._watches_mix and is_whole else None
         self._losses = Losses()
-        position = start
+        reading, position = Reading(max(size, 1), np.dtype(dtype), self._losses, is_whole), start
         with _naming_the_file(self.path):
-            for block in self._decoder.blocks(start, Reading(max(size, 1), np.dtype(dtype), self._losses)):
+            for block in self._decoder.blocks(start, reading):
                 if count is not None:
                     block = block[: start + count - position]
                 if self.channel is not None:

@@ -5,7 +5,7 @@ import functools
 import re
 from typing import Any
 
-from . import chunks, flac, mpeg, ogg, wav
+from . import chunks, flac, mp4, mpeg, ogg, wav
 from .base import SCAN_BYTES, Decoder, FileView, Losses, Part, Undecodable, skip_id3
 from .ffmpeg import ContainerDecoder
 from .joined import JoinedDecoder
@@ -25,6 +25,8 @@ def open_decoder(view: FileView) -> Decoder:
         parts = ogg.find_parts(view)
     elif head.startswith(b"fLaC"):
         parts = flac.find_parts(view)
+    elif mp4.is_mp4(head):
+        parts = mp4.find_parts(view)
     elif mpeg.starts_run(view):
         parts = mpeg.find_parts(view)
     else:
@@ -35,7 +37,9 @@ def open_decoder(view: FileView) -> Decoder:
 def open_header(view: FileView) -> Decoder:
     """A decoder that knows the format at the start of the file, without a search through all of it."""
     view = view.part(skip_id3(view))
-    if view.at(0, 4) in (b"OggS", b"fLaC"):
+    if view.at(0, 4) == b"fLaC":
+        return flac.open_flac(view)
+    if view.at(0, 4) == b"OggS":
         return open_either(view)
     return open_decoder(view.part(0, SCAN_BYTES // 16) if mpeg.starts_run(view) else view)
 

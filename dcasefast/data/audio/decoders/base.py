@@ -14,6 +14,8 @@ from ....features.resample import MAX_SAMPLE_RATE
 
 MAX_CHANNELS = 1024
 SCAN_BYTES = 1 << 20
+# A longer jump in a recording's times, in seconds, is a clock that was set and not lost sound.
+LONGEST_GAP = 600
 
 
 class Undecodable(Exception):
@@ -25,12 +27,12 @@ class Undecodable(Exception):
 
 
 class FileView(io.RawIOBase):
-    """A stretch of a file as a file of its own, with a wrong field of its header corrected if need be."""
+    """A stretch of a file as a file of its own, with wrong fields of its headers corrected if need be."""
 
     def __init__(self, file: Any, start: int, size: int) -> None:
         self._file, self._start, self.size = file, start, size
         self.path: PathLike | None = None  # set if the view is all of a named file, unchanged
-        self._patch_at, self._patch = 0, b""
+        self._patches: dict[int, bytes] = {}  # by their position in the file
         self._position = 0
 
     @classmethod
@@ -43,14 +45,14 @@ class FileView(io.RawIOBase):
         """A view with a position of its own."""
         stop = self.size if stop is None else min(stop, self.size)
         view = FileView(self._file, self._start + start, max(0, stop - start))
-        view._patch_at, view._patch = self._patch_at - start, self._patch
+        view._patches = self._patches
         if view.size == self.size:
             view.path = self.path
         return view
 
     def patched(self, position: int, content: bytes) -> "FileView":
         view = FileView(self._file, self._start, self.size)
-        view._patch_at, view._patch = position, content
+        view._patches = self._patches | {self._start + position: content}
         return view
 
     def at(self, position: int, count: int) -> bytes:
@@ -94,10 +96,11 @@ class FileView(io.RawIOBase):
         target = memoryview(buffer).cast("B")[: self.size - self._position]
         self._file.seek(self._start + self._position)
         count = self._file.readinto(target)
-        offset = self._patch_at - self._position
-        first, last = max(offset, 0), min(offset + len(self._patch), count)
-        if first < last:
-            target[first:last] = self._patch[first - offset : last - offset]
+        for position, patch in self._patches.items():
+            offset = position - self._start - self._position
+            first, last = max(offset, 0), min(offset + len(patch), count)
+            if first < last:
+                target[first:last] = patch[first - offset : last - offset]
         self._position += count
         return count
 
@@ -122,6 +125,10 @@ class Losses:
     missing: float = 0.0  # seconds by which it is shorter
     unreadable_bytes: int = 0  # where nothing says how long they were
     lacks_end: bool = False  # and nothing says how long that was
+
+    @property
+    def total_seconds(self) -> float:
+        return self.silenced + self.missing
 
     def add(self, other: "Losses") -> None:
         self.silenced += other.silenced
@@ -148,6 +155,7 @@ class Reading(NamedTuple):
     block_size: int  # samples of each channel
     float_type: np.dtype  # for a decoder that has the choice
     losses: Losses
+    is_whole: bool  # and not an excerpt
 
 
 class Decoder(abc.ABC):

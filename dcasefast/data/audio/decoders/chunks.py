@@ -4,7 +4,6 @@ A recorder writes the sizes last, so one that loses power leaves them at 0 or at
 """
 
 import re
-import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -17,7 +16,7 @@ _KNOWN_NAME = re.compile(
 )
 _TAG_OR_TEXT = re.compile(rb"TAG|ID3[\2-\4]|APETAGEX|LYRICSBEGIN|<\?xml")
 _START = re.compile(
-    rb"(RIFF|RIFX|RF64|BW64)....WAVE|FORM....AIF[FC]|riff\x2e\x91\xcf\x11|caff\0\1|\.snd\0|dns\.", re.S
+    rb"(RIFF|RIFX|RF64|BW64)....WAVE|FORM....AIF[FC]|riff\x2e\x91\xcf\x11|caff\x00\x01|\.snd\0|dns\.", re.S
 )
 # A program that writes to a pipe leaves a size a little under 2 or 4 GiB.
 _PLACEHOLDER_MARGIN = 1 << 24
@@ -67,7 +66,7 @@ class Chunk(NamedTuple):
 class Layout(NamedTuple):
     syntax: Syntax
     wave_format: bytes  # the content of a WAV, RF64 or W64 file's format chunk
-    size_field: int  # where the header gives the size of the sound
+    size_field: range  # the bytes in which the header gives the size of the sound
     start: int
     declared: int
     size: int
@@ -109,20 +108,20 @@ def find_layout(view: FileView) -> Layout | None:
     syntax = _SYNTAXES[view.at(0, 4)]
     if not syntax.name_bytes:
         start, declared = (int.from_bytes(view.at(at, 4), syntax.order) for at in (4, 8))
-        return Layout(syntax, b"", 8, start, declared, *_extent(view, syntax, start, declared, 1))
-    wave_format, long_size, frame_bytes = b"", None, 1
+        return Layout(syntax, b"", range(8, 12), start, declared, *_extent(view, syntax, start, declared, 1))
+    wave_format, long_field, frame_bytes = b"", None, 1
     for chunk in _chunks(view, syntax, syntax.first_chunk):
         if chunk.name == b"fmt ":
             wave_format = view.at(chunk.start, min(chunk.size, 40))
             frame_bytes = int.from_bytes(wave_format[12:14], syntax.order) or 1
         elif chunk.name == b"ds64":
-            (long_size,) = struct.unpack("<Q", view.at(chunk.start + 8, 8).ljust(8, b"\0"))
+            long_field = range(chunk.start + 8, chunk.start + 16)
         elif chunk.name == syntax.sound_name:
-            declared = chunk.size if long_size is None else long_size
+            field, declared = range(chunk.start - syntax.size_bytes, chunk.start), chunk.size
+            if long_field:
+                field, declared = long_field, int.from_bytes(view.at(long_field.start, 8), "little")
             extent = _extent(view, syntax, chunk.start, declared, frame_bytes)
-            return Layout(
-                syntax, wave_format, chunk.start - syntax.size_bytes, chunk.start, declared, *extent
-            )
+            return Layout(syntax, wave_format, field, chunk.start, declared, *extent)
     return None
 
 
@@ -182,5 +181,5 @@ def with_true_size(view: FileView, layout: Layout) -> FileView:
     if layout.size == layout.declared:
         return view
     size = layout.size + (syntax.header_bytes if syntax.size_counts_header else 0)
-    size = min(size, (1 << 8 * syntax.size_bytes) - 1)
-    return view.patched(layout.size_field, size.to_bytes(syntax.size_bytes, syntax.order))
+    size = min(size, 256 ** len(layout.size_field) - 1)
+    return view.patched(layout.size_field.start, size.to_bytes(len(layout.size_field), syntax.order))

@@ -1,5 +1,6 @@
 """Decoding with FFmpeg, through PyAV: what libsndfile cannot read, or reads only in part."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..conversion import conformed
-from .base import Decoder, FileView, Losses, Reading, Undecodable, silence, skipping
+from .base import LONGEST_GAP, Decoder, FileView, Losses, Reading, Undecodable, silence, skipping
 
 if TYPE_CHECKING:
     import av
@@ -23,12 +24,14 @@ _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _STATE_THEIR_LENGTH = {"ape", "asf", "dsf", "flv", "matroska", "mov", "mxf", "tak", "tta", "wv"}
 # Timestamps and stated durations stray by up to this many seconds in a sound file.
 _SLACK = 0.15
-_EXACT_SLACK = 0.0
-_OGG_SLACK = 0.03
-# A longer jump in the timestamps is a clock that was set, and not lost sound.
-_LONGEST_GAP = 600.0
-_SEEK_BEYOND = 20.0
-_PRE_ROLL = 2.0
+_GAP_SLACKS = {"flac": 0.0, "ogg": 0.03}
+# These have no timestamps: FFmpeg counts their packets, and takes any amount of damage for one.
+_UNTIMED = {"ac3", "amr", "dts", "eac3"}
+_SEEK_EXACTLY = {"flac", "matroska", "mov", "ogg", "wv"}
+_INDEX_BYTES, _INDEX_SHARE = 1 << 15, 0.2
+_FEWEST_SAMPLES = 4096
+_SEEK_BEYOND = 20.0  # seconds
+_PRE_ROLL = 2.0  # seconds in which a codec settles after a seek
 _MOST_FAILED_READS = 1000
 _PARSED_BYTES = 1 << 14
 
@@ -125,23 +128,29 @@ class FrameDecoder(_FfmpegDecoder):
 
 
 class ContainerDecoder(_FfmpegDecoder):
-    """The main sound track of any file. `seconds` is its true length, if the caller knows that."""
+    """The main sound track of any file.
 
-    def __init__(self, view: FileView, seconds: float = 0.0) -> None:
-        self._view = view
+    The caller may know better than FFmpeg: `seconds` is the track's exact length, `origin` the time of its
+    first sample even if that is lost, and `content_end` the byte that the packets should reach.
+    """
+
+    def __init__(
+        self,
+        view: FileView,
+        seconds: float = 0.0,
+        origin: float | None = None,
+        content_end: int | None = None,
+    ) -> None:
+        self._view, self._is_exact = view, seconds > 0
+        self._content_end = view.size if content_end is None else content_end
         with self._open() as container:
-            stream: Any = container.streams.best("audio")
+            stream = container.streams.best("audio")
             self.format: str = container.format.name.partition(",")[0]
-            self._is_exact = seconds > 0
-            self._seconds = seconds or self._stated_seconds(container, stream)
-            decoded = (
-                _decode(stream.codec_context, packet) for packet in _packets(container, Losses(), stream)
-            )
-            first = next((frames[0] for frames in decoded if frames), None)
+            self._seconds = seconds or self._stated_seconds(stream)
+            first, lost_time = _first_frame(container, stream)
             super().__init__(first, self._seconds or (container.duration or 0) / 1e6)
-            assert first is not None
-            # Where FFmpeg cannot start on a FLAC file's first frame, that frame is lost too.
-            self._origin = 0.0 if self.format == "flac" and seconds else first.time or 0.0
+            times = (origin, lost_time, first and first.time, 0.0)
+            self._origin: float = next(time for time in times if time is not None)
 
     def _open(self) -> Any:
         import av
@@ -164,30 +173,54 @@ class ContainerDecoder(_FfmpegDecoder):
             return "its index is missing or damaged, as when a recording or a copy was interrupted"
         return "not a known kind of recording, or its header is damaged"
 
-    def _stated_seconds(self, container: Any, stream: Any) -> float:
+    def _stated_seconds(self, stream: Any) -> float:
+        if self.format == "avi":
+            return float(stream.frames * stream.time_base)
         if self.format in _STATE_THEIR_LENGTH and self.format != "asf" and stream.duration:
             return float(stream.duration * stream.time_base)
         return 0.0
 
-    def blocks(self, start: int, reading: Reading) -> Iterator[np.ndarray]:
-        with self._open() as container:
-            stream: Any = container.streams.best("audio")
-            first = self._seek(container, stream, start)
-            pieces = self._pieces(container, stream, first, reading.losses)
-            yield from skipping(self._blocks(pieces, max(reading.block_size, 4096)), start - first)
+    def blocks_as(self, other: Decoder, start: int, reading: Reading) -> Iterator[np.ndarray]:
+        """Goes on for a decoder that had to give up at sample `start`."""
+        blocks = self.blocks(start * self.rate // other.rate, reading)
+        if (self.rate, self.channels) == (other.rate, other.channels):
+            return blocks
+        # FFmpeg gives Opus at 48 kHz, and libsndfile at the rate that it was recorded at.
+        return conformed(blocks, self.rate, other.rate, other.channels)
 
-    def _seek(self, container: Any, stream: Any, start: int) -> int:
-        """Goes to a place shortly before sample `start`, if that is far off, and returns its sample."""
-        return 0
+    def blocks(self, start: int, reading: Reading) -> Iterator[np.ndarray]:
+        first, seek_time = self._entry(start)
+        with self._open() as container:
+            stream = container.streams.best("audio")
+            if seek_time is not None:
+                container.seek(seek_time, stream=stream)
+            pieces = self._pieces(container, stream, first, reading.losses)
+            yield from skipping(self._blocks(pieces, max(reading.block_size, _FEWEST_SAMPLES)), start - first)
+
+    def _entry(self, start: int) -> tuple[int, int | None]:
+        """A sample shortly before `start` at which decoding can begin, and the seek that leads there."""
+        import av
+
+        if start < _SEEK_BEYOND * self.rate or self.format not in _SEEK_EXACTLY:
+            return 0, None
+        with self._open() as container, contextlib.suppress(av.FFmpegError):
+            stream = container.streams.best("audio")
+            seek_time = int((self._origin + start / self.rate - _PRE_ROLL) / stream.time_base)
+            container.seek(seek_time, stream=stream)
+            frame, lost_time = _first_frame(container, stream)
+            if frame and frame.time is not None and lost_time is None:
+                first = round((frame.time - self._origin) * self.rate)
+                if 0 <= first <= start:
+                    return first, seek_time
+        return 0, None
 
     def _pieces(self, container: Any, stream: Any, first: int, losses: Losses) -> Iterator[_Piece]:
         """The frames, with silence where the timestamps say that some were lost."""
-        usual_slack = {"flac": _EXACT_SLACK, "ogg": _OGG_SLACK}.get(self.format, _SLACK)
+        usual_slack = _GAP_SLACKS.get(self.format, _SLACK)
         due = self._origin + first / self.rate  # the timestamp that the next frame should have
-        reached, failed_bytes = 0.0, 0
+        reach, failed_bytes = _Reach(), 0
         for packet in _packets(container, losses):
-            if packet.pts is not None:
-                reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            reach.add(packet)
             if packet.stream.index != stream.index:
                 continue
             frames = _decode(stream.codec_context, packet)
@@ -195,9 +228,11 @@ class ContainerDecoder(_FfmpegDecoder):
                 failed_bytes += packet.size
             for frame in frames or ():
                 time = due if frame.time is None else frame.time
-                slack = _EXACT_SLACK if failed_bytes else usual_slack
-                if slack + 0.5 / self.rate < time - due <= _LONGEST_GAP:
-                    yield from self._silence(time - due, losses)
+                gap = time - due
+                if failed_bytes and self.format in _UNTIMED and stream.bit_rate:
+                    gap = 8 * failed_bytes / stream.bit_rate
+                if (0 if failed_bytes else usual_slack) + 0.5 / self.rate < gap <= LONGEST_GAP:
+                    yield from self._silence(gap, losses)
                 else:
                     losses.unreadable_bytes += failed_bytes
                 due, failed_bytes = time + frame.samples / frame.sample_rate, 0
@@ -207,11 +242,44 @@ class ContainerDecoder(_FfmpegDecoder):
             short = self._seconds - (due - self._origin)
         elif self.format in _STATE_THEIR_LENGTH and container.duration:
             # This duration is that of the longest track, which may be the picture.
-            short = container.duration / 1e6 - reached
+            short = container.duration / 1e6 - reach.seconds
         if short > (0.5 / self.rate if self._is_exact else _SLACK):
             losses.missing += short
         elif not self._is_exact:
-            losses.unreadable_bytes += failed_bytes
+            losses.unreadable_bytes += failed_bytes + reach.unread(self._content_end)
+
+
+class _Reach:
+    """How far the packets of all tracks have come."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._position = self._unplaced_bytes = 0
+
+    def add(self, packet: Any) -> None:
+        if packet.pts is not None:
+            self.seconds = max(self.seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.pos is None:
+            self._unplaced_bytes += packet.size
+        else:
+            self._position = max(self._position, packet.pos + packet.size)
+
+    def unread(self, size: int) -> int:
+        """The bytes after the last packet, if they are too many for an index and tags."""
+        rest = size - self._position - self._unplaced_bytes
+        return rest if rest > max(_INDEX_BYTES, _INDEX_SHARE * size) else 0
+
+
+def _first_frame(container: Any, stream: Any) -> "tuple[av.AudioFrame | None, float | None]":
+    """The next frame that decodes, and the time of the first damaged packet before it."""
+    lost_time = None
+    for packet in _packets(container, Losses(), stream):
+        frames = _decode(stream.codec_context, packet)
+        if frames:
+            return frames[0], lost_time
+        if frames is None and lost_time is None and packet.pts is not None:
+            lost_time = max(0.0, float(packet.pts * packet.time_base))
+    return None, lost_time
 
 
 def _packets(container: Any, losses: Losses, *streams: Any) -> Iterator[Any]:

@@ -51,6 +51,7 @@ class _Run:
     end: int
     frames: int = 0
     last_frame: int = 0  # where it starts
+    is_cut: bool = False  # within its last frame
     has_summary: bool = False  # a first frame without sound, which is not counted
     stated_frames: int = 0
     stated_bytes: int = 0
@@ -154,7 +155,7 @@ def _runs(view: FileView) -> Iterator[_Run]:
         is_followed = run.end >= view.size or starts_run(view, run.end)
         # The last frame may be cut off, and the next run begin within its stated size.
         start = run.end if is_followed else _next_run(view, run.last_frame + 1)
-        run.end = min(run.end, start)
+        run.is_cut, run.end = run.end > min(start, view.size), min(run.end, start, view.size)
         yield run
 
 
@@ -188,11 +189,11 @@ def _parts_of_one_file(view: FileView, runs: list[_Run], stop: int) -> list[Part
     missing = 0.0
     # Some encoders count the summary's own frame.
     if first.stated_frames and first.stated_frames + 1 >= found:
-        missing = first.stated_frames - found if first.stated_frames > found + 1 or holes else 0
-        missing = max(missing, 0)
-        is_complete = last.end - first.start >= first.stated_bytes > 0
-        if sum(holes) and (is_complete or sum(holes) > missing):
-            holes = [hole * missing / sum(holes) for hole in holes]
+        if first.stated_frames > found + 1 or holes:
+            missing = max(0, first.stated_frames - found)
+        if holes and (not last.is_cut or sum(holes) > missing):
+            # The summary tells exactly how much is lost, and the holes' sizes only where.
+            holes = [(hole + 1) * missing / (sum(holes) + len(holes)) for hole in holes]
         missing -= sum(map(round, holes))
     elif not (_holds_tag(view, last.end, stop) or view.is_blank(last.end, stop)):
         missing = (stop - last.end) // frame_bytes
@@ -232,6 +233,9 @@ class _Unstated(SndfileDecoder):
 def _part(view: FileView, run: _Run, lost: Losses, is_first: bool) -> Part:
     content = view.part(run.start, run.end)
     if run.frames <= run.stated_frames:
+        if run.stated_bytes > content.size and (summary_at := _SUMMARY.search(content.at(0, _SUMMARY_BYTES))):
+            # The MP3 decoder would print a warning of its own.
+            content = content.patched(summary_at.start(3), content.size.to_bytes(4))
         least = max(0, run.frames * run.format.samples - _MOST_TRIMMED)
         return Part(content, functools.partial(open_either, expected=least), lost)
     if run.format.codec != "aac" and is_first and not run.stated_frames:

@@ -1,13 +1,18 @@
 """Finds the streams that are chained in an Ogg file, and whether their pages are intact."""
 
+import contextlib
+import functools
+import itertools
 import struct
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .base import FileView, Losses, Part
+import numpy as np
+
+from .base import Decoder, FileView, Losses, Part, Reading, Undecodable
 from .ffmpeg import ContainerDecoder
-from .sndfile import open_either
+from .sndfile import SndfileDecoder
 
 _HEADER = struct.Struct("<5sBqIIIB")
 _CAPTURE = b"OggS\0"
@@ -19,22 +24,35 @@ class _Page(NamedTuple):
     start: int
     end: int
     flags: int
+    time: int  # 0 on the pages of the headers
     serial: int
     number: int
 
 
-def _page_at(view: FileView, start: int) -> _Page | None:
-    head = view.at(start, _HEADER.size + 255)
-    if len(head) < _HEADER.size or not head.startswith(_CAPTURE):
-        return None
-    _, flags, _, serial, number, _, segments = _HEADER.unpack_from(head)
-    size = _HEADER.size + segments + sum(head[_HEADER.size : _HEADER.size + segments])
-    page = bytearray(view.at(start, size).translate(_REVERSED_BITS))
+def _is_intact(view: FileView, page: _Page) -> bool:
     # Ogg's checksum is zlib's with the bits in the other order, and without its inversions.
-    stated, page[22:26] = int.from_bytes(page[22:26], "big"), bytes(4)
-    if zlib.crc32(page, 0xFFFFFFFF) ^ 0xFFFFFFFF != stated:
-        return None
-    return _Page(start, start + size, flags, serial, number)
+    content = bytearray(view.at(page.start, page.end - page.start).translate(_REVERSED_BITS))
+    stated, content[22:26] = int.from_bytes(content[22:26], "big"), bytes(4)
+    return zlib.crc32(content, 0xFFFFFFFF) ^ 0xFFFFFFFF == stated
+
+
+def _pages(view: FileView) -> Iterator[_Page]:
+    """A page's checksum is left for later if the next page starts where it should."""
+    page, position = None, 0
+    while True:
+        head = view.at(position, _HEADER.size + 255)
+        is_page = len(head) >= _HEADER.size and head.startswith(_CAPTURE)
+        if page and (is_page or _is_intact(view, page)):
+            yield page
+        elif page:
+            position = page.start
+        page = None
+        if is_page:
+            _, flags, time, serial, number, _, segments = _HEADER.unpack_from(head)
+            end = position + _HEADER.size + segments + sum(head[_HEADER.size : _HEADER.size + segments])
+            page, position = _Page(position, end, flags, time, serial, number), end
+        elif (position := view.find(_CAPTURE, position + 1)) == view.size:
+            return
 
 
 def _starts_link(page: _Page, before: list[_Page]) -> bool:
@@ -45,31 +63,70 @@ def _starts_link(page: _Page, before: list[_Page]) -> bool:
 
 
 def _links(view: FileView) -> Iterator[list[_Page]]:
-    """The intact pages of each link of the chain."""
     pages: list[_Page] = []
-    position = 0
-    while position < view.size:
-        if (page := _page_at(view, position)) is None:
-            position = view.find(_CAPTURE, position + 1)
-            continue
+    for page in _pages(view):
         if pages and _starts_link(page, pages):
             yield pages
             pages = []
         pages.append(page)
-        position = page.end
     if pages:
         yield pages
 
 
+def _has_no_hole(pages: list[_Page]) -> bool:
+    """A broadcast that was joined late goes from its headers straight to a later page. That is no loss."""
+    return all(
+        page.number == before.number + 1 or (before.time == 0 and page.start == before.end)
+        for before, page in itertools.pairwise(pages)
+    )
+
+
+class _LinkDecoder(Decoder):
+    """libsndfile reads one stream only, and closes up a hole, which moves all that follows it."""
+
+    def __init__(self, view: FileView, file: FileView, pages: list[_Page]) -> None:
+        self._view, self._file, self._pages = view, file, pages
+        self._direct: Decoder | None = None
+        if all(page.serial == pages[0].serial for page in pages):
+            with contextlib.suppress(Undecodable):
+                self._direct = SndfileDecoder(view)
+        decoder = self._direct or self._careful(self._intact_pages())
+        super().__init__(decoder.rate, decoder.channels, decoder.length)
+
+    def close(self) -> None:
+        if self._direct:
+            self._direct.close()
+
+    def _intact_pages(self) -> list[_Page]:
+        return [page for page in self._pages if _is_intact(self._file, page)]
+
+    def _careful(self, intact: list[_Page]) -> ContainerDecoder:
+        headers = list(itertools.takewhile(lambda page: page.time == 0, intact))
+        lacks_start = any(
+            page.start > before.end for before, page in itertools.pairwise(intact[: len(headers) + 1])
+        )
+        return ContainerDecoder(self._view, origin=0.0 if lacks_start else None, content_end=0)
+
+    def blocks(self, start: int, reading: Reading) -> Iterator[np.ndarray]:
+        # libsndfile finds an excerpt by the pages' own times, so damage elsewhere does not move it.
+        intact = self._intact_pages() if reading.is_whole else self._pages
+        if self._direct and len(intact) == len(self._pages) and _has_no_hole(intact):
+            yield from self._direct.blocks(start, reading)
+            return
+        before = reading.losses.total_seconds
+        yield from self._careful(intact).blocks_as(self, start, reading)
+        if reading.losses.total_seconds == before:
+            reading.losses.unreadable_bytes += self._view.size - sum(page.end - page.start for page in intact)
+
+
 def find_parts(view: FileView) -> list[Part]:
-    parts = []
+    parts, reached = [], 0
     for pages in _links(view):
         first, last = pages[0], pages[-1]
-        is_simple = all(
-            (page.serial, page.number) == (first.serial, first.number + index)
-            for index, page in enumerate(pages)
-        )
-        # libsndfile reads one stream only, and closes up a hole, which moves all that follows it.
-        opener = open_either if is_simple else ContainerDecoder
-        parts.append(Part(view.part(first.start, last.end), opener, Losses(lacks_end=not last.flags & _LAST)))
+        lost = Losses(lacks_end=not last.flags & _LAST)
+        if not first.flags & _FIRST:
+            lost.unreadable_bytes = first.start - reached
+        opener = functools.partial(_LinkDecoder, file=view, pages=pages)
+        parts.append(Part(view.part(first.start, last.end), opener, lost))
+        reached = last.end
     return parts

@@ -25,7 +25,7 @@ _UNKNOWN_LENGTH = 1 << 62
 class _SequentialFile(soundfile.SoundFile):
     def seekable(self) -> bool:
         # soundfile seeks after each read of a seekable file. That restarts the MP3 decoder, which changes
-        # the samples, and fails at the end of a FLAC file of unknown length.
+        # the samples.
         return False
 
 
@@ -90,10 +90,7 @@ class SndfileDecoder(Decoder):
                 raise failure from None
             reading.losses.missing += (self._expected - position) / self.rate
             return
-        with contextlib.closing(decoder):
-            if (decoder.rate, decoder.channels) != (self.rate, self.channels):
-                raise Undecodable("cannot be decoded (its header and its content disagree on the format)")
-            yield from decoder.blocks(position, reading)
+        yield from decoder.blocks_as(self, position, reading)
 
 
 def open_either(view: FileView, expected: int | None = None) -> Decoder:
