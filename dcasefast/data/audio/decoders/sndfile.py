@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from .base import Decoder, FileView, Reading, Undecodable
+from .base import Decoder, FileView, Reading, Undecodable, skipping
 from .ffmpeg import ContainerDecoder
 
 # libsndfile hands these over several times faster as integers than as floats.
@@ -65,6 +65,9 @@ class SndfileDecoder(Decoder):
         self._sound.close()
 
     def blocks(self, start: int, reading: Reading) -> Iterator[np.ndarray]:
+        if start and not soundfile.SoundFile.seekable(self._sound):  # GSM and some kinds of ADPCM
+            yield from skipping(self.blocks(0, reading), start)
+            return
         sound, position, failure = self._sound, start, None
         left = max(0, min(sound.frames, self._limit) - start)
         stored_type = _INTEGER_TYPES.get(sound.subtype, reading.float_type)
