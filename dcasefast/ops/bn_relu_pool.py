@@ -149,6 +149,7 @@ def _bn_relu_pool_backward(
     grad_y, grad_weight, grad_bias = gradients[:3]
     results = (grad_y, None if out is None else gradients[3], grad_weight, grad_bias)
     unit = (channels_last(y), (mean, variance, weight, bias, eps), relu, pool, batch_statistics)
+    out = None if out is None else channels_last(out)
     kernels.bn_relu_pool_backward(queue, *unit, channels_last(grad_out), out, *results)
     return gradients
 

@@ -274,6 +274,26 @@ def test_training_between_an_evaluation_and_its_backward_pass(backend, name):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_saved_tensors_may_come_back_in_another_layout(backend, name):
+    def use(model, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: one.detach().contiguous(), lambda one: one):
+            return step(model, x)
+
+    assert assert_equals_stock(*model_and_input(name, backend), use)
+
+
+@pytest.mark.parametrize("channels", [2, 8])
+def test_the_input_of_a_frozen_convolution_may_be_overwritten(channels):
+    def use(model, x):
+        model[0].requires_grad_(False)
+        out = model(own := x.detach().clone())
+        own.zero_()
+        weighted_sum(out).backward()
+
+    assert assert_equals_stock(block(channels), torch.randn(2, channels, 4, 4), use)
+
+
 def test_a_batch_norm_that_stock_layers_have_just_used():
     assert assert_equals_stock(block(), torch.randn(2, 8, 4, 4), lambda model, x: step(model, model[1](x)))
 

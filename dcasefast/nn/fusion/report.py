@@ -78,7 +78,7 @@ def fusion_report(model: nn.Module) -> FusionReport:
         if id(module := waiting.popleft()) in seen or not has_conv_and_bn(module):
             continue
         seen.add(id(module))
-        if type(module) is ConvBNReLUPool:
+        if type(module) is ConvBNReLUPool and type(module.conv) is nn.Conv2d:
             routes[id(module.conv)] = _route((module.conv, module.bn, module.pool), True)
             continue
         modules, structure = survey(module)
@@ -115,7 +115,7 @@ def _required_arguments(module: nn.Module) -> int:
 
 def _route(unit: Unit, has_relu: bool) -> Route:
     conv = unit[0]
-    if type(conv) is nn.Conv2d and conv in taken:
+    if conv in taken:
         return taken[conv]
     weight = conv.weight
     if not has_kernels(weight.device):

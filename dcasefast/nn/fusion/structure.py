@@ -1,5 +1,6 @@
 """How a model's modules are put together, and which of them `fuse` may give a forward method."""
 
+import inspect
 from typing import Any
 
 from torch import fx, nn
@@ -43,6 +44,8 @@ def fixed_classes(model: nn.Module) -> dict[int, str]:
             reasons[id(module)] = "is a torch.fx graph; fuse the model that it was traced from"
         elif is_parametrized(module):
             reasons[id(module)] = "has a parametrization"
+        elif not inspect.isfunction(inspect.getattr_static(type(module), "forward")):
+            reasons[id(module)] = "has a forward that is not an ordinary method"
         if asks_for_classes(module):
             for part in module.modules():
                 reasons.setdefault(id(part), "is within a forward method that looks at classes")

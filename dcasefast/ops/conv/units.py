@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..batch_norm import channels_last, pool_plain
@@ -14,7 +15,7 @@ from .first_layer import first_layer
 from .pointwise import pointwise, pointwise_plain
 from .route import Kernel, Route, plan_routes
 from .training_chain import training_chain, training_chain_length
-from .winograd import winograd_chain, winograd_chain_length
+from .winograd import learns, winograd_chain, winograd_chain_length
 
 
 def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any = None) -> Tensor:
@@ -23,6 +24,8 @@ def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any
     while units:
         plan = plan or plan_routes(x, units, relu and residual is None)
         routes = [route for route, _ in plan]
+        if _only_we_keep_the_input(x, units[0], routes[0]):
+            x = x.clone()
         if count := training_chain_length(x, units, plan, residual):
             ending = (relu, residual) if count == len(units) else (True, None)
             x = training_chain(x, units[:count], routes, *ending)
@@ -34,6 +37,13 @@ def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any
             x = _run_unit(x, units[0], routes[0], *ending)
         units, plan = units[count:], plan[count:]
     return x
+
+
+def _only_we_keep_the_input(x: Tensor, unit: Unit, route: Route) -> bool:
+    """Stock layers do not keep a frozen convolution's input for backward, so callers may overwrite it."""
+    if route.kernel not in (Kernel.FIRST_LAYER, Kernel.WINOGRAD) or not torch.is_grad_enabled():
+        return False
+    return not x.requires_grad and not unit[0].weight.requires_grad and learns(unit[0], unit[1])
 
 
 def _winograd_length(x: Tensor, units: Sequence[Unit], routes: Sequence[Route], residual: Any) -> int:

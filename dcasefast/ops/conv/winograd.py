@@ -35,7 +35,7 @@ def winograd_chain_length(x: Tensor, units: Sequence[Unit]) -> int:
     """How many of the leading units can share a chain: those that learn, and normalise, in the same way."""
     is_differentiated, chain_mode = x.requires_grad, None
     for index, (conv, bn, _) in enumerate(units):
-        is_differentiated = is_differentiated or _learns(conv, bn)
+        is_differentiated = is_differentiated or learns(conv, bn)
         mode = (uses_batch_statistics(bn), conv.weight.requires_grad, is_differentiated)
         if index == 0:
             chain_mode = mode
@@ -56,7 +56,7 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
             norms += running_normalisation(bn, conv.bias)[:4]
     settings = ([bn.eps for _, bn, _ in units], " ".join([pool for _, _, pool in units]), relu)
     x = x.contiguous() if x.shape[1] <= MAX_IN_CHANNELS else channels_last(x)
-    if not batch_statistics and not (torch.is_grad_enabled() and (x.requires_grad or _learns(*units[0][:2]))):
+    if not batch_statistics and not (torch.is_grad_enabled() and (x.requires_grad or learns(*units[0][:2]))):
         return infer(x, filters, norms, *settings)
     out, *kept = convolve(x, filters, norms, *settings)
     if batch_statistics:
@@ -73,7 +73,7 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
     return out
 
 
-def _learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
+def learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
     return any(
         value is not None and value.requires_grad for value in (conv.weight, conv.bias, bn.weight, bn.bias)
     )
@@ -230,6 +230,8 @@ def _winograd_chain_backward(
     relu: bool,
 ) -> list[Tensor]:
     kernels, queue = _launcher(x)
+    # A hook on saved tensors may hand them back in another layout.
+    kept = [channels_last(value) if value.dim() == 4 else value for value in kept]
     statistics = kept[len(filters) :]
     stages = list(_stages(filters, norms, eps, pools, relu, statistics))
     sources = _inputs(x, stages, kept)

@@ -82,6 +82,15 @@ def test_a_unit_matches_stock_layers(backend, device, mode, pool, residual):
         assert_matches_stock(device, *run_unit(pool), layers, *inputs, tolerance=TOLERANCE[torch.float16])
 
 
+def test_a_differentiable_backward_pass_equals_the_kernels(device):
+    layers, x = whole_number_unit("eval")
+    layers, x = layers.to(device), x.to(device).requires_grad_()
+    loss, inputs = run_unit("avg")[0](layers, x).float().square().sum(), [x, *layers.parameters()]
+    expected = torch.autograd.grad(loss, inputs, retain_graph=True)
+    for found, wanted in zip(torch.autograd.grad(loss, inputs, create_graph=True), expected, strict=True):
+        assert found.requires_grad and relative_error(found, wanted.cpu().double()) < TOLERANCE[torch.float16]
+
+
 @pytest.mark.parametrize(("pool", "height"), [("none", 5), ("avg", 31), ("max", 19)])
 def test_inference_is_one_kernel(backend, device, pool, height):
     layers, x = unit(64, 64, mode="eval", bias=True), torch.randn(1, 64, height, 11).half()
