@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from .._core.settings import check_settings, setting
-from ..errors import InputError
+from ..errors import InputError, option
 from ..features import LogMelSettings, front_end_from
 from ..features.foa import count_maps
 
@@ -33,12 +33,20 @@ class InputSettings:
     audio_channels: int = setting(
         1, "1 mixes any recording to mono. With more, each recording must have that many.", within=(1, 64)
     )
+    channel: int | None = setting(
+        None,
+        "Read this channel alone, counted from 0, and not the average of them all.",
+        within=(0, 1023),
+        flag=True,
+    )
     intensity: bool = setting(False, "Add intensity vectors to four channels of Ambisonics.")
     seed: int = setting(0, "Decides the initial weights and every batch.", within=(0, 2**63 - 1), flag=True)
 
     def __post_init__(self) -> None:
         check_settings(self)
         count_maps(self.front_end, self.audio_channels, self.intensity)  # refuses what the audio cannot give
+        if self.channel is not None and self.audio_channels > 1:
+            raise InputError(f"{option('channel', self.channel)} needs {option('audio_channels', 1)}")
 
     @property
     def input_maps(self) -> int:

@@ -78,6 +78,7 @@ def new_run(
             min_event_seconds=plan.min_event_seconds,
         ),
         audio_channels=plan.audio_channels,
+        channel=plan.channel,
         intensity=plan.intensity,
         pad_with_silence=plan.crops == "start",
         segment_hop_frames=max(1, round(plan.segment_hop_seconds * rate)) if segmented else 0,

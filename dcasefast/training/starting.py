@@ -52,7 +52,12 @@ class Start:
                 )
         if "preset" not in asked:
             fixed["front_end"] = run.front_end
-        return {**fixed, "mel_pool": run.model.mel_pool, "learning_rate": _LEARNING_RATE}
+        return {
+            **fixed,
+            "channel": run.channel,
+            "mel_pool": run.model.mel_pool,
+            "learning_rate": _LEARNING_RATE,
+        }
 
     @torch.no_grad()
     def copy_to(self, model: Model, classes: list[str]) -> None:

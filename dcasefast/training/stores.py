@@ -35,6 +35,7 @@ def fill_stores(
             settings.front_end,
             filenames=[name for table in tables for name in table.filenames],
             mono=settings.audio_channels == 1,
+            channel=settings.channel,
             intensity=settings.intensity,
             layout=layout,
             progress=one_stage(progress, stage),

@@ -139,6 +139,27 @@ def test_predict_and_embed_read_the_channel(folders):
         model.predict(call(1), sample_rate=RATE, channel=0)
 
 
+def test_training_on_a_channel_is_training_on_its_samples(folders):
+    quick = [
+        "--labels",
+        "labels.csv",
+        "--model",
+        "crnn-small",
+        "--steps",
+        2,
+        "--batch-size",
+        2,
+        "--no-report",
+    ]
+    assert "--channel 0" in run_command("train", "stereo", "--out", "mixed", *quick)
+    assert run_command("train", "stereo", "--out", "picked", "--channel", 1, *quick) == 0
+    assert run_command("train", "mono", "--out", "alone", *quick) == 0
+    picked, alone = map(dcasefast.load_model, ("picked", "alone"))
+    np.testing.assert_array_equal(picked.predict("stereo").scores, alone.predict("mono").scores)
+    assert "channel 1, not 0" in run_command("train", "stereo", "--out", "picked", "--channel", 0, *quick)
+    assert run_command("train", "stereo", "--out", "further", "--init", "picked", *quick) == 0
+
+
 def test_a_run_keeps_the_channel_that_it_was_trained_on(folders):
     save_random_run(folders / "right", channel=1)
     model = dcasefast.load_model("right")

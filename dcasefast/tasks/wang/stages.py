@@ -42,7 +42,7 @@ NAME = "dcase2018-task4"
 PSEUDO_LABELS_FILE = "pseudo-labels.tsv"
 _MARKER = ".chain"
 _CLIP_SECONDS = 10
-_INPUT_SETTINGS = ("front_end", "audio_channels", "intensity")
+_INPUT_SETTINGS = ("front_end", "audio_channels", "channel", "intensity")
 
 
 def train_chain(
@@ -168,6 +168,8 @@ class _Job:
     def _store(self, recipe: Recipe) -> Path:
         """One for each front end."""
         settings = json.dumps([recipe.front_end.to_dict(), recipe.audio_channels > 1, recipe.intensity])
+        if recipe.channel is not None:
+            settings += f" channel {recipe.channel}"
         digest = hashlib.sha256(settings.encode()).hexdigest()
         stores = self.runtime.features or self.folder / FEATURES_FOLDER
         return stores / f"hop{recipe.front_end.hop_length}-{digest:.8}"

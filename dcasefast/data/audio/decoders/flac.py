@@ -26,7 +26,7 @@ _LARGEST_PIECE = 1 << 21  # samples of all channels
 _LARGEST_PIECE_BYTES = 1 << 24
 # Frames whose numbers rise at these shares of a file, up to its stated length, belong to one stream.
 _PROBES = (0.0, 0.13, 0.31, 0.47, 0.71, 0.89)
-_SMALLEST_PROBED = 1 << 20
+_SMALLEST_PROBED = 1 << 19
 
 
 class _Frame(NamedTuple):
