@@ -15,7 +15,6 @@ from .intervals import (
     checked_events,
     expand_ranges,
     merge_overlaps,
-    select_events,
     sort_key,
     tracks,
 )
@@ -37,7 +36,7 @@ _F1_SHARE = 0.5
 
 def _disjoint(events: Events, num_classes: int, name: str) -> Events:
     events = checked_events(events, num_classes, name)
-    return merge_overlaps(select_events(events, events.offset > events.onset), num_classes)
+    return merge_overlaps(events.select(events.offset > events.onset), num_classes)
 
 
 def _is_covered(
@@ -61,8 +60,8 @@ def _judge(
     """How many references of each class were found, and the false alarms."""
     true_track, track = tracks(reference, num_classes), tracks(detections, num_classes)
     right = _is_covered(detections, track, reference, true_track, dtc)
-    found = _is_covered(reference, true_track, select_events(detections, right), track[right], gtc)
-    return np.bincount(reference.label[found], minlength=num_classes), select_events(detections, ~right)
+    found = _is_covered(reference, true_track, detections.select(right), track[right], gtc)
+    return np.bincount(reference.label[found], minlength=num_classes), detections.select(~right)
 
 
 def intersection_scores(
@@ -99,7 +98,7 @@ def _cross_triggers_per_hour(
     """Each class's mean, over the other classes, of its false alarms per hour of their events."""
     rates, present = np.zeros(num_classes), np.unique(reference.label)
     for label in present:
-        other = select_events(reference, reference.label == label)
+        other = reference.select(reference.label == label)
         triggered = _is_covered(false, false.clip, other, other.clip, cttc) & (false.label != label)
         hours = np.sum(other.offset - other.onset) / 3600
         rates += np.bincount(false.label[triggered], minlength=num_classes) / hours
@@ -214,9 +213,7 @@ def psds_report(
         ```
     """
     if official:  # psds_eval sees no false alarm in the padding after a short clip
-        operating_points = [
-            select_events(found, found.onset < durations[found.clip]) for found in operating_points
-        ]
+        operating_points = [found.select(found.onset < durations[found.clip]) for found in operating_points]
     seconds = float(np.sum(durations))
 
     def score(scenario: Scenario, official: bool) -> float:

@@ -56,12 +56,12 @@ def tracks(events: Events, num_classes: int) -> np.ndarray:
 
 def merge_overlaps(events: Events, num_classes: int) -> Events:
     """The events by clip, class and onset, with those of one class that overlap or touch joined."""
-    events = select_events(events, np.argsort(sort_key(tracks(events, num_classes), events.onset)))
+    events = events.select(np.argsort(sort_key(tracks(events, num_classes), events.onset)))
     track = tracks(events, num_classes)
     reach = np.maximum.accumulate(sort_key(track, events.offset))
     first = np.ones(len(track), bool)
     first[1:] = sort_key(track, events.onset)[1:] > reach[:-1]
-    return select_events(events, first)._replace(offset=reach.imag[np.roll(first, -1)])
+    return events.select(first)._replace(offset=reach.imag[np.roll(first, -1)])
 
 
 class Pieces(NamedTuple):

@@ -94,6 +94,8 @@ def test_a_clips_other_columns_are_passed_over(write, titles, first, second):
         ("file,label,corrected label\na,owl,wren", {}, "others under 'corrected label'"),
         ("file,label,correct\na,owl,ask Jo", {}, "line 2: correct is 'ask Jo'"),
         ("file,label,score,present\na,owl,0.9,1", {}, "line 2: nobody has accepted or rejected"),
+        ("file,label,ID correct (y/n)\na,owl,n", {}, "may say which rows are wrong"),
+        ("file,label,Rejected by Jo\na,owl,x", {}, "may say which rows are wrong"),
         ("file,label,is_valid\na,owl,False", {}, "'is_valid' may say which rows are wrong"),
         ("file,label,notes\na,owl,false positive", {}, "'notes' may say which rows are wrong"),
     ],
@@ -136,6 +138,8 @@ def test_a_recording_whose_labels_cannot_be_read_is_no_negative(write):
 
 GUESSES = {
     "a.txt": BIRDNET + "1\tSpectrogram 1\t1\t0\t3\tOwl\towl\t0.8000\t/old/a.wav\t0\n",
+    "a.ann": "0.0\t3.0\tOwl (0.80)\n",
+    "logits.csv": "file,start,end,label,perch_logit\na.wav,0,3,Owl,-1.5",
     "a.lab": "0.0\t3.0\tOwl\t0.8000\n",
     "a.BirdNET.results.txt": "0.0\t3.0\tOwl\n",
     "results.csv": "Start (s),End (s),Scientific name,Common name,Confidence,File\n0,3,Strix,Owl,0.8,a.wav",

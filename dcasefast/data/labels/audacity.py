@@ -3,17 +3,19 @@
 import csv
 import re
 
+from ..problems import FileError
 from ..sheets import Header, Sheet, with_stray_quotes_escaped
 from .cells import labels_in
 from .clip_sheet import labelled_rows
-from .guesses import Guesses, sign_of_model
+from .guesses import Guesses, sign_of_origin
 from .rows import UNNAMED, LabelFile, LabelOptions, Row
 from .source import LabelSource
 from .times import TimeColumns
 
-_TITLES = ["onset", "offset", "label", "low freq", "high freq"]
+_TITLES = ["onset", "offset", "label", "score", "low freq", "high freq"]
 # Detectors put it after the text, where Audacity passes over it.
 _SCORE = re.compile(r"-?\d[.,]\d+(e-\d+)?")
+_SCORED_TEXT = re.compile(r"(.+?) *(?:[;,] *[01]\.\d{2,}|\([01]\.\d{2,}\))")
 _TIME = r"[-+]?[.,]?\d[\d.,:'\u2019\u066b\u066c\xa0\u202f\uff0e]*(?:e[-+]?\d+)?(?: ?s)?"
 _QUOTED_TIME = rf' *"? *{_TIME} *"? *'
 # Audacity writes tabs. The others come from a spreadsheet or a keyboard.
@@ -59,30 +61,37 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def read(source: LabelSource) -> LabelFile:
+    sheet = _as_sheet(source)
+    texts, scores = sheet.cells(_TITLES.index("label")), sheet.cells(_TITLES.index("score"))
+    has_scores = any(scores)
+    if texts and all(map(_SCORED_TEXT.fullmatch, texts)):
+        texts, has_scores = [_SCORED_TEXT.sub(r"\1", text) for text in texts], True
+    sign = "each label has a score" if has_scores else sign_of_origin(source.path)
+    if sign and not source.options.accept_guesses:
+        raise Guesses(source.path, sign)
+    labels = [labels_in(text, several=False) or (UNNAMED,) for text in texts]
+    names = [""] * len(labels)
+    rows = labelled_rows(sheet, names, labels, TimeColumns(0, 1), (), _NO_OPTIONS, source.problems).rows
+    return LabelFile(source.path, "Audacity", True, rows or [Row(source.path, None, "")])
+
+
+def _as_sheet(source: LabelSource) -> Sheet:
     above, separator, _ = _find_track(source.text) or Header(0, "\t")
-    sheet = Sheet(source.path, _TITLES, [], separator)
-    has_scores = False
+    labels: list[tuple[int, list[str]]] = []
+    bands: dict[int, list[str]] = {}
     for line, content in enumerate(source.text.split("\n")[above:], above + 1):
         if not content.strip(f' \t"{separator}`'):
             continue
         if len(content) > csv.field_size_limit():
-            raise sheet.error(line, "the line is too long for a label")
-        start, end, label, score, *others = (*_cells(content, separator), "", "", "")
-        if start != "\\":
-            if any(others) or (score and not (_SCORE.fullmatch(score) and re.fullmatch(_TIME, end))):
-                cause = "there is more than a start, an end and a text; give the columns a header"
-                source.problems.append(sheet.error(line, cause).problem)
-            elif score:
-                has_scores = True
-            sheet.rows.append((line, [start, end, label]))
-        elif sheet.rows and len(cells := sheet.rows[-1][1]) < len(_TITLES):
+            raise FileError(source.path, "the line is too long for a label", line)
+        start, end, text, score, *others = (*_cells(content, separator), "", "", "")
+        if start == "\\":
             # Audacity keeps further lines of this kind for later versions.
-            sheet.rows[-1] = sheet.rows[-1][0], [*cells, end, label]
-    sheet.rows[:] = [(line, [*cells, "", ""][: len(_TITLES)]) for line, cells in sheet.rows]
-    sign = "each label has a score" if has_scores else sign_of_model(sheet, None)
-    if sign and not source.options.accept_guesses:
-        raise Guesses(source.path, sign)
-    labels = [labels_in(cells[2], several=False) or (UNNAMED,) for _, cells in sheet.rows]
-    names = [""] * len(labels)
-    rows = labelled_rows(sheet, names, labels, TimeColumns(0, 1), (), _NO_OPTIONS, source.problems).rows
-    return LabelFile(source.path, "Audacity", True, rows or [Row(source.path, None, "")])
+            bands.setdefault(len(labels) - 1, [end, text])
+        elif any(others) or (score and not (_SCORE.fullmatch(score) and re.fullmatch(_TIME, end))):
+            cause = "there is more than a start, an end and a text; give the columns a header"
+            source.problems.append(FileError(source.path, cause, line).problem)
+        else:
+            labels.append((line, [start, end, text, score]))
+    rows = [(line, cells + bands.get(row, ["", ""])) for row, (line, cells) in enumerate(labels)]
+    return Sheet(source.path, _TITLES, list(rows), separator)

@@ -11,7 +11,7 @@ from ..audio.recordings import AUDIO_SUFFIXES, NameMatcher, find_files, name_ste
 from ..problems import FileError, Problem
 from .class_folders import read_class_folders
 from .formats import LABEL_SUFFIXES, NotLabels, read_label_file
-from .guesses import Guesses, is_named_by_tool, written_by_predict
+from .guesses import Guesses, sign_of_origin, written_by_predict
 from .names import LabelNames, without_ending
 from .rows import LabelFile, LabelOptions, Row
 from .source import LabelSource
@@ -94,7 +94,7 @@ class _Found:
             else:
                 self.files[name] = file
         except FileError as error:
-            if isinstance(error, Guesses) and (is_named_by_tool(path) or written_by_predict(path)):
+            if isinstance(error, Guesses) and sign_of_origin(path):
                 self.guesses.append(error)
             elif isinstance(error, NotLabels) and not _has_recording(matcher, name) and _is_prose(source):
                 why = "it holds no labels that can be read, and is named after no recording"

@@ -17,8 +17,8 @@ _TOOL_FILE = re.compile(
 )
 _PREDICTED_PART = re.compile(r"/(?:(raven|audacity)(?=/)|(?:events\.tsv|scores\.csv|failed\.csv)$)")
 _SCORE_TITLE = re.compile(
-    r"(det|detection|detector|class|model|max|mean|top\d?|pred|prediction|predicted|birdnet|species|event)?"
-    r"(score|confidence|conf|probability|prob|proba|logit|likelihood)(s|score|value|level|percent)?"
+    r"(?!.*(quality|snr|agreement|annotator|observer))"
+    r".*(score|confidence|conf|probability|prob|proba|logit|likelihood)(s|value|level|percent|max|mean|\d)?"
 )
 # People rate their certainty in words, or on a short scale.
 _RATING = re.compile(r"(\d|10)([.,]0)?|\D*")
@@ -37,25 +37,20 @@ _OTHER_ROLES = {
     *(*RAVEN_TITLES, "view", "channel"),
 }
 # These may as well hold a split, or anything else.
-_VAGUE_TITLE = re.compile(r"(is)?valid|.*(status|validation|verification|review|decision)|result|check|qc|ok")
+_VAGUE_TITLE = re.compile(
+    r".*(status|valid|verif|review|decision|correct|confirm|accept|approv|check|true).*"
+    r"|result|qc|ok|good|right|use|include|detection"
+)
+_VAGUE_NEGATED_TITLE = re.compile(r".*(reject|exclu|false|wrong|incorrect|misid).*|fp|error|bad")
 _SURE_NO = {
     *("rejected", "reject", "incorrect", "wrong", "falsepositive", "falsealarm", "misidentified"),
     *("notpresent", "absent", "invalid", "discarded"),
 }
 _NO = {*_SURE_NO, "no", "n", "false", "f", "0", "-1", "fp", "neg", "negative", "bad", "✗", "✘"}
+_TICKS = {"yes", "y", "true", "t", "1", "✓", "✔"}
 _YES = {
-    *(
-        "accepted",
-        "accept",
-        "correct",
-        "right",
-        "truepositive",
-        "confirmed",
-        "verified",
-        "validated",
-        "valid",
-    ),
-    *("approved", "present", "yes", "y", "true", "t", "1", "tp", "pos", "positive", "ok", "good", "✓", "✔"),
+    *("accepted", "accept", "correct", "right", "truepositive", "confirmed", "verified", "validated"),
+    *("valid", "approved", "present", "tp", "pos", "positive", "ok", "good", *_TICKS),
 }
 _OPEN = {"", "unreviewed", "unverified", "pending", "unsure", "uncertain", "unknown", "maybe", "?", "na"}
 
@@ -95,8 +90,11 @@ def written_by_predict(path: Path) -> bool:
     return False
 
 
-def is_named_by_tool(path: Path) -> bool:
-    return bool(_TOOL_FILE.search(path.name))
+def sign_of_origin(path: Path) -> str:
+    """What shows by its place or name that a model wrote the file. Empty if nothing does."""
+    if written_by_predict(path):
+        return "predict wrote it"
+    return "it is named as a detector names its output" if _TOOL_FILE.search(path.name) else ""
 
 
 def sign_of_model(sheet: Sheet, label: int | None) -> str:
@@ -104,10 +102,8 @@ def sign_of_model(sheet: Sheet, label: int | None) -> str:
     label_key = "" if label is None else title_key(sheet.titles[label])
     if label_key in CORRECTED_COLUMNS:
         return ""
-    if written_by_predict(sheet.path):
-        return "predict wrote it"
-    if is_named_by_tool(sheet.path):
-        return "it is named as a detector names its output"
+    if sign := sign_of_origin(sheet.path):
+        return sign
     for column, title in enumerate(sheet.titles):
         key = title_key(title)
         is_score = column != label and _SCORE_TITLE.fullmatch(key)
@@ -155,7 +151,7 @@ def _word(cell: str) -> str:
 def _verdict(sheet: Sheet, line: int, column: int, cell: str) -> Verdict:
     word, title = _word(cell), sheet.titles[column]
     if title_key(title) in _NEGATED_TITLES:
-        if word in ("yes", "y", "true", "t", "1", "x", "✓", "✔") or word in _SURE_NO:
+        if word in _TICKS or word in _SURE_NO or word == "x":
             return Verdict.REJECTED
         if word in ("no", "n", "false", "f", "0", ""):
             return Verdict.ACCEPTED if word else Verdict.NONE
@@ -185,7 +181,8 @@ def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> 
             continue
         cells = set(sheet.cells(column))
         words = {_word(cell) for cell in cells if len(cell) < 4 or (cell[0].isalpha() and cell[-1].isalpha())}
-        is_vague, is_sure = _VAGUE_TITLE.fullmatch(key), bool(words & _SURE_NO or words >= {"tp", "fp"})
+        is_vague = _VAGUE_TITLE.fullmatch(key)
+        is_sure = bool(words & _SURE_NO) or words >= {"tp", "fp"}
         if key in CORRECTED_COLUMNS and any(cells) and not options.title("label"):
             raise FileError(
                 sheet.path,
@@ -195,7 +192,10 @@ def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> 
         if key in _VERDICT_TITLES or (is_vague and is_sure):
             if any(cells) or not sheet.rows:
                 columns.append(column)
-        elif is_sure or (is_vague and words & _NO):
+        elif _VAGUE_NEGATED_TITLE.fullmatch(key) and not words.isdisjoint({*_TICKS, "x"}):
+            cause = f"the column {title!r} may say which rows are wrong; call it 'rejected' if it does"
+            raise FileError(sheet.path, f"{cause}, or pass {option('columns', {'verdict': 'none'})}")
+        elif is_sure or (is_vague and words & _NO) or any("falsepositive" in word for word in words):
             use, ignore = (option("columns", {"verdict": name}) for name in (title, "none"))
             cause = f"the column {title!r} may say which rows are wrong"
             raise FileError(sheet.path, f"{cause}; pass {use} to leave those out, or {ignore}")

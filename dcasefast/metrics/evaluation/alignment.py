@@ -11,7 +11,6 @@ from ...data.audio.recordings import name_stem
 from ...data.clips import ClipTable, Events
 from ...errors import InputError, option
 from ..figures import note_on, some_of
-from ..intervals import select_events
 from .inputs import Labelled
 from .name_matching import class_positions, clip_rows, refuse_namesakes, with_classes
 from .score_table import ScoreTable
@@ -127,4 +126,4 @@ def _relabelled(output: Labelled, classes: Sequence[str]) -> ClipTable:
 
 def events_on(events: Events, rows: np.ndarray) -> Events:
     """The events with each clip's number replaced by its entry in `rows`, and those of -1 dropped."""
-    return select_events(events._replace(clip=rows[events.clip]), rows[events.clip] >= 0)
+    return events._replace(clip=rows[events.clip]).select(rows[events.clip] >= 0)
