@@ -15,8 +15,8 @@ Floats = NDArray[np.float32]
 
 BAND_OUTPUTS = 16  # as in csrc/common/resample.h
 _BLOCK_MULTIPLE = 16  # as in csrc/cpu/resample_fft.h
-# soxr HQ's response ends within this many samples of the lower rate, to each side.
-_SOXR_REACH = 104
+# In samples of the lower rate, to each side: where soxr HQ's response ends at most ratios, and at all of them.
+_SOXR_USUAL_REACH, _SOXR_LONGEST_REACH = 104, 200
 # With a longer period, soxr rounds the ratio and its phase drifts.
 _SOXR_LONGEST_PERIOD = 2048
 _SOXR_LARGEST_RATIO = 32
@@ -155,21 +155,36 @@ def _find_filter(up: int, down: int, sinc: Sinc | None) -> Filter | None:
         return _sinc_filter(up, down, sinc)
     if max(up, down) > min(_SOXR_LONGEST_PERIOD, _SOXR_LARGEST_RATIO * min(up, down)):
         return None
-    return Filter(up, down, _measure_soxr_taps(up, down), _measure_soxr_head(up, down), band_limited=True)
+    centre = _measure_soxr_reach(up, down) * max(up, down)
+    taps, head = _measure_soxr_taps(up, down, centre), _measure_soxr_head(up, down, centre)
+    return Filter(up, down, taps, head, band_limited=True)
 
 
-def _measure_soxr_taps(up: int, down: int) -> Floats:
-    """Gives soxr one impulse at each phase of its period, far enough apart that the responses do not meet."""
+def _by_soxr(rows: Floats, up: int, down: int) -> Floats:
     import soxr
 
-    centre = _SOXR_REACH * max(up, down)
+    return soxr.resample(rows.T, down, up, "HQ").T
+
+
+def _measure_soxr_reach(up: int, down: int) -> int:
+    """It is longer when the rate goes up by a little more than a power of two."""
+    impulse = np.zeros(-(-_SOXR_LONGEST_REACH // min(up, down)) * down * 2, np.float32)
+    impulse[len(impulse) // 2] = 1
+    response = np.abs(_by_soxr(impulse, up, down))
+    last = np.flatnonzero(response > _NEGLIGIBLE / 2 * response.max())[-1] - len(response) // 2
+    # The tail goes on a little below what can be told from rounding.
+    return int(np.clip(last * min(1, down / up) + 4, _SOXR_USUAL_REACH, _SOXR_LONGEST_REACH))
+
+
+def _measure_soxr_taps(up: int, down: int, centre: int) -> Floats:
+    """Gives soxr one impulse at each phase of its period, far enough apart that the responses do not meet."""
     spacing = 2 * centre // up + 2
     while math.gcd(spacing, down) != 1:
         spacing += 1
     places = spacing * np.arange(1, down + 1)
     impulses = np.zeros(places[-1] + spacing, np.float32)
     impulses[places] = 1
-    responses = soxr.resample(impulses, down, up, "HQ")
+    responses = _by_soxr(impulses, up, down)
     outputs = (places[:, None] * up - centre) // down + np.arange(2 * centre // down + 2)
     indices = centre + outputs * down - places[:, None] * up
     inside = (indices >= 0) & (indices <= 2 * centre)
@@ -178,27 +193,27 @@ def _measure_soxr_taps(up: int, down: int) -> Floats:
     return taps
 
 
-def _measure_soxr_head(up: int, down: int) -> Floats | None:
+def _measure_soxr_head(up: int, down: int, centre: int) -> Floats | None:
     """How an impulse among the first samples comes out differently from one that is whole periods later.
 
     Each of soxr's stages drops what it would give before time 0, so the next stage starts without that. The
     first few outputs differ from a steady filter's by up to a tenth of full scale.
     """
-    import soxr
-
-    periods = -(-4 * _SOXR_REACH // min(up, down))
-    reach, outputs = _SOXR_REACH * max(up, down) // up, _SOXR_REACH * max(up, down) // down
-    probes = np.arange(_PROBES_AT_ONCE)
+    periods = -(-4 * centre // (up * down))
+    reach, outputs = centre // up, centre // down
+    negligible = _NEGLIGIBLE * min(1, up / down)
+    # Enough at once to span several cycles of the ringing, so that a quiet batch is its end.
+    probes = np.arange(max(_PROBES_AT_ONCE, 8 * down // up))
     parts = []
-    for first in range(0, reach, _PROBES_AT_ONCE):
-        impulses = np.zeros((_PROBES_AT_ONCE, periods * down + reach + _PROBES_AT_ONCE), np.float32)
+    for first in range(0, reach, len(probes)):
+        impulses = np.zeros((len(probes), periods * down + reach + len(probes)), np.float32)
         impulses[probes, first + probes] = impulses[probes, first + probes + periods * down] = 1
-        responses = soxr.resample(impulses.T, down, up, "HQ").T
+        responses = _by_soxr(impulses, up, down)
         parts.append(responses[:, :outputs] - responses[:, periods * up :][:, :outputs])
-        if np.abs(parts[-1]).max() < _NEGLIGIBLE:
+        if np.abs(parts[-1]).max() < negligible:
             break
     head = np.concatenate(parts)
-    rows, columns = np.nonzero(np.abs(head) > _NEGLIGIBLE * min(1, up / down))
+    rows, columns = np.nonzero(np.abs(head) > negligible)
     return np.ascontiguousarray(head[: rows.max() + 1, : columns.max() + 1]) if rows.size else None
 
 

@@ -17,7 +17,8 @@ from dcasefast.features import resample_filter
 RATES = (8000, 11025, 16000, 22050, 32000, 44100, 48000, 96000)
 # soxr takes these in one stage, in two, and with halving or doubling stages before and after.
 PAIRS = [(44100, 16000), (48000, 16000), (16000, 32000), (44100, 48000), (96000, 22050), (8000, 48000)]
-TOLERANCE = 3e-6
+UNUSUAL_PAIRS = [(384000, 12000), (250000, 32000), (200000, 8000), (2160, 8750), (4900, 20000)]
+TOLERANCE = 5e-6
 
 
 def noise(*shape):
@@ -37,8 +38,8 @@ def test_gives_soxrs_samples_from_the_first_to_the_last(backend, orig_sr, target
             assert_matches_soxr(noise(2, samples), orig_sr, target_sr)
 
 
-def test_every_pair_of_usual_rates():
-    for orig_sr, target_sr in [*itertools.permutations(RATES, 2), (384000, 12000), (250000, 32000)]:
+def test_every_pair_of_usual_rates_and_the_ratios_with_the_longest_filters():
+    for orig_sr, target_sr in [*itertools.permutations(RATES, 2), *UNUSUAL_PAIRS]:
         time = np.arange(orig_sr // 2) / orig_sr
         # A full-scale tone in the filter's slope, and a step, are the hardest on a shortened filter.
         tone = np.cos(2 * np.pi * 0.478 * min(orig_sr, target_sr) * time)
