@@ -15,7 +15,7 @@ Floats = NDArray[np.float32]
 
 BAND_OUTPUTS = 16  # as in csrc/common/resample.h
 _BLOCK_MULTIPLE = 16  # as in csrc/cpu/resample_fft.h
-# In samples of the lower rate, to each side: where soxr HQ's response ends at most ratios, and at all of them.
+# How many samples of the lower rate soxr HQ's response reaches to each side.
 _SOXR_USUAL_REACH, _SOXR_LONGEST_REACH = 104, 200
 # With a longer period, soxr rounds the ratio and its phase drifts.
 _SOXR_LONGEST_PERIOD = 2048
