@@ -12,6 +12,10 @@ class DamagedFile(InputError):
     """A file that dcasefast wrote is cut short, has changed since, or holds values that cannot be."""
 
 
+class NotFinite(InputError):
+    """A model's weights, statistics or scores hold NaN or infinity."""
+
+
 class InputWarning(UserWarning):
     """Something in the user's data that is probably a mistake, but does not stop the job."""
 

@@ -1,6 +1,7 @@
 """Stored files: telling them apart, checking their format version, and replacing them atomically."""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import hashlib
@@ -29,6 +30,19 @@ def sampled_digest(path: PathLike) -> int:
     return functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, zlib.crc32(size.to_bytes(8)))
 
 
+def file_checksum(path: Path, start: int = 0) -> int:
+    """The CRC-32 of a file from byte `start` on, or -1 if there is no such file."""
+    checksum = 0
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while piece := file.read(1 << 18):
+                checksum = zlib.crc32(piece, checksum)
+    except FileNotFoundError:
+        return -1
+    return checksum
+
+
 def whole_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -44,9 +58,18 @@ def _replacing(path: Path, tag: str, durable: bool) -> Iterator[Path]:
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
-    except BaseException:
+    except BaseException as error:
         partial.unlink(missing_ok=True)
+        if isinstance(error, OSError) and _is_about(error, partial):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
+
+
+def _is_about(error: OSError, partial: Path) -> bool:
+    """A failed write names no file, and a failed open or rename the hidden one."""
+    if error.filename is None:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+    return str(error.filename) == str(partial)
 
 
 def atomic_path(path: PathLike, durable: bool = True) -> contextlib.AbstractContextManager[Path]:
@@ -66,7 +89,9 @@ def atomic_write(
     The `sole_writer` of a path reuses the hidden file that a killed run left behind.
     """
     tag = hashlib.sha256(os.fsencode(Path(path).name)).digest() if sole_writer else os.urandom(8)
-    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "replace", "newline": ""}
+    text: dict[str, Any] = (
+        {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    )
     with _replacing(Path(path), tag[:8].hex(), durable) as partial, partial.open(mode, **text) as file:
         yield file
 

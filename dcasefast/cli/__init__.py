@@ -80,8 +80,10 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with on_ranks(words[0] if words else ""), plain_warnings():
             app(words, prog_name="dcasefast")
-    except (InputError, OSError) as error:
+    except InputError as error:
         fail(str(error))
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (MemoryError, RuntimeError) as error:
         # torch's allocators raise RuntimeError.
         if not isinstance(error, MemoryError) and "allocate" not in str(error):

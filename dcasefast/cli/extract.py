@@ -10,7 +10,7 @@ from typer import Argument, Option
 from ..features import FRONT_END_SETTINGS
 from .flags import with_setting_flags
 from .options import Channel
-from .show import formats_text, progress_bars
+from .show import formats_text, progress_bars, warn_of_files
 
 
 @with_setting_flags(FRONT_END_SETTINGS.values())
@@ -29,6 +29,7 @@ def extract(
 ) -> None:
     """Turn recordings into log-mel features."""
     from ..data.store import extraction
+    from ..data.store.preparation import REMARKS_FILE
 
     with progress_bars() as progress:
         report = extraction.extract(
@@ -43,9 +44,8 @@ def extract(
             progress=functools.partial(progress, "Extracting"),
             **front_end,
         )
-    for kind, causes in (("warning", report.remarks), ("failed", report.failed)):
-        for filename, cause in causes.items():
-            print(f"{kind}: {filename}: {cause}", file=sys.stderr)
+    warn_of_files("warning", report.remarks, out / REMARKS_FILE)
+    warn_of_files("failed", report.failed, out / REMARKS_FILE)
     if not report.formats:
         sys.exit(f"error: none of the {report.total} recordings could be read")
     print(f"{report.seconds / 60:.1f} minutes of audio: {formats_text(report.formats)}")

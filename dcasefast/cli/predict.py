@@ -24,7 +24,7 @@ def predict(
 ) -> None:
     """Score recordings and find the events in them. After an interruption the same command resumes."""
     from ..inference import load_model
-    from ..inference.results import FAILED_FILE
+    from ..inference.results import FAILED_FILE, REMARKS_FILE
 
     predictor = load_model(*runs, device=device, channel=channel)
     with progress_bars() as progress:
@@ -32,7 +32,7 @@ def predict(
         done = predictor.predict_to(
             audio, out, threshold=threshold, format=event_format.lower(), overwrite=overwrite, progress=report
         )
-    warn_of_files("warning", done.remarks)
+    warn_of_files("warning", done.remarks, out / REMARKS_FILE)
     warn_of_files("failed", done.failed, out / FAILED_FILE)
     notes = counts_text({"failed": len(done.failed), "done earlier": done.reused})
     print(f"Scored {done.scored} of {done.total} recordings and found {done.events} events: {out}{notes}")

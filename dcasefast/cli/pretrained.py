@@ -51,7 +51,7 @@ def embed(
     with progress_bars() as progress:
         report = functools.partial(progress, "Embedding")
         found = predictor.embed(audio, out, windows=windows, overwrite=overwrite, progress=report)
-    warn_of_files("warning", found.remarks)
+    warn_of_files("warning", found.remarks, out)
     warn_of_files("failed", found.failed, out)
     done, (rows, width) = len(set(found.filenames)), found.vectors.shape
     print(f"Embedded {done} of {done + len(found.failed)} recordings as {rows} rows of {width} values: {out}")

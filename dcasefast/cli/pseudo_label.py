@@ -43,8 +43,8 @@ def pseudo_label(
             device=device,
             progress=functools.partial(progress, "Scoring"),
         )
-    warn_of_files("warning", done.remarks)
-    warn_of_files("failed", done.failed)
+    warn_of_files("warning", done.remarks, done.remarks_path)
+    warn_of_files("failed", done.failed, done.remarks_path)
     counts = {
         f"with no score of {threshold:g}": done.untagged,
         "held out or excluded": done.held_out,

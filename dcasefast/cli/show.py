@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._core.tables import path_cell
 from ..errors import InputWarning
 
 _LOG_SECONDS = 15
@@ -103,6 +104,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def warn_of_files(what: str, causes: Mapping[str, str], listed_in: Path | None = None) -> None:
     for filename, cause in list(causes.items())[:_MOST_FILES_NAMED]:
-        print(f"{what}: {filename}: {cause}", file=sys.stderr)
+        print(f"{what}: {path_cell(filename)}: {cause}", file=sys.stderr)
     if (more := len(causes) - _MOST_FILES_NAMED) > 0:
         print(f"{what}: {more} more files" + (f"; see {listed_in}" if listed_in else ""), file=sys.stderr)

@@ -230,4 +230,4 @@ def read_file_list(path: Path) -> list[str]:
     else:
         names = [line.strip().strip('"') for line in text.split("\n")]
         names = [name for name in names if not name.startswith("#") or os.path.exists(path.parent / name)]
-    return [name.replace("\\", "/") for name in names if name]
+    return [name.replace("\\", "/") for name in map(path_from_cell, names) if name]

@@ -1,16 +1,20 @@
 """Seeded soundscapes with exact event times, for the demo and for tests."""
 
+import io
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import soundfile
 
-from .._core.files import PathLike, atomic_path, atomic_write
+from .._core.files import PathLike, atomic_write
+from .._core.outputs import check_output_file, not_ours
 from ..errors import InputError
 
 Event = tuple[float, float, str]
 _MIN_SAMPLE_RATE = 8000
+_HEADER = "filename\tonset\toffset\tevent_label\tfold\n"
 
 
 def _tone(frequency: np.ndarray, sample_rate: int, harmonics: int = 1) -> np.ndarray:
@@ -69,6 +73,11 @@ def soundscape(rng: np.random.Generator, seconds: float, sample_rate: int) -> tu
     return wave.clip(-1, 1).astype(np.float32), sorted(events)
 
 
+def _is_own_sheet(path: Path) -> bool:
+    header, *rows = path.read_text(errors="replace").splitlines(keepends=True)
+    return header == _HEADER and all(re.match(r"soundscape_\d+\.wav\t", row) for row in rows)
+
+
 def write_soundscapes(
     folder: PathLike,
     count: int,
@@ -79,13 +88,19 @@ def write_soundscapes(
 ) -> Path:
     """Writes `count` WAV files to `folder`/audio, and returns the path of their label sheet."""
     sheet_path = Path(folder, "labels.tsv")
+    check_output_file(sheet_path, True, _is_own_sheet)
+    had_sheet = sheet_path.exists()
     with atomic_write(sheet_path, "w") as sheet:
-        sheet.write("filename\tonset\toffset\tevent_label\tfold\n")
+        sheet.write(_HEADER)
         for index in range(count):
             wave, events = soundscape(np.random.default_rng([seed, index]), seconds, sample_rate)
             filename = f"soundscape_{index:04d}.wav"
-            with atomic_path(Path(folder, "audio", filename), durable=False) as partial:
-                soundfile.write(partial, wave, sample_rate, "PCM_16")
+            path, content = Path(folder, "audio", filename), io.BytesIO()
+            soundfile.write(content, wave, sample_rate, "PCM_16", format="WAV")
+            if not had_sheet and path.exists() and path.read_bytes() != content.getvalue():
+                raise not_ours(path)
+            with atomic_write(path, durable=False) as file:
+                file.write(content.getvalue())
             for onset, offset, label in events:
                 sheet.write(f"{filename}\t{onset:.4f}\t{offset:.4f}\t{label}\t{index % folds + 1}\n")
     return sheet_path

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -42,6 +43,8 @@ class Embeddings:
     remarks: dict[str, str]
 
     def save(self, path: PathLike) -> None:
+        """Writes a .npz file with an array for each field. Only earlier embeddings are replaced."""
+        check_output_file(path, True, _holds_embeddings)
         with atomic_write(path) as file:
             np.savez(
                 file,
@@ -49,13 +52,22 @@ class Embeddings:
                 vectors=self.vectors,
                 times=self.times,
                 failed=np.array(list(self.failed.items()), str).reshape(-1, 2),
+                remarks=np.array(list(self.remarks.items()), str).reshape(-1, 2),
             )
+
+
+def _holds_embeddings(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {"filenames.npy", "vectors.npy", "times.npy", "failed.npy"} <= set(archive.namelist())
+    except zipfile.BadZipFile:
+        return False
 
 
 def check_embeddings_file(path: PathLike, overwrite: bool) -> None:
     if Path(path).suffix.lower() != ".npz":
         raise InputError(f"{path}: embeddings are saved as a .npz file")
-    check_output_file(path, overwrite)
+    check_output_file(path, overwrite, _holds_embeddings)
     OutputFolder(Path(path).parent).make()
 
 
@@ -79,7 +91,7 @@ class _Embedder(Ensemble):
         assert isinstance(steps, torch.Tensor)
         if run.pad_with_silence and run.model.masks_padding:
             steps = steps[:audible_steps]
-        sink.push(run.model.clip_embedding(steps).cpu().numpy())
+        sink.push(run.checked(run.model.clip_embedding(steps).cpu().numpy()))
 
 
 def embed_files(run: Run, recordings: Recordings, windows: bool, progress: Progress | None) -> Embeddings:

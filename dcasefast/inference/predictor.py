@@ -222,6 +222,7 @@ class Predictor(AveragedRuns):
         else:
             found = embed_waveforms(run, audio, sample_rate, windows)
         if out is not None:
+            check_embeddings_file(out, overwrite)  # another job may have taken the name meanwhile
             found.save(out)
         return found
 

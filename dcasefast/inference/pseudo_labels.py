@@ -15,6 +15,7 @@ from .. import distributed
 from .._core.files import PathLike, whole_digest
 from .._core.outputs import OutputExists, check_output_file, or_overwrite
 from .._core.progress import Progress
+from .._core.tables import write_remarks
 from ..data.audio.recordings import AUDIO_SUFFIXES, NameMatcher, Recordings, find_recordings
 from ..data.labels.pseudo_sheet import (
     MAX_LABELS,
@@ -26,7 +27,7 @@ from ..data.labels.pseudo_sheet import (
 )
 from ..data.leaks import CLIPS_FILE, HELD_OUT, LABELLED, KnownClips, clips_of_runs, screen
 from ..data.sheets import read_file_list
-from ..errors import InputError, option
+from ..errors import DamagedFile, InputError, option
 from .predictor import load_model, members_of
 from .saving.journal import Journal, keeping_finished_work
 
@@ -49,6 +50,11 @@ class PseudoLabels:
     @property
     def total(self) -> int:
         return self.tagged + self.untagged + self.held_out + self.labelled + len(self.failed)
+
+    @property
+    def remarks_path(self) -> Path:
+        """The table of the `remarks` and the `failed` recordings, which exists if there are any."""
+        return self.path.with_name(f"{self.path.name}.remarks.csv")
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -124,6 +130,7 @@ def pseudo_label(
                     draft = sheet.with_name(f".draft-{sheet.name}")
                     write_pseudo_labels(draft, recordings.root, source, tally.labels(journal))
                     done = tally.result(sheet, skipped)
+                    write_remarks(done.remarks_path, done.remarks, done.failed)
                     content = {
                         "job": job,
                         "sheet": whole_digest(draft),
@@ -145,7 +152,9 @@ def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
 def _check_output(sheet: Path, overwrite: bool) -> None:
     # With a receipt, the sheet may be this very job's finished result.
     check_output_file(
-        sheet, overwrite or read_receipt(sheet) is not None, lambda path: open_pseudo_labels(path) is not None
+        sheet,
+        overwrite or (sheet.exists() and read_receipt(sheet) is not None),
+        lambda path: open_pseudo_labels(path) is not None,
     )
 
 
@@ -183,8 +192,14 @@ def _excluded(path: Path, recordings: Recordings) -> KnownClips:
 
 def _finished(sheet: Path, job: list[object], overwrite: bool) -> PseudoLabels | None:
     """The result of this very job, if the sheet is still as that wrote it."""
-    if not sheet.exists() or (noted := read_receipt(sheet)) is None:
-        return None
+    try:
+        if not sheet.exists() or (noted := read_receipt(sheet)) is None:
+            _check_output(sheet, overwrite)
+            return None
+    except DamagedFile:
+        if overwrite:
+            return None
+        raise
     is_unchanged = noted["sheet"] == whole_digest(sheet)
     if is_unchanged and noted["job"] == job:
         return PseudoLabels(**noted["result"] | {"path": sheet})

@@ -1,19 +1,22 @@
-"""What a predictor found, and the three tables that hold it on disk."""
+"""What a predictor found, and the tables that hold it on disk."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._core.files import PathLike
-from .._core.outputs import OutputExists, OutputFolder, or_overwrite
-from .._core.tables import path_cell, table_writer, text_cell
+from .._core.files import PathLike, file_checksum, write_json
+from .._core.outputs import OutputExists, OutputFolder, not_ours, or_overwrite
+from .._core.tables import has_titles, path_cell, table_writer, text_cell, write_remarks
 from ..data.audio.recordings import Recordings
 from ..errors import InputError
 
 TABLES = SCORES_FILE, EVENTS_FILE, FAILED_FILE = "scores.csv", "events.tsv", "failed.csv"
+REMARKS_FILE = "remarks.csv"
+_FAILED_TITLES = "filename", "cause"
 JOURNAL_FOLDER = ".journal"
 RECORD_FILE = f"{JOURNAL_FOLDER}/outputs.json"  # says which job wrote the results
 
@@ -39,6 +42,7 @@ class Predictions:
         failed: Why a recording could not be scored, by file name.
         remarks: What is wrong with a recording that was scored all the same, by file name.
         directions: From a model that locates sounds, each event's azimuth and elevation in degrees.
+        event_scores: The highest score within each event. It is NaN for work that version 0.2.1 began.
     """
 
     classes: list[str]
@@ -48,6 +52,7 @@ class Predictions:
     failed: dict[str, str]
     remarks: dict[str, str]
     directions: list[tuple[float, float]] | None = None
+    event_scores: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def labels(self) -> list[str]:
@@ -65,10 +70,11 @@ class Predictions:
             {filename: cause for part in parts for filename, cause in part.failed.items()},
             {filename: remark for part in parts for filename, remark in part.remarks.items()},
             [angles for part in parts for angles in part.directions or ()] if locates else None,
+            [score for part in parts for score in part.event_scores],
         )
 
     def save(self, out: PathLike, overwrite: bool = False) -> None:
-        """Writes scores.csv, events.tsv and failed.csv.
+        """Writes scores.csv, events.tsv and failed.csv, and remarks.csv if there are remarks.
 
         Args:
             out: The folder for them.
@@ -78,15 +84,19 @@ class Predictions:
             >>> model.predict("recordings").save("results")
         """
         check_output_folder(out, overwrite)
-        for name in (RECORD_FILE, SCORES_FILE):
-            Path(out, name).unlink(missing_ok=True)
-        write_tables(Path(out), self.classes, self.directions is not None, [self])
+        with OutputFolder(Path(out, JOURNAL_FOLDER)).lock("predicting"):
+            Path(out, RECORD_FILE).unlink(missing_ok=True)
+            write_tables(Path(out), self.classes, self.directions is not None, [self])
 
 
 def write_tables(
     out: Path, classes: list[str], locates: bool, parts: Iterable[Predictions], sole_writer: bool = False
 ) -> None:
     """scores.csv appears last, so a folder that has it is complete."""
+    refuse_foreign_tables(out)
+    for path in (out / SCORES_FILE, listing_path(out, "tsv")):
+        path.unlink(missing_ok=True)
+    remarks: dict[str, str] = {}
     with (
         table_writer(out / SCORES_FILE, ",", sole_writer) as scores,
         table_writer(out / EVENTS_FILE, "\t", sole_writer) as events,
@@ -95,7 +105,7 @@ def write_tables(
         scores([["filename", *map(text_cell, classes)]])
         angles = ["azimuth", "elevation"] if locates else []
         events([["filename", "onset", "offset", "event_label", *angles]])
-        failed([["filename", "cause"]])
+        failed([_FAILED_TITLES])
         for part in parts:
             scores(
                 (path_cell(name), *[f"{score:.7g}" for score in row.tolist()])
@@ -103,6 +113,40 @@ def write_tables(
             )
             events(_event_rows(part))
             failed((path_cell(name), text_cell(cause)) for name, cause in part.failed.items())
+            remarks |= part.remarks
+        write_remarks(out / REMARKS_FILE, remarks)
+    write_json(listing_path(out, "tsv"), {name: file_checksum(out / name) for name in TABLES})
+
+
+def listing_path(out: Path, kind: str) -> Path:
+    """It has the checksum of each file that was written in this format."""
+    return out / JOURNAL_FOLDER / f"{kind}.json"
+
+
+def read_listing(out: Path, kind: str) -> dict[str, int | None]:
+    """One that is missing or damaged vouches for no file."""
+    try:
+        listing = json.loads(listing_path(out, kind).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return listing if isinstance(listing, dict) else {}
+
+
+def refuse_foreign_tables(out: Path) -> None:
+    """People's own labels are often called events.tsv, and have the very same columns.
+
+    Without checksums, failed.csv tells that the tables are predictions. It is the first to appear.
+    """
+    checksums = read_listing(out, "tsv")
+    for path in filter(Path.exists, (out / name for name in TABLES)):
+        if path.name in checksums:
+            if file_checksum(path) != checksums[path.name]:
+                raise OutputExists(
+                    f"{path} was edited or replaced since it was written",
+                    "move it away, or choose another folder",
+                )
+        elif not has_titles(out / FAILED_FILE, _FAILED_TITLES):
+            raise not_ours(path)
 
 
 def _event_rows(found: Predictions) -> Iterator[list[str]]:
@@ -120,6 +164,7 @@ def nothing_readable(recordings: Recordings, failed: dict[str, str]) -> InputErr
 def check_output_folder(out: PathLike, overwrite: bool) -> None:
     """Makes the folder, and refuses one with a table that saving would replace."""
     OutputFolder(out).make()
+    refuse_foreign_tables(Path(out))
     for name in TABLES:
         if Path(out, name).exists() and not overwrite:
             raise OutputExists(f"{Path(out, name)} exists", or_overwrite("folder"))

@@ -94,5 +94,6 @@ def tune(
         raise InputError(f"{Path(audio, filename)}: {cause}")
     collar = None if table.events is None else collar or default_collar(table.events)
     decoding = search_decoding(predictor.decoding, table, scores, collar or COLLAR)
-    save_ensemble(out, [member for folder in folders for member, _ in members_of(folder)], decoding)
+    with OutputFolder(out).claim("tuning"):
+        save_ensemble(out, [member for folder in folders for member, _ in members_of(folder)], decoding)
     return Tuned(Path(out), predictor.classes, decoding, len(table), collar)

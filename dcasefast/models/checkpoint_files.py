@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ..errors import InputError
+from .run import require_finite
 
 
 class _Skipped:
@@ -37,6 +38,7 @@ def read_weights(path: Path, kind: str) -> dict[str, torch.Tensor]:
     weights = content.get("model", content) if isinstance(content, Mapping) else None
     if not isinstance(weights, Mapping) or not weights or not all(map(torch.is_tensor, weights.values())):
         raise InputError(f"{path} is not one of {kind} checkpoints: it has no weights under 'model'")
+    require_finite(weights, path)
     return dict(weights)
 
 

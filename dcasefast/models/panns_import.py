@@ -73,8 +73,6 @@ def import_panns(
     ):
         if key not in weights or weights[key].ndim != axes:
             raise InputError(f"{path} is not a Cnn6, Cnn10 or Cnn14 of PANNs: it has no {key}")
-    if broken := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
-        raise InputError(f"{path}: {broken[0]} holds NaN or infinity")
     count, name = len(weights["fc_audioset.bias"]), _model_name(path, weights, model)
     names = list(map(str, range(count))) if classes is None else read_class_names(classes)
     if len(names) != count:
@@ -100,7 +98,8 @@ def import_panns(
         window_frames=window,
         decoding=Decoding.uniform(count),
     )
-    save_run(run, folder)
+    with OutputFolder(folder).claim("importing"):
+        save_run(run, folder)
     return folder
 
 

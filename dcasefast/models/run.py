@@ -1,6 +1,9 @@
 """The run folder: a trained model with all that it needs to score audio. Loading one never executes code."""
 
 import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,7 @@ import torch
 from .._core.files import PathLike, atomic_write
 from .._core.formats import Format, interpreting
 from ..data.audio.reader import check_channel
-from ..errors import InputError
+from ..errors import DamagedFile, InputError, NotFinite
 from ..features import LogMelSettings
 from ..features.foa import count_maps
 from .base import Model
@@ -20,6 +23,7 @@ from .decoding import Decoding
 from .registry import create_model
 
 SETTINGS_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
+_CHECKSUM_KEY = "crc32"
 
 
 def _add_median_filters(settings: dict[str, Any]) -> dict[str, Any]:
@@ -50,14 +54,14 @@ class Run:
     pad_with_silence: bool = False  # rather than repeat a recording shorter than min_frames
     segment_hop_frames: int = 0  # if not 0, windows are this far apart and go through the model one by one
     channel: int | None = None  # the one channel that is read in place of the mono mix
+    origin: str = "the model"  # what messages call it
 
     def __post_init__(self) -> None:
         check_channel(self.channel, self.audio_channels == 1)
+        self._check_scaler()
         bands = count_maps(self.front_end, self.audio_channels, self.intensity), self.front_end.n_mels
         checks = {
-            "the scaler": self.mean.shape == self.std.shape == bands
-            and np.isfinite([self.mean, self.std]).all()
-            and self.std.all(),
+            "the scaler": self.mean.shape == self.std.shape == bands,
             "the thresholds": self.decoding.thresholds.shape == (len(self.classes),),
             "the window": self.model.frames_per_step <= self.min_frames <= self.window_frames
             and self.segment_hop_frames >= 0,
@@ -66,31 +70,72 @@ class Run:
             if not holds:
                 raise InputError(f"{name} and the model do not fit together")
 
+    def _check_scaler(self) -> None:
+        if not (np.isfinite(self.mean).all() and np.isfinite(self.std).all() and self.std.all()):
+            raise NotFinite("the scaler holds NaN, infinity or a standard deviation of 0")
+
+    def checked(self, outputs: np.ndarray) -> np.ndarray:
+        """The model's scores or embeddings, unless one of them is NaN or infinite."""
+        if not np.isfinite(outputs).all():
+            raise NotFinite(
+                f"{self.origin} gives NaN or infinity: its weights are damaged, or its training diverged"
+            )
+        return outputs
+
     def scaler(self) -> torch.Tensor:
         """(2, channels, mels): the mean, and one over the standard deviation."""
         return torch.from_numpy(np.stack([self.mean, 1 / self.std]))
 
 
+def require_finite(tensors: Mapping[str, torch.Tensor], origin: object) -> None:
+    for name, tensor in tensors.items():
+        # The sum is quicker, and finite only if every value is.
+        if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+            raise NotFinite(f"{origin}: {name} holds NaN or infinity")
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+    checksum = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
 def save_tensors(
     path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
 ) -> None:
+    """A safetensors file, with a checksum of the tensors and `metadata`."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = metadata or {}
     with atomic_write(path) as file:
-        file.write(safetensors.torch.save(on_host, metadata))
+        file.write(safetensors.torch.save(on_host, metadata | {_CHECKSUM_KEY: _checksum(on_host, metadata)}))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """A safetensors file's tensors and metadata."""
+    """A safetensors file's tensors and metadata. Its checksum, if it has one, is verified."""
+    try:
+        path.open("rb").close()  # safetensors gives "No such file" for any cause
+    except OSError as error:
+        raise InputError(f"{path} is missing or cannot be read: {error.strerror}") from error
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is missing or damaged: {error}") from error
+        raise DamagedFile(f"{path} is damaged: {error}") from error
+    stated = metadata.pop(_CHECKSUM_KEY, None)
+    if stated is not None and stated != _checksum(tensors, metadata):
+        raise DamagedFile(f"{path} is damaged: its content does not match its checksum")
+    return tensors, metadata
 
 
 def save_run(run: Run, folder: PathLike) -> None:
     """Writes the settings last: a folder that has them is complete."""
-    save_tensors(Path(folder, WEIGHTS_FILE), run.model.state_dict())
+    weights = run.model.state_dict()
+    require_finite(weights | {"the scaler": run.scaler()}, f"{folder} was not saved")
+    save_tensors(Path(folder, WEIGHTS_FILE), weights)
     FORMAT.write(Path(folder, SETTINGS_FILE), run_settings(run))
 
 
@@ -128,7 +173,9 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
     settings = FORMAT.read(path)
     with interpreting(path):
         run = _from_settings(settings, fused)
+    run.origin = f"the run {folder}"
     weights, _ = load_tensors(Path(folder, WEIGHTS_FILE))
+    require_finite(weights, Path(folder, WEIGHTS_FILE))
     try:
         run.model.to_empty(device="cpu").eval().load_state_dict(weights)
     except RuntimeError as error:

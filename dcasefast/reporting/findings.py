@@ -41,13 +41,13 @@ class Example(NamedTuple):
 
 
 class Findings:
-    """`confusion` has a row for each true class and for NOTHING, and a column for each outcome."""
+    """`confusion` counts each pair of a true class, or NOTHING, and an outcome. Few of the pairs occur."""
 
     def __init__(self, predictor: Predictor, table: ClipTable, collar: float, examples: int) -> None:
         self.predictor, self.table, self.collar, self._wanted = predictor, table, collar, examples
         self.single_label = predictor.runs[0].single_label
         self.timed = table.events is not None and not self.single_label
-        self.confusion = np.zeros((len(table.classes) + 1, len(table.classes) + 2), np.int64)
+        self.confusion: collections.Counter[tuple[int, int]] = collections.Counter()
         self.recordings, self.seconds = 0, 0.0
         self._examples: list[Example] = []
         self._rows = {filename: row for row, filename in enumerate(table.filenames)}
@@ -65,7 +65,7 @@ class Findings:
             if self.single_label:
                 found = np.arange(len(found)) == scored.clip.argmax()
             hits, mistakes = compare_tags(self.table.targets[row] > 0, found, scored.clip)
-        np.add.at(self.confusion, (hits, hits), 1)
+        self.confusion.update((label, label) for label in hits.tolist())
         for mistake in mistakes:
             self.confusion[mistake.true, mistake.found] += 1
         self.recordings, self.seconds = self.recordings + 1, self.seconds + scored.duration
@@ -74,9 +74,15 @@ class Findings:
 
     @property
     def scores(self) -> DetectionScores:
-        of_classes = self.confusion[:NOTHING]
-        detections = self.confusion[:, :MISTIMED].sum(0) + of_classes[:, MISTIMED]
-        return DetectionScores(of_classes.diagonal(), of_classes.sum(1), detections)
+        hits, references, detections = np.zeros((3, len(self.table.classes)), np.int64)
+        for (true, found), count in self.confusion.items():
+            if true == found:
+                hits[true] += count
+            if true != NOTHING:
+                references[true] += count
+            if found != NOTHING:
+                detections[true if found == MISTIMED else found] += count
+        return DetectionScores(hits, references, detections)
 
     @property
     def examples(self) -> list[Example]:

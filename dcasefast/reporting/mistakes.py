@@ -10,7 +10,7 @@ from ..data.clips import Events
 from ..metrics.events import match_events
 from ..metrics.intervals import select_events
 
-# In place of a class. They index a confusion matrix from its end.
+# In place of a class. As indices they count from the end, so they come after the classes.
 NOTHING, MISTIMED = -1, -2
 
 

@@ -1,6 +1,7 @@
 """Fills the page's template. Jinja escapes every value, so users' names stay text."""
 
 import base64
+import collections
 import functools
 import hashlib
 import math
@@ -15,7 +16,6 @@ from .. import __version__
 from .._core.files import atomic_write
 from ..data.audio import AudioError
 from ..inference.predictor import Predictor
-from ..metrics.figures import ratio
 from . import charts
 from .excerpts import Excerpt, make_excerpt, picture_url, slowdown
 from .findings import Example, Findings
@@ -23,6 +23,7 @@ from .mistakes import MISTIMED, NOTHING
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _MOST_CLASSES_IN_TABLE, _COMMONEST_MISTAKES = 24, 20
+_MOST_PIXELS = 1024  # along a side of the whole matrix
 
 
 class Checked(NamedTuple):
@@ -33,6 +34,12 @@ class Checked(NamedTuple):
     findings: Findings
     failed: Mapping[str, str]
     trained_on: int = 0  # how many of them are known to be training clips
+
+
+def is_report(path: Path) -> bool:
+    """Whether `write_page` wrote this file."""
+    with path.open("rb") as file:
+        return " \N{MIDDLE DOT} dcasefast report</title>".encode() in file.read(1 << 13)
 
 
 def write_page(
@@ -72,16 +79,22 @@ def _results(checked: Checked) -> dict[str, Any]:
     findings, front_end = checked.findings, checked.findings.predictor.front_end
     scores, confusion = findings.scores, findings.confusion
     occurring = np.flatnonzero(scores.references + scores.detections)
-    wrong = confusion.copy()
-    np.fill_diagonal(wrong[:NOTHING], 0)
-    commonest = np.argsort(-wrong, axis=None, kind="stable")[
-        : min(_COMMONEST_MISTAKES, np.count_nonzero(wrong))
-    ]
-    # Rows and columns for what is no class keep their negative numbers.
-    rows, columns = (
-        np.r_[: len(findings.table.classes), extra] for extra in ([NOTHING], [MISTIMED, NOTHING])
+    classes = len(findings.table.classes)
+    wrong = {(true, found): count for (true, found), count in confusion.items() if true != found}
+    commonest = sorted(
+        wrong, key=lambda pair: (-wrong[pair], pair[0] % (classes + 1), pair[1] % (classes + 2))
     )
-    in_table = np.sort(np.argsort(-_involvement(wrong, occurring), kind="stable")[:_MOST_CLASSES_IN_TABLE])
+    involvement = np.zeros(classes + 2, np.int64)
+    totals: collections.Counter[int] = collections.Counter()
+    for (true, found), count in confusion.items():
+        totals[true] += count
+        if true != found:
+            involvement[[true, found]] += count
+    shares = collections.defaultdict(
+        float, {pair: count / totals[pair[0]] for pair, count in confusion.items()}
+    )
+    outcomes = {found for _, found in confusion}
+    in_table = np.sort(np.argsort(-involvement[occurring], kind="stable")[:_MOST_CLASSES_IN_TABLE])
     shown = occurring[in_table].tolist()
     examples: list[tuple[Example, Excerpt | None, str | None]] = []
     for example in findings.examples:
@@ -96,32 +109,32 @@ def _results(checked: Checked) -> dict[str, Any]:
             examples.append((example, excerpt, None))
         except AudioError as error:
             examples.append((example, None, error.cause))
-    shares = ratio(confusion, np.broadcast_to(confusion.sum(1, keepdims=True), confusion.shape), 0.0)
     return {
         "findings": findings,
         "scores": scores,
         "figures": {name: getattr(scores, name).tolist() for name in ("precision", "recall", "f1")},
         "worst_first": occurring[np.argsort(scores.f1[occurring], kind="stable")].tolist(),
-        "mistake_count": int(wrong.sum()),
+        "mistake_count": sum(wrong.values()),
         "shares": shares,
-        "rows": shown + [NOTHING] * bool(confusion[NOTHING].any()),
-        "columns": shown + [column for column in (MISTIMED, NOTHING) if confusion[:, column].any()],
-        "whole_matrix": picture_url((shares + 0.4) / 1.4 * (shares > 0), "Blues")
-        if len(shown) < len(occurring)
-        else None,
-        "commonest": [
-            (rows[row], columns[column], wrong[row, column])
-            for row, column in zip(*np.unravel_index(commonest, wrong.shape), strict=True)
-        ],
+        "rows": [*shown, NOTHING] if totals[NOTHING] else shown,
+        "columns": shown + [column for column in (MISTIMED, NOTHING) if column in outcomes],
+        "whole_matrix": _matrix_picture(shares, classes) if len(shown) < len(occurring) else None,
+        "commonest": [(*pair, wrong[pair]) for pair in commonest[:_COMMONEST_MISTAKES]],
         "examples": examples,
         "slowdown": slowdown(front_end),
         "frequencies": charts.frequency_ticks(front_end),
     }
 
 
-def _involvement(wrong: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """In how many mistakes each of these classes has a part."""
-    return wrong[classes].sum(1) + wrong[:, classes].sum(0)
+def _matrix_picture(shares: Mapping[tuple[int, int], float], classes: int) -> str:
+    """With very many classes a pixel stands for several, and shows the largest of their shares."""
+    scale = math.ceil(classes / _MOST_PIXELS)
+    side = math.ceil(classes / scale)
+    pixels = np.zeros((side + 1, side + 2))
+    for pair, share in shares.items():
+        place = tuple(label // scale if label >= 0 else label for label in pair)
+        pixels[place] = max(pixels[place], (share + 0.4) / 1.4)
+    return picture_url(pixels, "Blues")
 
 
 @functools.cache

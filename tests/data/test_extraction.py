@@ -137,7 +137,7 @@ def test_other_peoples_files_are_left_alone(audio, tmp_path):
     (audio / "a.wav.npy").write_text("mine")
     (tmp_path / "index").mkdir()
     for out in (audio, tmp_path, audio / "a.wav"):
-        with pytest.raises(InputError, match=r"in the way|is a file"):
+        with pytest.raises(InputError, match=r"never replaced|is a file"):
             dcasefast.extract(audio, out, layout="npy")
 
 
@@ -316,7 +316,7 @@ def test_a_job_that_read_nothing_leaves_the_settings_open(audio, tmp_path, layou
 
     def try_other_settings(done, total):
         if done < total:
-            with pytest.raises(InputError, match="holds features with"):
+            with pytest.raises(InputError, match="another process is extracting"):
                 dcasefast.extract(audio, tmp_path / "out")
 
     # While a job is running, its settings hold, whether or not it has read anything yet.

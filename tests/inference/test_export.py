@@ -159,14 +159,16 @@ def test_refusals_leave_no_file_and_replace_none(tmp_path, monkeypatch):
     run, out = save_random_run(tmp_path / "run"), tmp_path / "model.onnx"
     slow = save_random_run(tmp_path / "slow", front_end=dataclasses.replace(FRONT_END, sample_rate=6000))
     locator = save_random_run(tmp_path / "locator", head="doa")
-    out.write_text("mine")
+    earlier = dcasefast.export(run, out).path.read_bytes()
+    (tmp_path / "mine.onnx").write_text("mine")
 
     def refused(cause, runs=run, path=out, overwrite=True):
         with pytest.raises(InputError, match=cause):
             dcasefast.export(runs, path, overwrite=overwrite)
-        assert out.read_text() == "mine"
+        assert out.read_bytes() == earlier
 
     refused("exists", overwrite=False)
+    refused("never replaced", path=tmp_path / "mine.onnx")
     refused("is a folder", path=tmp_path)
     refused("no such run", tmp_path / "absent")
     refused("6000 and 8000 Hz", [run, slow])

@@ -161,7 +161,10 @@ def test_finished_results_are_replaced_only_when_asked(predictor, audio, tmp_pat
     before = results(out)
     with pytest.raises(InputError, match=r"recordings have changed.*overwrite=True"):
         predictor.predict_to(audio, out)
+    with pytest.raises(InputError, match=r"events\.tsv was edited"):
+        predictor.predict_to(audio, out, overwrite=True)
     assert results(out) == before
+    (out / "events.tsv").unlink()
     assert predictor.predict_to(audio, out, overwrite=True).reused > 0
     predictor.predict_to(audio, tmp_path / "fresh", format="audacity")
     assert results(out) == results(tmp_path / "fresh") | {"audacity/00 reviewed.txt": b"mine"}

@@ -87,8 +87,9 @@ def test_a_classifiers_matrix_is_scikit_learns(tmp_path):
     rng = np.random.default_rng(0)
     labels, scores = rng.integers(4, size=200), rng.dirichlet(np.ones(4), 200)
     findings = findings_of(tmp_path, np.eye(4)[labels], scores, single_label=True)
-    assert np.array_equal(findings.confusion[:4, :4], reference.confusion_matrix(labels, scores.argmax(1)))
-    assert findings.confusion.sum() == 200
+    matrix = [[findings.confusion[true, found] for found in range(4)] for true in range(4)]
+    assert np.array_equal(matrix, reference.confusion_matrix(labels, scores.argmax(1)))
+    assert findings.confusion.total() == 200
 
 
 def test_tags_give_scikit_learns_precision_and_recall(tmp_path):
@@ -102,7 +103,7 @@ def test_tags_give_scikit_learns_precision_and_recall(tmp_path):
 
 def test_the_weakest_miss_goes_with_the_strongest_false_tag(tmp_path):
     confusion = findings_of(tmp_path, np.array([[1, 1, 1, 0]]), np.array([[0.9, 0.4, 0.1, 0.8]])).confusion
-    assert confusion[0, 0] == confusion[2, 3] == confusion[1, NOTHING] == 1 and confusion.sum() == 3
+    assert confusion[0, 0] == confusion[2, 3] == confusion[1, NOTHING] == 1 and confusion.total() == 3
 
 
 def test_the_worst_errors_are_shown_and_other_kinds_get_their_turn(tmp_path):

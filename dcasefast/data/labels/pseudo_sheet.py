@@ -19,7 +19,9 @@ from .guesses import rejected_rows
 from .reading import read_labels
 from .rows import LabelOptions
 
-_RECEIPT = Format("dcasefast-pseudo-labels", 1)
+_RECEIPT = Format(
+    "dcasefast-pseudo-labels", 1, fields={"clips": list, "sheet": str, "job": list, "result": dict}
+)
 THRESHOLD, MAX_LABELS = 0.3, 3
 _TITLES = ("filename", "label", "score", "source_model", "audio_folder")
 

@@ -20,8 +20,9 @@ from ...features.foa import check_foa_settings
 from ..audio.reader import check_channel, was_read_in_part
 from ..audio.recordings import Recordings, find_recordings
 from .catalog import MANIFEST, Catalog, Entry
+from .preparation import discard_remedy, prepared_folder, replaceable_arrays, update_remarks
 from .workers import Batch, Outcome, Task, Worker, digest, stamp
-from .writers import WRITERS, discard_remedy, prepared_folder
+from .writers import WRITERS
 
 MAX_WORKERS = 1024
 # Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
@@ -119,11 +120,11 @@ def extract(
         check_foa_settings(settings)
         description["intensity"] = True
 
-    claim = contextlib.ExitStack()
+    claim, names = contextlib.ExitStack(), list[str]()
 
     def plan() -> tuple[Task, Batch, Report]:
-        root, names = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
-        claim.enter_context(prepared_folder(folder, description, names, overwrite))
+        root, names[:] = find_recordings(audio) if filenames is None else _chosen(audio, filenames)
+        claim.enter_context(prepared_folder(folder, description, Recordings(root, names), overwrite))
         catalog, report = Catalog(folder), Report()
         task = Task(
             os.path.realpath(root),
@@ -136,6 +137,8 @@ def extract(
             channel,
         )
         due = [(name, name in catalog.row_of) for name in names if not _reuse(name, catalog, task, report)]
+        if layout == "npy":
+            replaceable_arrays(folder, description, catalog, Recordings(root, [name for name, _ in due]))
         return task, due, report
 
     try:
@@ -147,15 +150,14 @@ def extract(
             own = _run(
                 _own_part(due), task, workers, lambda done, of: tell(reused + done / of * len(due), total)
             )
-        parts = distributed.gather(own)
+        for part in distributed.gather(own):
+            report._add(part)
+        distributed.on_leader(lambda: update_remarks(folder, names, report.remarks, report.failed))
     except OSError as error:
-        raise InputError(
-            f"extracting to {folder} stopped: {error.strerror}; finished work is kept"
-        ) from error
+        cause = f"{error.strerror} ({error.filename})" if error.filename else error.strerror
+        raise InputError(f"extracting to {folder} stopped: {cause}; finished work is kept") from error
     finally:
         claim.close()
-    for part in parts:
-        report._add(part)
     tell(total, total)
     return report
 

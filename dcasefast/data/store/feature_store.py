@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import tempfile
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,9 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._core.files import PathLike
-from ...errors import InputError
-from .catalog import Catalog, read_manifest
-from .shard_map import ShardMap
+from ..._core.formats import interpreting
+from ...errors import DamagedFile, InputError
+from .catalog import MANIFEST, NO_CHECKSUM, Catalog, read_manifest
+from .shard_map import ShardMap, private_map
 
 if TYPE_CHECKING:
     from ...features import LogMelSettings
@@ -24,6 +26,8 @@ FEATURE_TYPE = np.dtype("<f4")
 # A larger bank is mapped from a nameless file, so that the system can page it out.
 _BANK_MEMORY_LIMIT = 1 << 30
 _MAPPED_SHARDS_LIMIT = 256
+# Copying a recording up to this size is quicker than mapping it.
+_LARGEST_COPY = 1 << 16
 
 
 class Bank(NamedTuple):
@@ -74,12 +78,14 @@ class FeatureStore:
         self._catalog = Catalog(self.folder)
         self._shards = [shard_path(self.folder, shard) for shard in self._catalog.shards]
         self._sizes = [path.stat().st_size if path.exists() else 0 for path in self._shards]
+        self._is_verified = np.zeros(len(self._catalog.entries), bool)
 
     @functools.cached_property
     def settings(self) -> "LogMelSettings":
         from ...features import LogMelSettings
 
-        return LogMelSettings.from_dict(self._manifest["settings"])
+        with interpreting(self.folder / MANIFEST):
+            return LogMelSettings.from_dict(self._manifest["settings"])
 
     @functools.cached_property
     def filenames(self) -> list[str]:
@@ -92,8 +98,48 @@ class FeatureStore:
         return filename in self._catalog.row_of
 
     def __getitem__(self, filename: str) -> np.ndarray:
-        """A read-only (frames, channels, mels) view. Nothing is read from disk until it is used."""
+        """A (frames, channels, mels) array that is read from disk as it is used.
+
+        It is the caller's own: editing it changes neither the store nor what a later call returns.
+        """
         row = self._row(filename)
+        view, path = self._view(row), self._shards[self._catalog.shard_of_row[row]]
+        if view.nbytes > _LARGEST_COPY:
+            own = private_map(path, self._catalog.entry(row).offset, view.nbytes)
+            if own is not None:
+                return own.view(FEATURE_TYPE).reshape(view.shape)
+        return self.verified(filename).copy()
+
+    def verified(self, filename: str) -> np.ndarray:
+        """A read-only view, for a caller that reads all of it. The first call compares its checksum."""
+        row = self._row(filename)
+        view = self._view(row)
+        if not self._is_verified[row]:
+            checksum = self._catalog.entries["checksum"][row]
+            is_sound = (
+                np.isfinite(view).all() if checksum == NO_CHECKSUM else zlib.crc32(view.data) == checksum
+            )
+            if not is_sound:
+                raise DamagedFile(
+                    f"{self._shards[self._catalog.shard_of_row[row]]} is damaged where it holds "
+                    f"{filename!r}; delete it, and extract or train again"
+                )
+            self._is_verified[row] = True
+        return view
+
+    def verify(self, filenames: Iterable[str] | None = None) -> None:
+        """Reads features whole, and raises an InputError that names the shard if any are damaged.
+
+        Args:
+            filenames: The recordings to check. By default all.
+
+        Example:
+            >>> FeatureStore("features").verify()
+        """
+        for filename in self.filenames if filenames is None else filenames:
+            self.verified(filename)
+
+    def _view(self, row: int) -> np.ndarray:
         entry, shard = self._catalog.entry(row), self._catalog.shard_of_row[row]
         end = entry.offset + math.prod(entry.shape) * FEATURE_TYPE.itemsize
         if end > self._sizes[shard]:
@@ -110,7 +156,7 @@ class FeatureStore:
         return np.fromiter(map(self._row, filenames), np.int64)
 
     def _damage(self, shard: int) -> InputError:
-        return InputError(f"{self._shards[shard]} is missing or cut short; extract again to repair it")
+        return DamagedFile(f"{self._shards[shard]} is missing or cut short; extract again to repair it")
 
     def durations(self, filenames: Iterable[str]) -> np.ndarray:
         """The recordings' lengths in seconds."""
@@ -166,7 +212,8 @@ class FeatureStore:
         features = self._allocate((int(lengths.sum()), *self._frame_shape(filenames, rows)))
         starts = lengths.cumsum() - lengths
         for filename, start, length in zip(filenames, starts.tolist(), lengths.tolist(), strict=True):
-            own = self[filename][:length]
+            own = self._view(self._row(filename))[: length + 1]
+            own = own[:length] if len(own) > length else self.verified(filename)
             features[start : start + len(own)] = own
             if len(own) < length:
                 features[start + len(own) : start + length] = padding
@@ -176,8 +223,14 @@ class FeatureStore:
         size = math.prod(shape) * FEATURE_TYPE.itemsize
         if size <= _BANK_MEMORY_LIMIT:
             return np.empty(shape, FEATURE_TYPE)
-        with tempfile.TemporaryFile(dir=self.folder if os.access(self.folder, os.W_OK) else None) as file:
+        place = self.folder if os.access(self.folder, os.W_OK) else tempfile.gettempdir()
+        with tempfile.TemporaryFile(dir=place) as file:
             if hasattr(os, "posix_fallocate"):
                 # A full disk raises here; a write to the map would kill the process.
-                os.posix_fallocate(file.fileno(), 0, size)
+                try:
+                    os.posix_fallocate(file.fileno(), 0, size)
+                except OSError as error:
+                    raise InputError(
+                        f"no room for a bank of {size / 1e9:.1f} GB in {place}: {error.strerror}"
+                    ) from error
             return np.memmap(file, FEATURE_TYPE, "w+", shape=shape).view(np.ndarray)

@@ -1,8 +1,9 @@
-"""Many shards as one array, which the batch kernel reads in place however large they are."""
+"""Shards in memory: many as one array for the batch kernel, or one recording as a user's own."""
 
 import ctypes
 import mmap
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +22,32 @@ _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 _libc.mmap.restype = ctypes.c_void_p
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
+# Linux gives a process 65,530 maps.
+_MOST_PRIVATE_MAPS = 16384
+_private_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def _map_at(address: int, path: Path, offset: int, size: int, protection: int, flags: int) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if _libc.mmap(address, size, protection, flags | _MAP_FIXED, descriptor, offset) != address:
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code), str(path))
+    finally:
+        os.close(descriptor)
+
+
+def private_map(path: Path, start: int, size: int) -> np.ndarray | None:
+    """These bytes of a file, read when used. Edits reach nothing else. None if too many are in use."""
+    if len(_private_maps) >= _MOST_PRIVATE_MAPS:
+        return None
+    before = start % mmap.PAGESIZE
+    reserved = mmap.mmap(-1, before + size, mmap.MAP_PRIVATE)
+    memory, protection = np.frombuffer(reserved, np.uint8), mmap.PROT_READ | mmap.PROT_WRITE
+    _map_at(memory.ctypes.data, path, start - before, before + size, protection, mmap.MAP_PRIVATE)
+    _private_maps.add(reserved)
+    return memory[before:]
+
 
 class ShardMap:
     """Shard i is `memory[starts[i] : starts[i] + sizes[i]]`, read-only. The maps last as long as any view."""
@@ -36,11 +63,7 @@ class ShardMap:
         self.memory = addresses[-addresses.ctypes.data % _HUGE_PAGE :][: slots.sum()]
         self._address = self.memory.ctypes.data
         for path, start, size in zip(paths, self.starts.tolist(), sizes, strict=True):
-            with path.open("rb") as file:
-                at, flags = self._address + start, mmap.MAP_SHARED | _MAP_FIXED
-                if _libc.mmap(at, size, mmap.PROT_READ, flags, file.fileno(), 0) != at:
-                    code = ctypes.get_errno()
-                    raise OSError(code, os.strerror(code), str(path))
+            _map_at(self._address + start, path, 0, size, mmap.PROT_READ, mmap.MAP_SHARED)
 
     def read_ahead(self, begins: np.ndarray, ends: np.ndarray) -> None:
         """Starts reading these ranges of `memory` into the page cache, in the order of the disk."""

@@ -85,7 +85,7 @@ class Worker(pool.Worker):
         finally:
             self.fraction_done = 0.0
         source = reader.source_samples_read, reader.source_rate, reader.source_channels
-        outcome = Entry(stored.offset, *stored.shape, *source, *before), reader.remark or ""
+        outcome = Entry(stored.offset, *stored.shape, *source, *before, stored.checksum), reader.remark or ""
         self._writer.record(filename, *outcome)
         return outcome
 

@@ -1,34 +1,26 @@
 """Writes features into a folder, as shards of the store or as one .npy file per recording."""
 
 import abc
-import contextlib
-import fcntl
 import functools
 import io
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
-from ..._core.files import PathLike, atomic_write
-from ..._core.outputs import OutputExists
-from ...errors import InputError, option
+from ..._core.files import PathLike, atomic_write, file_checksum
 from .catalog import (
-    INDEX_FOLDER,
-    MANIFEST,
-    Catalog,
+    NO_CHECKSUM,
     Entry,
-    index_files,
     new_shard_name,
-    read_manifest,
     write_index,
-    write_manifest,
 )
-from .feature_store import FEATURE_TYPE, SHARD_FOLDER, shard_path
+from .feature_store import FEATURE_TYPE, shard_path
 
 # A killed writer loses about this much work.
 _COMMIT_SECONDS = 1.0
@@ -87,11 +79,14 @@ class Writer(abc.ABC):
 
 
 def _write_blocks(file: IO[bytes], blocks: Iterable[np.ndarray]) -> Entry:
-    offset, frames = file.tell(), 0
+    offset, frames, checksum = file.tell(), 0, 0
     for block in blocks:
-        file.write(np.ascontiguousarray(block, FEATURE_TYPE).data)
+        content = np.ascontiguousarray(block, FEATURE_TYPE).data
+        file.write(content)
+        checksum = zlib.crc32(content, checksum)
         frames += len(block)
-    return Entry(offset, frames, *block.shape[1:])
+    _, channels, bands = block.shape
+    return Entry(offset, frames, channels, bands, checksum=checksum)
 
 
 def _holds(path: PathLike, entry: Entry) -> bool:
@@ -142,7 +137,7 @@ class ShardWriter(Writer):
                     shard_path(self.folder, self._shard).unlink()
 
 
-def _npy_path(folder: Path, filename: str) -> Path:
+def npy_path(folder: Path, filename: str) -> Path:
     # The recording's own suffix stays, so that a.wav and a.flac do not collide.
     return folder / f"{filename}.npy"
 
@@ -161,7 +156,7 @@ class NpyWriter(Writer):
 
     def write(self, filename: str, blocks: Iterable[np.ndarray]) -> Entry:
         # An fsync for each file would take longer than its features do; is_intact finds a lost write.
-        with atomic_write(_npy_path(self.folder, filename), durable=False, sole_writer=True) as file:
+        with atomic_write(npy_path(self.folder, filename), durable=False, sole_writer=True) as file:
             file.seek(self._HEADER_BYTES)
             entry = _write_blocks(file, blocks)
             file.seek(0)
@@ -170,91 +165,22 @@ class NpyWriter(Writer):
 
     @staticmethod
     def is_intact(folder: Path, shard: str, filename: str, entry: Entry) -> bool:
-        return _holds(_npy_path(folder, filename), entry)
+        return _holds(npy_path(folder, filename), entry)
+
+    @classmethod
+    def wrote(cls, path: Path, entry: Entry) -> bool:
+        """Whether the file is the array that `entry` describes, or what a lost write has left of that."""
+        with path.open("rb") as file:
+            header = file.read(cls._HEADER_BYTES)
+        if entry.offset != cls._HEADER_BYTES or not _npy_header(entry).startswith(header):
+            return False
+        if entry.checksum == NO_CHECKSUM or not _holds(path, entry):
+            return True
+        return file_checksum(path, entry.offset) == entry.checksum
 
     def withdraw(self, filename: str) -> None:
-        _npy_path(self.folder, filename).unlink(missing_ok=True)
+        npy_path(self.folder, filename).unlink(missing_ok=True)
         super().withdraw(filename)
 
 
 WRITERS: dict[str, type[Writer]] = {"store": ShardWriter, "npy": NpyWriter, "samples": ShardWriter}
-
-
-@contextlib.contextmanager
-def prepared_folder(
-    folder: Path, description: dict[str, Any], filenames: list[str], overwrite: bool
-) -> Iterator[None]:
-    """Makes `folder` one that holds features as described. Only `overwrite` lets that destroy anything.
-
-    Inside the block, no other job takes the folder for unused, although nothing may be in it yet.
-    """
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, but the output must be a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        # The lock is exclusive only while a job that is alone prepares the folder.
-        is_alone = _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not is_alone:
-            _lock(descriptor, fcntl.LOCK_SH)
-        _prepare(folder, description, filenames, overwrite, is_alone)
-        _lock(descriptor, fcntl.LOCK_SH)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _lock(descriptor: int, operation: int) -> bool:
-    try:
-        fcntl.flock(descriptor, operation)
-    except OSError:  # taken, or a file system without locks
-        return False
-    return True
-
-
-def _prepare(
-    folder: Path, description: dict[str, Any], filenames: list[str], overwrite: bool, is_alone: bool
-) -> None:
-    own_folders = [folder / INDEX_FOLDER, folder / SHARD_FOLDER]
-    arrays = [] if overwrite or description["layout"] != "npy" else filenames
-    taken = (_npy_path(folder, filename) for filename in arrays)
-    if (folder / MANIFEST).exists():
-        earlier = read_manifest(folder)
-        if earlier == description and not overwrite:
-            return
-        # A job that read nothing has no claim on the folder's settings.
-        if not overwrite and (index_files(folder) or not is_alone):
-            old, new = ({**manifest, **manifest["settings"]} for manifest in (earlier, description))
-            name = next(
-                name for name in [*new, *old] if name != "settings" and old.get(name) != new.get(name)
-            )
-            cause = f"{folder} holds features with {name} {old.get(name)!r:.40}, not {new.get(name)!r:.40}"
-            raise OutputExists(cause, discard_remedy())
-        _refuse_if_there(taken)
-        _discard_features(folder, earlier["layout"])
-    else:
-        try:
-            _refuse_if_there([*own_folders, *taken])
-        except InputError:
-            if not (folder / MANIFEST).exists():  # else another job has just begun here
-                raise
-    write_manifest(folder, description)
-
-
-def discard_remedy() -> str:
-    return f"choose another folder, or discard them with extract's {option('overwrite', True)}"
-
-
-def _refuse_if_there(paths: Iterable[Path]) -> None:
-    for path in filter(Path.exists, paths):
-        raise InputError(f"{path} is in the way, and dcasefast did not write it; choose another folder")
-
-
-def _discard_features(folder: Path, layout: str) -> None:
-    if layout == "npy":
-        for filename in Catalog(folder).row_of:
-            if ".." not in Path(filename).parts and not Path(filename).is_absolute():
-                _npy_path(folder, filename).unlink(missing_ok=True)
-    # The index goes first, so that an interruption leaves no entry without its features.
-    for path in (*index_files(folder), *(folder / SHARD_FOLDER).glob("[0-9]*-*.f32")):
-        path.unlink()

@@ -20,6 +20,12 @@ class Exported(NamedTuple):
     difference: float  # the largest between its scores and Python's, on the test signals
 
 
+def _is_export(path: Path) -> bool:
+    """An ONNX file opens with its version, and then the length and the name of its producer."""
+    with path.open("rb") as file:
+        return b"\x12\x09dcasefast" in file.read(16)
+
+
 def export(
     runs: str | PathLike[str] | Iterable[str | PathLike[str]],
     out: str | PathLike[str],
@@ -49,7 +55,7 @@ def export(
             f"export needs onnx and onnxruntime: pip install onnx onnxruntime ({error})"
         ) from error
     path, folders = Path(out), [runs] if isinstance(runs, str | PathLike) else list(runs)
-    check_output_file(path, overwrite)
+    check_output_file(path, overwrite, _is_export)
     content = to_onnx(load_model(*folders, device="cpu", fused=False)).SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     predictor = load_model(*folders, device="cpu")
@@ -59,6 +65,7 @@ def export(
             f"{Path(folders[0])} was not exported: under ONNX Runtime its scores differ from Python's by "
             f"{difference:.1e}, and {TOLERANCE:.0e} is allowed"
         )
+    check_output_file(path, overwrite, _is_export)
     with atomic_write(path) as file:
         file.write(content)
     return Exported(path, difference)

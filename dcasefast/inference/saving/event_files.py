@@ -1,46 +1,57 @@
 """Events as one file for each recording, which Raven or Audacity opens beside the audio."""
 
 import collections
+import contextlib
 import itertools
+import math
 import posixpath
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._core.files import atomic_write
 from ..._core.tables import text_cell
+from ...data.audio import AudioError, read_sample_rate
 from ...features import LogMelSettings
 from ..results import Event, Predictions
 
-# Neither program knows of quoting.
-_BREAKS = re.compile(r"[\t\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _RAVEN_COLUMNS = (
     *("Selection", "View", "Channel", "Begin Time (s)", "End Time (s)"),
-    *("Low Freq (Hz)", "High Freq (Hz)", "Annotation"),
+    *("Low Freq (Hz)", "High Freq (Hz)", "Annotation", "Score"),
 )
 
 
-def _cells(event: Event) -> tuple[str, str, str]:
-    return f"{event.onset:.3f}", f"{event.offset:.3f}", text_cell(_BREAKS.sub(" ", event.label))
+BandOf = Callable[[str], tuple[float, float]]
 
 
-def _raven_rows(events: Iterable[Event], front_end: LogMelSettings) -> Iterator[Sequence[str]]:
-    """A detection has no band of its own, so its box spans all that the model hears."""
+def frequency_band(root: Path, front_end: LogMelSettings, filename: str) -> tuple[float, float]:
+    """The model's range in Hz, within the recording's own: Raven opens no table with a box above that."""
+    high = front_end.highest_frequency
+    with contextlib.suppress(AudioError):
+        high = min(high, read_sample_rate(root / filename) / 2)
+    return front_end.fmin if front_end.fmin < high else 0.0, high
+
+
+def _cells(event: Event, score: float) -> tuple[str, str, str, str]:
+    """The score also tells a model's guesses from a person's labels. Audacity ignores it."""
+    shown = "" if math.isnan(score) else f"{score:.4f}"
+    return f"{event.onset:.3f}", f"{event.offset:.3f}", text_cell(event.label), shown
+
+
+def _raven_rows(events: Iterable[tuple[Event, float]], band_of: BandOf) -> Iterator[Sequence[str]]:
     yield _RAVEN_COLUMNS
-    band = f"{front_end.fmin:.1f}", f"{front_end.highest_frequency:.1f}"
-    for number, (onset, offset, label) in enumerate(map(_cells, events), 1):
-        yield str(number), "Spectrogram 1", "1", onset, offset, *band, label
+    for number, (event, score) in enumerate(events, 1):
+        (onset, offset, *named), (low, high) = _cells(event, score), band_of(event.filename)
+        yield str(number), "Spectrogram 1", "1", onset, offset, f"{low:.1f}", f"{high:.1f}", *named
 
 
 class LabelFormat(NamedTuple):
     suffix: str
-    rows: Callable[[Iterable[Event], LogMelSettings], Iterable[Sequence[str]]]
+    rows: Callable[[Iterable[tuple[Event, float]], BandOf], Iterable[Sequence[str]]]
 
 
 LABEL_FORMATS = {
     "raven": LabelFormat(".Table.1.selections.txt", _raven_rows),
-    "audacity": LabelFormat(".txt", lambda events, _: map(_cells, events)),
+    "audacity": LabelFormat(".txt", lambda events, _: itertools.starmap(_cells, events)),
 }
 
 
@@ -54,21 +65,16 @@ def label_paths(filenames: Sequence[str], kind: str) -> dict[str, str]:
     }
 
 
-def write_label_files(
-    folder: Path,
-    kind: str,
-    paths: dict[str, str],
-    parts: Callable[[], Iterable[Predictions]],
-    front_end: LogMelSettings,
-) -> None:
-    """A recording without events gets a file too. One that failed, or that `paths` lacks, gets none."""
-    found = itertools.groupby((event for part in parts() for event in part.events), lambda one: one.filename)
+def label_files(
+    kind: str, parts: Callable[[], Iterable[Predictions]], band_of: BandOf
+) -> Iterator[tuple[str, bytes]]:
+    """Each scored recording's name and its file's content, also if it has no events."""
+    pairs = (pair for part in parts() for pair in zip(part.events, part.event_scores, strict=True))
+    found = itertools.groupby(pairs, lambda pair: pair[0].filename)
     owner, events = next(found, (None, ()))
     for filename in (name for part in parts() for name in part.filenames):
-        if filename in paths:
-            # Waiting for the disk after each of 100,000 files would take longer than scoring them on a GPU.
-            with atomic_write(folder / paths[filename], "w", durable=False, sole_writer=True) as file:
-                rows = LABEL_FORMATS[kind].rows(events if filename == owner else (), front_end)
-                file.writelines("\t".join(row) + "\n" for row in rows)
+        rows = LABEL_FORMATS[kind].rows(events if filename == owner else (), band_of)
+        # Neither program knows of quoting.
+        yield filename, "".join("\t".join(row) + "\n" for row in rows).encode(errors="backslashreplace")
         if filename == owner:
             owner, events = next(found, (None, ()))

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -14,6 +16,10 @@ from ..results import Event, Predictions
 from ..streaming.event_finder import EventFinder, found_events
 
 _EVENTS_AT_ONCE = 10_000
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
+    return np.array([zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))], np.int64)
 
 
 @dataclasses.dataclass
@@ -40,17 +46,29 @@ class GroupResults:
         if self.events.direction is not None:
             columns.append(self.events.direction)
         rows, counts = np.column_stack(columns), np.bincount(clip, minlength=len(self.filenames))
-        return safetensors.numpy.save({"text": text, "scores": self.scores, "events": rows, "counts": counts})
+        arrays = {"text": text, "scores": self.scores, "events": rows, "counts": counts}
+        if self.events.score is not None:
+            arrays["event_scores"] = self.events.score
+        return safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self | None:
         """None if they are damaged."""
         try:
             arrays = safetensors.numpy.load(content)
+            if "checksum" in arrays and arrays.pop("checksum") != _checksum(arrays):
+                return None
             filenames, failed, remarks = json.loads(arrays["text"].tobytes())
             rows, clip = arrays["events"], np.repeat(np.arange(len(filenames)), arrays["counts"])
             direction = rows[:, 3:] if rows.shape[1] > 3 else None
-            events = Events(clip, rows[:, 0], rows[:, 1], rows[:, 2].astype(np.int64), direction=direction)
+            events = Events(
+                clip,
+                rows[:, 0],
+                rows[:, 1],
+                rows[:, 2].astype(np.int64),
+                arrays.get("event_scores"),
+                direction,
+            )
             return cls(filenames, failed, remarks, arrays["scores"], events)
         except (safetensors.SafetensorError, KeyError, ValueError):
             return None
@@ -66,4 +84,5 @@ class GroupResults:
                 for clip, onset, offset, label in zip(*(column.tolist() for column in part), strict=True)
             ]
             directions = None if part.direction is None else list(map(tuple, part.direction.tolist()))
-            yield Predictions(classes, [], scores[:0], events, {}, {}, directions)
+            peaks = [math.nan] * len(events) if part.score is None else part.score.tolist()
+            yield Predictions(classes, [], scores[:0], events, {}, {}, directions, peaks)

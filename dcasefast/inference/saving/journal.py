@@ -26,7 +26,7 @@ from ..streaming.pipeline import Group, Pipeline, plan_groups
 from .group_results import GroupResults
 
 _FORMAT = Format("dcasefast-journal", 1)
-_JOB_FILE, _PART_SUFFIX = "job.json", ".part"
+JOB_FILE, _PART_SUFFIX = "job.json", ".part"
 
 
 class Journal:
@@ -81,14 +81,14 @@ class Journal:
             if not self._overwrite:
                 raise OutputExists(f"{self._shown} holds {difference}", or_overwrite("folder"))
             self._remove(*self._stored())
-        _FORMAT.write(self.folder / _JOB_FILE, self._job)
+        _FORMAT.write(self.folder / JOB_FILE, self._job)
         groups = plan_groups(self._recordings)
         # Large ones first, so that no core or rank is left with one at the end.
         return groups, sorted((one for one in groups if not self._is_done(one)), key=lambda one: -one.size)
 
     def _difference(self) -> str | None:
         try:
-            theirs = _FORMAT.read(self.folder / _JOB_FILE)
+            theirs = _FORMAT.read(self.folder / JOB_FILE)
         except (FileNotFoundError, InputError):
             return "results of unknown origin"
         differences = {

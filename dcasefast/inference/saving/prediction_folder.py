@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import json
+import functools
 import os
 import warnings
 import zlib
@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ... import distributed
-from ..._core.files import write_json
+from ..._core.files import atomic_write, file_checksum, write_json
 from ..._core.formats import Format
 from ..._core.outputs import OutputExists, or_overwrite
 from ..._core.progress import Progress
 from ...data.audio.recordings import Recordings
-from ...errors import InputError, InputWarning
+from ...errors import DamagedFile, InputError, InputWarning
 from ..averaged_runs import AveragedRuns
 from ..results import (
     JOURNAL_FOLDER,
@@ -24,10 +24,13 @@ from ..results import (
     TABLES,
     Predictions,
     check_output_folder,
+    listing_path,
+    read_listing,
+    refuse_foreign_tables,
     write_tables,
 )
-from .event_files import LABEL_FORMATS, label_paths, write_label_files
-from .journal import Journal, keeping_finished_work
+from .event_files import LABEL_FORMATS, frequency_band, label_files, label_paths
+from .journal import JOB_FILE, Journal, keeping_finished_work
 
 _FORMAT = Format("dcasefast-predictions", 1, fields={"written": dict})
 EVENT_FORMATS = ("tsv", *LABEL_FORMATS)
@@ -85,7 +88,12 @@ class _Folder:
     def _read_record(self) -> dict[str, str | None]:
         if not self._record_file.exists():
             return {}
-        return _FORMAT.read(self._record_file)["written"]
+        try:
+            return _FORMAT.read(self._record_file)["written"]
+        except DamagedFile as error:
+            if not self._overwrite:
+                raise DamagedFile(f"{error}; {or_overwrite('folder')}") from error
+        return {kind: None for kind in EVENT_FORMATS if listing_path(self._out, kind).exists()}
 
     def _write_record(self, written: dict[str, str | None]) -> None:
         _FORMAT.write(self._record_file, {"written": written})
@@ -93,16 +101,14 @@ class _Folder:
     def _paths(self, kind: str) -> list[Path]:
         return [self._out / name for name in (TABLES if kind == "tsv" else [kind])]
 
-    def _listing(self, kind: str) -> Path:
-        """It has the checksum of each label file that was written here, or None while that goes on."""
-        return self._out / JOURNAL_FOLDER / f"{kind}.json"
-
     def check_before_starting(self) -> bool:
         """Whether the journal's work for another job may be discarded."""
-        if not (self._out / JOURNAL_FOLDER).exists():
+        if not (self._out / JOURNAL_FOLDER / JOB_FILE).exists():
             check_output_folder(self._out, self._overwrite)
+        elif self._overwrite:
+            refuse_foreign_tables(self._out)
         if self._format in LABEL_FORMATS:
-            folder, is_own = self._out / self._format, self._listing(self._format).exists()
+            folder, is_own = self._out / self._format, listing_path(self._out, self._format).exists()
             for filename, path in label_paths(self._recordings.filenames, self._format).items():
                 if len(os.fsencode(os.path.basename(path))) > _LONGEST_NAME:
                     raise InputError(f"{filename}: the name is too long for a label file; shorten it")
@@ -139,6 +145,8 @@ class _Folder:
                     or_overwrite("folder") + ", which scores only what has changed",
                 )
             due.append(kind)
+        if "tsv" in due:
+            refuse_foreign_tables(self._out)
         return due
 
     def write(self, journal: Journal, due: list[str]) -> Summary:
@@ -163,18 +171,28 @@ class _Folder:
 
     def _write_labels(self, journal: Journal, kind: str) -> None:
         """Replaces only what an earlier call wrote. People review these files, in place or in a copy."""
-        listing, paths = self._listing(kind), label_paths(self._recordings.filenames, kind)
-        folder = self._out / kind
-        earlier = json.loads(listing.read_bytes()) if listing.exists() else {}
-        for path, checksum in earlier.items():
+        folder, paths = self._out / kind, label_paths(self._recordings.filenames, kind)
+        for path, checksum in read_listing(self._out, kind).items():
             is_inside = Path(os.path.normpath(folder / path)).is_relative_to(os.path.normpath(folder))
-            if is_inside and (checksum is None or checksum == _checksum(folder / path)):
+            # Version 0.2.1 noted None until it had written them all.
+            if is_inside and (checksum is None or checksum == file_checksum(folder / path)):
                 (folder / path).unlink(missing_ok=True)
-        own = {filename: path for filename, path in paths.items() if not (folder / path).exists()}
-        write_json(listing, dict.fromkeys(own.values()))
-        write_label_files(folder, kind, own, journal.parts, self._predictor.front_end)
-        write_json(listing, {path: _checksum(folder / path) for path in own.values()})
-        if edited := [path for filename, path in paths.items() if filename not in own]:
+
+        band_of = functools.cache(
+            functools.partial(frequency_band, self._recordings.root, self._predictor.front_end)
+        )
+        # The checksums are noted first, so that after a kill each file can be told from a person's.
+        checksums = {
+            paths[name]: zlib.crc32(content) for name, content in label_files(kind, journal.parts, band_of)
+        }
+        own = {path: crc for path, crc in checksums.items() if file_checksum(folder / path) in (-1, crc)}
+        write_json(listing_path(self._out, kind), own)
+        for filename, content in label_files(kind, journal.parts, band_of):
+            if paths[filename] in own:
+                # Waiting for the disk after each of 100,000 files would take longer than scoring them.
+                with atomic_write(folder / paths[filename], durable=False, sole_writer=True) as file:
+                    file.write(content)
+        if edited := [path for path in checksums if path not in own]:
             others = f", as are {len(edited) - 1} more" if len(edited) > 1 else ""
             warnings.warn(
                 f"{folder / edited[0]} was edited, and is left as it is{others}; to get the model's events "
@@ -182,13 +200,6 @@ class _Folder:
                 InputWarning,
                 stacklevel=2,
             )
-
-
-def _checksum(path: Path) -> int:
-    try:
-        return zlib.crc32(path.read_bytes())
-    except FileNotFoundError:
-        return -1
 
 
 def _counted(parts: Iterator[Predictions], summary: Summary) -> Iterator[Predictions]:

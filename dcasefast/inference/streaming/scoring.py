@@ -65,7 +65,7 @@ def score_stored(
     """The scores of a store's recordings, in order. Only a few are held at once, but each of those whole."""
     for rows in frame_groups(store.lengths(filenames)):
         names = [filenames[row] for row in rows]
-        group = score_features(run, [store[name] for name in names], precision)
+        group = score_features(run, [store.verified(name) for name in names], precision)
         for scores, name, duration in zip(group, names, store.durations(names).tolist(), strict=True):
             scores.filename, scores.duration = name, duration
             yield scores
@@ -164,7 +164,7 @@ class ScoreStream:
         self._embedded.append(stretch)
         if not (windows := dict(self._segmenter.take(is_last))):
             return []
-        packed = apply_heads(self._run, torch.stack(list(windows.values()))).cpu().numpy()
+        packed = self._run.checked(apply_heads(self._run, torch.stack(list(windows.values()))).cpu().numpy())
         return [Window(start, rows[0, 0], rows[1:]) for start, rows in zip(windows, packed, strict=True)]
 
 
@@ -188,7 +188,7 @@ def _run_batch(run: Run, pieces: list[Piece], device: torch.device, precision: s
     if scored and device.type == "cuda":
         torch.cuda.current_stream(device).record_event().synchronize()
     for (indices, starts, _), packed in zip(scored, on_host, strict=True):
-        for index, windows in zip(indices, packed.numpy(), strict=True):
+        for index, windows in zip(indices, run.checked(packed.numpy()), strict=True):
             _, first, steps, _ = pieces[index]
             outcomes[index] = [
                 Window(first + start, rows[0, 0], rows[1 : 1 + steps])
