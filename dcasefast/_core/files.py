@@ -1,8 +1,7 @@
-"""Stored files: telling them apart, checking their format version, and replacing them atomically."""
+"""Stored files: telling them apart, and replacing them atomically."""
 
 import contextlib
 import errno
-import fcntl
 import functools
 import hashlib
 import json
@@ -11,8 +10,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
-
-from ..errors import InputError
 
 PathLike = str | os.PathLike[str]
 _SAMPLED_BYTES = 4096
@@ -96,41 +93,7 @@ def atomic_write(
         yield file
 
 
-@contextlib.contextmanager
-def locked_folder(folder: Path, activity: str) -> Iterator[None]:
-    """Makes `folder` and holds it against other processes. A killed process leaves no lock behind."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another process is {activity} in {folder}") from None
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def require_empty(folder: Path) -> None:
-    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder} holds other files; choose a new or empty folder")
-
-
 def write_json(path: PathLike, content: Any) -> None:
     with atomic_write(path, "w") as file:
         json.dump(content, file, indent=2)
         file.write("\n")
-
-
-def parse_versioned(text: str | bytes, origin: Path, kind: str, version: int) -> dict[str, Any]:
-    """The JSON object in `text`, which must be of format `kind` and no newer than `version`."""
-    try:
-        content = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{origin} is damaged: {error}") from error
-    if not isinstance(content, dict) or content.get("format") != kind:
-        raise InputError(f"{origin} is not a {kind} file")
-    if content.get("version") not in range(1, version + 1):
-        found = content.get("version")
-        raise InputError(f"{origin} has format version {found}, but this dcasefast reads up to {version}")
-    return content

@@ -3,14 +3,17 @@
 import contextlib
 import enum
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..errors import InputError, option
-from .files import PathLike
+from ..errors import DamagedFile, InputError, option
+from .files import PathLike, file_checksum
+from .formats import Content, Format
 
 # A regular file, since a lock on a directory does not hold between NFS clients.
 LOCK_FILE = ".dcasefast.lock"
+_LEDGER_FILE = ".dcasefast-files.json"
+_LEDGER = Format("dcasefast-files", 1, fields={"checksums": dict, "writing": list})
 
 
 class OutputExists(InputError):
@@ -70,7 +73,55 @@ class OutputFolder:
             state = self.check()
             if self._markers and self._markers[0].startswith("."):
                 (self.path / self._markers[0]).touch()
+            if self._markers and state is State.FRESH:
+                _LEDGER.write(self.path / _LEDGER_FILE, {"checksums": {}, "writing": []})
             yield state
+
+    def check_own(self, *names: str) -> None:
+        """Refuses any file at or below these relative paths that is not as `rewriting` left it."""
+        if (ledger := self._ledger()) is None:
+            return
+        for filename in self._files(name for name in names if name not in ledger["writing"]):
+            if filename not in ledger["checksums"]:
+                raise not_ours(self.path / filename)
+            if file_checksum(self.path / filename) != ledger["checksums"][filename]:
+                raise edited(self.path / filename)
+
+    @contextlib.contextmanager
+    def rewriting(self, *names: str) -> Iterator[None]:
+        """Around code that writes or deletes these files or subfolders, in a folder that it has claimed."""
+        self.check_own(*names)
+        self._note(names, is_writing=True)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # on a full disk they stay marked as being written
+                self._note(names, is_writing=False)
+
+    def _note(self, names: tuple[str, ...], is_writing: bool) -> None:
+        if (ledger := self._ledger()) is None:
+            return
+        ledger["writing"] = [name for name in ledger["writing"] if name not in names]
+        if is_writing:
+            ledger["writing"] += names
+        else:
+            ledger["checksums"] |= {name: file_checksum(self.path / name) for name in self._files(names)}
+        _LEDGER.write(self.path / _LEDGER_FILE, ledger)
+
+    def _ledger(self) -> Content | None:
+        """None for a folder that version 0.2.1 began, where the marker alone tells whose the files are."""
+        path = self.path / _LEDGER_FILE
+        try:
+            return _LEDGER.read(path) if path.exists() else None
+        except DamagedFile:
+            return {"checksums": {}, "writing": []}
+
+    def _files(self, names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            for path in (self.path / name, *sorted((self.path / name).rglob("*"))):
+                relative = path.relative_to(self.path)
+                if path.is_file() and not any(part.startswith(".") for part in relative.parts):
+                    yield relative.as_posix()
 
     @contextlib.contextmanager
     def lock(self, activity: str, name: str = LOCK_FILE, wait: bool = False) -> Iterator[None]:
@@ -124,4 +175,10 @@ def not_ours(path: PathLike) -> OutputExists:
     return OutputExists(
         f"{path} exists, and this command did not write it, so it is never replaced",
         "move it away, or write somewhere else",
+    )
+
+
+def edited(path: PathLike) -> OutputExists:
+    return OutputExists(
+        f"{path} was edited or replaced since it was written", "move it away, or choose another folder"
     )

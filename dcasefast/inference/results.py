@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._core.files import PathLike, file_checksum, write_json
-from .._core.outputs import OutputExists, OutputFolder, not_ours, or_overwrite
+from .._core.outputs import OutputExists, OutputFolder, edited, not_ours, or_overwrite
 from .._core.tables import has_titles, path_cell, table_writer, text_cell, write_remarks
 from ..data.audio.recordings import Recordings
 from ..errors import InputError
@@ -141,10 +141,7 @@ def refuse_foreign_tables(out: Path) -> None:
     for path in filter(Path.exists, (out / name for name in TABLES)):
         if path.name in checksums:
             if file_checksum(path) != checksums[path.name]:
-                raise OutputExists(
-                    f"{path} was edited or replaced since it was written",
-                    "move it away, or choose another folder",
-                )
+                raise edited(path)
         elif not has_titles(out / FAILED_FILE, _FAILED_TITLES):
             raise not_ours(path)
 

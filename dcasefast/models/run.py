@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -113,17 +113,20 @@ def save_tensors(
         file.write(safetensors.torch.save(on_host, metadata | {_CHECKSUM_KEY: _checksum(on_host, metadata)}))
 
 
+def _utf8_name(file: BinaryIO) -> str:
+    """safetensors takes no path with other bytes."""
+    return file.name if file.name.isprintable() else f"/dev/fd/{file.fileno()}"
+
+
 def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """A safetensors file's tensors and metadata. Its checksum, if it has one, is verified."""
     try:
-        path.open("rb").close()  # safetensors gives "No such file" for any cause
-    except OSError as error:
-        raise InputError(f"{path} is missing or cannot be read: {error.strerror}") from error
-    try:
-        with safetensors.safe_open(path, "pt") as file:
+        with path.open("rb") as opened, safetensors.safe_open(_utf8_name(opened), "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
+        raise InputError(f"{path} is missing or cannot be read: {error.strerror or error}") from error
+    except safetensors.SafetensorError as error:
         raise DamagedFile(f"{path} is damaged: {error}") from error
     stated = metadata.pop(_CHECKSUM_KEY, None)
     if stated is not None and stated != _checksum(tensors, metadata):

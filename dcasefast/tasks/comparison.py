@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..models import list_models
 from ..training.run_folder import FEATURES_FOLDER
 from . import published
-from .comparison_report import Line, Table, write_report
+from .comparison_report import CHART_FILE, FIGURES_FILE, TABLES_FILE, Line, Table, write_report
 from .runner import train_task
 from .task_recipe import TASKS, TaskRecipe, list_recipes, load_recipe
 
@@ -68,10 +68,13 @@ def compare_tasks(
     if unused := sorted((overrides.keys() & _task_options()) - offered):
         raise InputError(f"none of the chosen tasks has the option {unused[0]!r}")
     tables = [entry.table for entry in entries]
-    with OutputFolder(folder, _MARKER).claim("comparing models"):
+    output, report_files = OutputFolder(folder, _MARKER), (TABLES_FILE, FIGURES_FILE, CHART_FILE)
+    with output.claim("comparing models"):
+        output.check_own(*report_files)
         for entry in entries:
             _measure(entry, folder, device, progress)
-        write_report(folder, tables, models)
+        with output.rewriting(*report_files):
+            write_report(folder, tables, models)
     return tables
 
 

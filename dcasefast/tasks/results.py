@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .._core.formats import Format
+from .._core.outputs import OutputFolder
 from .._core.progress import Progress
 from ..data.audio.recordings import Recordings
 from ..errors import InputError
@@ -75,7 +76,9 @@ def write_submission(
     folder: Path, name: str, task: Task, data: DataSet, predictor: Predictor, clips: Sequence[RecordingScores]
 ) -> str:
     """Writes the submission for the set `name`, and returns its path from `folder`."""
-    path = task.write(data, folder / SUBMISSION_FOLDER / name, predictor, clips)
+    stem = f"{SUBMISSION_FOLDER}/{name}"
+    with OutputFolder(folder).rewriting(stem, f"{stem}.csv", f"{stem}.tsv"):
+        path = task.write(data, folder / stem, predictor, clips)
     return path.relative_to(folder).as_posix()
 
 

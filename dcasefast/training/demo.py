@@ -51,7 +51,8 @@ def run_demo(
         >>> run_demo("demo").training.metrics
     """
     recipe = _RECIPE.replace(steps=steps)
-    with OutputFolder(out, _MARKER).claim("making a demo"):
+    output = OutputFolder(out, _MARKER)
+    with output.claim("making a demo"), output.rewriting("run", "labels.tsv", "detections.png"):
         return _run(Path(out), recipe, device, progress)
 
 

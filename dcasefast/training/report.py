@@ -21,7 +21,7 @@ from ..inference.results import nothing_readable
 from ..inference.scores import RecordingScores
 from ..metrics.events import COLLAR, check_collar
 from ..reporting.findings import Findings
-from ..reporting.page import Checked, write_page
+from ..reporting.page import Checked, is_report, write_page
 from .run_folder import TrainingFolder
 
 REPORT_FILE = "report.html"
@@ -74,7 +74,7 @@ def report(
         raise InputError(f"to try a run, the report needs both the recordings and their {option('labels')}")
     folder = Path(run)
     path = folder / REPORT_FILE if out is None else Path(out)
-    check_output_file(path, overwrite)
+    check_output_file(path, overwrite, is_report)
     predictor, records, checked = load_model(folder, device=device, channel=channel), _records(folder), None
     collar = _collar(records) if collar is None else collar
     if audio is not None and labels is not None:
@@ -108,6 +108,7 @@ def report_on_training(
     if (path := folder / REPORT_FILE).exists() and scored is None:
         return
     try:
+        check_output_file(path, True, is_report)
         predictor, records, checked = load_model(folder, device=device), _records(folder), None
         if len(held_out):
             table = held_out.with_classes(predictor.classes, root)

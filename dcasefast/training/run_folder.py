@@ -10,7 +10,8 @@ from typing import Any
 from .. import distributed
 from .._core.formats import Format
 from .._core.outputs import OutputExists, OutputFolder, State
-from ..models.run import SETTINGS_FILE
+from ..data.leaks import CLIPS_FILE
+from ..models.run import SETTINGS_FILE, WEIGHTS_FILE
 from . import migrations
 
 RECORD = Format(
@@ -31,6 +32,7 @@ class TrainingFolder:
         self.features = path / FEATURES_FOLDER
         self.curves = path / "curves.png"
         self.validation_labels = path / "validation.tsv"
+        self.results = self.curves.name, self.validation_labels.name, CLIPS_FILE, WEIGHTS_FILE
         self.output = OutputFolder(path, RECORD_FILE, last=SETTINGS_FILE)
 
     def read_record(self) -> dict[str, Any]:
@@ -64,6 +66,8 @@ class TrainingFolder:
             RECORD.write(self.record_file, job)
         elif difference := _difference(record, job):
             raise OutputExists(f"{self.path} holds a run with {difference}", "choose another folder")
+        if self.output.check() is not State.FINISHED:
+            self.output.check_own(*self.results)
 
     def tidy(self) -> None:
         """Removes what only an unfinished run needs."""

@@ -102,7 +102,6 @@ def _train(
     if tuning_clips and check:
         history.validations[-1] = {"step": plan.steps, **check()}
     losses, pace = history.losses.cpu().numpy(), history.pace(plan.batch_size)
-    draw_curves(folder.curves, losses, history.validations)
     results = {
         "device": str(runtime.device),
         "ranks": distributed.world_size(),
@@ -116,8 +115,10 @@ def _train(
     }
     record = folder.read_record()
     RECORD.write(folder.record_file, record | {"recipe": plan.to_dict()} | results)
-    if data.origin and len(data.validation):
-        write_labels(folder.validation_labels, data.validation)
-    assert data.known is not None
-    data.known.save(folder.path)
-    save_run(run, folder.path)
+    with folder.output.rewriting(*folder.results):
+        draw_curves(folder.curves, losses, history.validations)
+        if data.origin and len(data.validation):
+            write_labels(folder.validation_labels, data.validation)
+        assert data.known is not None
+        data.known.save(folder.path)
+        save_run(run, folder.path)

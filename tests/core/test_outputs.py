@@ -58,3 +58,32 @@ def test_a_file_is_replaced_only_when_asked_and_ours(tmp_path):
         check_output_file(path, True, lambda _: False)
     with pytest.raises(InputError, match="is a folder"):
         check_output_file(tmp_path, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("table.md", "was edited"), ("parts/mine.zip", "never replaced")]
+)
+def test_a_later_run_rewrites_only_what_an_earlier_one_left(tmp_path, name, cause):
+    folder = OutputFolder(tmp_path, ".mine")
+    for text in ("first", "second"):
+        with folder.claim("working"), folder.rewriting("table.md", "parts"):
+            (tmp_path / "parts").mkdir(exist_ok=True)
+            for path in ("table.md", "parts/1.txt"):
+                (tmp_path / path).write_text(text)
+        (tmp_path / "parts/.DS_Store").touch()
+    (tmp_path / name).write_text("the user's")
+    with pytest.raises(OutputExists, match=f"{name}.*{cause}"), folder.rewriting("table.md", "parts"):
+        pass
+
+
+def test_what_a_killed_job_was_writing_is_its_own(tmp_path):
+    script = (
+        "import os, sys; from dcasefast._core.outputs import OutputFolder\n"
+        "folder = OutputFolder(sys.argv[1], '.mine')\n"
+        "with folder.claim('working'), folder.rewriting('a.txt'):\n"
+        "    (folder.path / 'a.txt').touch(); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    (tmp_path / "b.txt").touch()
+    with pytest.raises(OutputExists, match=r"b\.txt"):
+        OutputFolder(tmp_path).check_own("a.txt", "b.txt")

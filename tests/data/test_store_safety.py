@@ -29,7 +29,9 @@ def test_editing_a_clip_changes_nothing_else(audio, tmp_path, monkeypatch, name,
     clip = torch.from_numpy(store[name])
     clip[10:20] = 0
     assert not clip[10:20].any()
-    expected = dcasefast.logmel(dcasefast.load_audio(audio / name, FRONT_END.sample_rate), FRONT_END)
+    expected = dcasefast.logmel(
+        dcasefast.load_audio(audio / name, FRONT_END.sample_rate), **FRONT_END.to_dict()
+    )
     np.testing.assert_array_equal(store[name][:, 0], expected)
     store.verify()
 

@@ -177,9 +177,9 @@ def test_overwrite_spares_the_users_arrays_and_labels(saved_run, audio, tmp_path
 
 def test_any_name_comes_back_from_every_table(tmp_path, monkeypatch):
     audio, out = tmp_path / os.fsdecode(b" audio \xff "), tmp_path / "out"
+    audio.mkdir()
     for index, name in enumerate(ODD_NAMES):
-        write_calls(audio / ".draft.wav", 2, [(index / 10, 1.5, "low")])
-        (audio / ".draft.wav").rename(audio / name)
+        write_calls(tmp_path / "draft.wav", 2, [(index / 10, 1.5, "low")]).rename(audio / name)
     predictor = Predictor([loudness_run()])
     found = predictor.predict(audio, out, format="raven")
     expected = sorted((name, round(onset, 3)) for name, onset, *_ in found.events)

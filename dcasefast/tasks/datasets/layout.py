@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from ..._core.tables import path_cell
 from ...data.audio.recordings import Recordings, find_recordings
 from ...errors import InputError
 
@@ -51,7 +52,8 @@ def _listing(names: Sequence[str]) -> str:
 
 
 def base_name(filename: str) -> str:
-    return PurePosixPath(filename).name
+    """A recording's cell in a submission."""
+    return path_cell(PurePosixPath(filename).name)
 
 
 def require_audio(root: Path, filenames: Sequence[str], sheet: str) -> None:

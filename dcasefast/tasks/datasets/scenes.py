@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, ClassVar
 
-from ..._core.tables import write_table
+from ..._core.tables import path_cell, write_table
 from ...data.audio.recordings import Recordings
 from ...data.clips import ClipTable
 from ...data.labels import read_labels
@@ -91,10 +91,10 @@ class Scenes(Task):
         path, names = stem.with_suffix(".csv"), [clip.filename for clip in clips]
         labels = self._labels(predictor, clips)
         if stem.name == "leaderboard":
-            ids = [PurePosixPath(name).stem for name in names]
+            ids = [path_cell(PurePosixPath(name).stem) for name in names]
             write_table(path, [("Id", "Scene_label"), *zip(ids, labels, strict=True)])
         else:
-            write_table(path, zip(names, labels, strict=True), "\t")
+            write_table(path, zip(map(path_cell, names), labels, strict=True), "\t")
         return path
 
     def score(self, truth: ClipTable, predictor: "Predictor", clips: Sequence["RecordingScores"]) -> Report:

@@ -10,14 +10,14 @@ import numpy as np
 
 from ... import distributed
 from ..._core.files import atomic_write, sampled_digest
-from ..._core.outputs import OutputExists
+from ..._core.outputs import OutputExists, OutputFolder
 from ..._core.progress import one_stage
 from ...data.audio.recordings import Recordings
 from ...data.clips import ClipTable
 from ...errors import option
 from ...inference import Predictor, load_model
 from ...inference.decoding import detect_all
-from ...inference.saving.ensemble_folder import save_ensemble
+from ...inference.saving.ensemble_folder import ENSEMBLE_FILE, save_ensemble
 from ...inference.scores import RecordingScores
 from ...inference.thresholds import search_decoding
 from ...metrics import Report, event_report, tag_report
@@ -123,6 +123,8 @@ def _finish(
         for table in (data.searched, *data.reported.values()):
             seconds = np.array([scores[0][name].duration for name in table.filenames])
             check_events(table, seconds, remarks, data.origin)
+    output = OutputFolder(folder)
+    output.check_own(_ENSEMBLES_FOLDER, SUBMISSION_FOLDER, ENSEMBLE_FILE, TABLE_FILE)
     (folder / RESULTS_FILE).unlink(missing_ok=True)  # it is written last, and marks the stage as finished
     for stale in (_ENSEMBLES_FOLDER, SUBMISSION_FOLDER):
         shutil.rmtree(folder / stale, ignore_errors=True)
@@ -137,7 +139,8 @@ def _finish(
         if index >= len(members):
             ensembles.append(system)
             home = folder if system == ALL else folder / _ENSEMBLES_FOLDER / system
-            save_ensemble(home, [members[row].run for row in rows], predictor.decoding)
+            with output.rewriting(_ENSEMBLES_FOLDER, ENSEMBLE_FILE):
+                save_ensemble(home, [members[row].run for row in rows], predictor.decoding)
         for name, truth in data.reported.items():
             scored = _mean_scores(predictor, own, truth)
             if data.origin:
@@ -148,7 +151,7 @@ def _finish(
                 submissions[name] = write_submission(folder, name, _TASK, data_set, predictor, scored)
 
     record = _record(members, data_set, reports, remarks) | {"submissions": submissions}
-    with atomic_write(folder / TABLE_FILE, "w") as file:
+    with output.rewriting(TABLE_FILE), atomic_write(folder / TABLE_FILE, "w") as file:
         file.write(markdown(data, reports, ensembles, record["report"]["notes"]))
     write_results(folder, record)
     if runtime.report and data.reported:

@@ -44,6 +44,8 @@ def mapped_bank(
         places=torch.from_numpy(places),
         padding=padding,
     )
+    if not is_large(bank, settings):  # a large one is never read whole
+        store.verify(filenames)
     return bank, shards
 
 
@@ -52,7 +54,10 @@ def store_scaler(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of these recordings, as crops of `frames` see them."""
     rows = scaler_rows(*mapped_bank(settings, filenames, store, frames), settings)
-    return fit_scaler(rows, settings.audio_channels, settings.front_end.channels)
+    mean, std = fit_scaler(rows, settings.audio_channels, settings.front_end.channels)
+    if not np.isfinite(mean).all():
+        store.verify(filenames)  # it names the shard
+    return mean, std
 
 
 def make_batches(
