@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .._core.formats import Format
-from ..errors import InputError
-from ..models.run import load_tensors, save_tensors
+from ..errors import DamagedFile, InputError, NotFinite
+from ..models.run import load_tensors, require_finite, save_tensors
 from ..ops.conv import kernel_choice
 from .step import TrainingStep
 
@@ -46,7 +46,11 @@ def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
 
 def load_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
     """Puts `step` and `history` back as they were."""
-    tensors, metadata = load_tensors(path)
+    try:
+        tensors, metadata = load_tensors(path)
+        require_finite({name: own for name, own in tensors.items() if name != "losses"}, path)
+    except (DamagedFile, NotFinite) as error:
+        raise DamagedFile(f"{error}; delete it to start again") from error
     record = FORMAT.parse(metadata.get(FORMAT.kind, "{}"), path)
     try:
         step.load_state(tensors)
