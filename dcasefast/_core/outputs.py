@@ -12,7 +12,7 @@ from .formats import Content, Format
 
 # A regular file, since a lock on a directory does not hold between NFS clients.
 LOCK_FILE = ".dcasefast.lock"
-_LEDGER_FILE = ".dcasefast-files.json"
+LEDGER_FILE = ".dcasefast-files.json"
 _LEDGER = Format("dcasefast-files", 1, fields={"checksums": dict, "writing": list})
 
 
@@ -74,7 +74,7 @@ class OutputFolder:
             if self._markers and self._markers[0].startswith("."):
                 (self.path / self._markers[0]).touch()
             if self._markers and state is State.FRESH:
-                _LEDGER.write(self.path / _LEDGER_FILE, {"checksums": {}, "writing": []})
+                _LEDGER.write(self.path / LEDGER_FILE, {"checksums": {}, "writing": []})
             yield state
 
     def check_own(self, *names: str) -> None:
@@ -106,11 +106,11 @@ class OutputFolder:
             ledger["writing"] += names
         else:
             ledger["checksums"] |= {name: file_checksum(self.path / name) for name in self._files(names)}
-        _LEDGER.write(self.path / _LEDGER_FILE, ledger)
+        _LEDGER.write(self.path / LEDGER_FILE, ledger)
 
     def _ledger(self) -> Content | None:
         """None for a folder that version 0.2.1 began, where the marker alone tells whose the files are."""
-        path = self.path / _LEDGER_FILE
+        path = self.path / LEDGER_FILE
         try:
             return _LEDGER.read(path) if path.exists() else None
         except DamagedFile:

@@ -77,6 +77,7 @@ def test_the_chain_learns_and_reports_what_its_folder_predicts(root, finished, t
         "missing": {"weak": 2, "test": 2, "eval": 2, "unlabel_in_domain": 1},
     }
     assert {path.name for path in finished.run.iterdir()} == {
+        *(".dcasefast-files.json", "pseudo-labels.tsv.remarks.csv"),
         *("tagger", "pseudo-labels.tsv", "crnns", "ensembles", "ensemble.json"),
         *("results.json", "table.md", "submission", ".chain", ".dcasefast.lock", ".pseudo-labels.tsv.json"),
     }

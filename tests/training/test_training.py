@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import dcasefast
 from dcasefast import InputError
-from dcasefast._core.outputs import LOCK_FILE
+from dcasefast._core.outputs import LEDGER_FILE, LOCK_FILE
 from dcasefast.data.store import FeatureStore
 from dcasefast.ops.conv import kernel_choice
 from dcasefast.training.run_folder import TrainingFolder
@@ -40,7 +40,7 @@ def test_a_classifier_learns_and_leaves_a_tidy_run(tones, tmp_path):
     assert result.metrics == {"accuracy": 1}
     assert [row["step"] for row in result.record["validations"]] == [5, 10, 15, 20, 25]
     names = {path.name for path in result.run.iterdir()}
-    assert names - {LOCK_FILE} == {
+    assert names - {LOCK_FILE, LEDGER_FILE} == {
         "run.json",
         "model.safetensors",
         "training.json",
@@ -182,7 +182,7 @@ def test_a_damaged_checkpoint_and_a_second_process_are_refused(tones, tmp_path):
     with folder.claim(folder.read_record()), pytest.raises(InputError, match="another process"):
         train(tones, tmp_path)
     folder.checkpoint.write_bytes(folder.checkpoint.read_bytes()[:1000])
-    with pytest.raises(InputError, match=r"checkpoint\.safetensors is missing or damaged"):
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged.*delete it"):
         train(tones, tmp_path)
 
 
