@@ -16,6 +16,11 @@ const Record* records(const char* name, const Array& array) {
   return reinterpret_cast<const Record*>(array.dense<const int64_t>(name, array.size()));
 }
 
+struct AugmentedExample {
+  Example example;
+  Augmentation augmentation;
+};
+
 void batch(py::handle queue, const Array& features, const Array& spans, const Array& scaler,
            const Array& clip_targets, const Array& frame_targets, const Array& run_starts,
            const Array& places, const Array& padding, const Array& plan, const Array& inputs,
@@ -30,7 +35,9 @@ void batch(py::handle queue, const Array& features, const Array& spans, const Ar
   require(width <= kMaxRowValues && classes <= kMaxRowValues, "a frame", "has over 2^24 bands or classes");
   MixupBatch op{};
   op.spans = records<Span>("spans", spans);
-  op.plan = records<Example>("plan", plan);
+  op.augments = plan.shape.size() == 2 && plan.shape[1] == sizeof(AugmentedExample) / sizeof(int64_t);
+  op.plan = op.augments ? reinterpret_cast<const int64_t*>(records<AugmentedExample>("plan", plan))
+                        : reinterpret_cast<const int64_t*>(records<Example>("plan", plan));
   op.values = features.size();
   op.bank_rows = features.shape[0];
   op.clips = spans.shape[0];

@@ -12,7 +12,7 @@ template <int N>
 __global__ void __launch_bounds__(kThreads) mixup_batch_kernel(const MixupBatch op, unsigned tiles) {
   const int64_t index = blockIdx.x / tiles;
   const int begin = blockIdx.x % tiles * kTileFrames, frames = min(kTileFrames, op.frames - begin);
-  const Example example = op.plan[index];
+  const Example example = op.example(index);
   const Mixture mixture(op, example);
 
   const int width = op.channels * op.mels;
@@ -50,6 +50,64 @@ __global__ void __launch_bounds__(kThreads) mixup_batch_kernel(const MixupBatch 
   }
 }
 
+__device__ float altered(const MixupBatch& op, const Source& source, int frame, int channel, int mel) {
+  const int64_t before = source.frame_before(frame);
+  const float part = source.part_frame(frame);
+  const float* from = source.crop.features(op, before) + channel * op.mels;
+  const float* to = part > 0 ? source.crop.features(op, before + 1) + channel * op.mels : from;
+  const int lower = min(max(mel + source.whole_shift, 0), op.mels - 1);
+  const int upper = min(max(mel + source.whole_shift + 1, 0), op.mels - 1);
+  const float value = between(between(from[lower], to[lower], part), between(from[upper], to[upper], part),
+                              source.part_shift);
+  return value + source.level(mel, op.mels);
+}
+
+// The same tiles. A thread takes one band at a time, since a shifted crop is not aligned.
+__global__ void __launch_bounds__(kThreads)
+    mixup_batch_augmented_kernel(const MixupBatch op, unsigned tiles) {
+  const int64_t index = blockIdx.x / tiles;
+  const int begin = blockIdx.x % tiles * kTileFrames, frames = min(kTileFrames, op.frames - begin);
+  const Example example = op.example(index);
+  const AugmentedMixture mixture(op, example, op.augmentation(index));
+  const auto softplus = [](float x) { return log2f(1 + exp2f(x)); };
+
+  const int width = op.channels * op.mels;
+  for (int i = threadIdx.x; i < frames * width; i += kThreads) {
+    const int frame = begin + i / width, at = i % width, channel = at / op.mels, mel = at % op.mels;
+    float out = 0;
+    if (!is_masked(example.time_masks, frame) && !is_masked(example.mel_masks, mel)) {
+      bool is_first = true;
+      DCF_UNROLL
+      for (int which = 0; which < kSources; ++which) {
+        const Source& source = mixture.sources[which];
+        if (!source.is_used) continue;
+        const float value = altered(op, source, frame, channel, mel);
+        out = is_first ? source.weight * value : mixture.add(source, out, value, softplus);
+        is_first = false;
+      }
+      out = (out - op.mean[at]) * op.scale[at] + example.level + mixture.fault;
+    }
+    op.inputs[((index * op.channels + channel) * op.frames + frame) * op.mels + mel] = out;
+  }
+
+  const Source &first = mixture.sources[0], &second = mixture.sources[1];
+  if (op.frame_targets) {
+    float* out = op.mixed_frame_targets + (index * op.frames + begin) * op.classes;
+    for (int i = threadIdx.x; i < frames * op.classes; i += kThreads) {
+      const int frame = begin + i / op.classes, label = i % op.classes;
+      out[i] = mixture.mix_targets(first.targets(op, frame)[label], second.targets(op, frame)[label]);
+    }
+  }
+
+  if (begin == 0) {
+    for (int label = threadIdx.x; label < op.classes; label += kThreads) {
+      op.mixed_clip_targets[index * op.classes + label] =
+          mixture.mix_targets(op.clip_targets[first.crop.clip * op.classes + label],
+                              op.clip_targets[second.crop.clip * op.classes + label]);
+    }
+  }
+}
+
 }  // namespace
 
 void mixup_batch(const MixupBatch& op, const Queue& queue) {
@@ -60,8 +118,9 @@ void mixup_batch(const MixupBatch& op, const Queue& queue) {
   }
   const bool wide = op.mels % 4 == 0 && !op.places && is_aligned(op.features, 16) &&
                     is_aligned(op.mean, 16) && is_aligned(op.inputs, 16);
-  launch(wide ? mixup_batch_kernel<4> : mixup_batch_kernel<1>, dim3(op.batch * tiles), dim3(kThreads), 0,
-         queue, op, static_cast<unsigned>(tiles));
+  const auto plain = wide ? mixup_batch_kernel<4> : mixup_batch_kernel<1>;
+  launch(op.augments ? mixup_batch_augmented_kernel : plain, dim3(op.batch * tiles), dim3(kThreads), 0, queue,
+         op, static_cast<unsigned>(tiles));
 }
 
 }  // namespace dcf

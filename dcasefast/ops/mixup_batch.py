@@ -1,10 +1,12 @@
-"""A training batch in one pass over the feature bank: crop, scale, mix inputs and targets, mask."""
+"""A training batch in one pass over the feature bank: crop, alter, mix inputs and targets, scale, mask."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
@@ -12,6 +14,8 @@ from .backend import has_kernels, launcher
 from .operator import operator
 
 MASKS = 2
+KNOTS = 6
+TICKS_PER_FRAME = 1 << 16
 
 # One row of a plan, laid out as `Example` in csrc/common/mixup_batch.h.
 EXAMPLE = np.dtype(
@@ -24,6 +28,28 @@ EXAMPLE = np.dtype(
         ("mel_masks", np.int32, (MASKS, 2)),
     ]
 )
+# What is done to one crop before it is mixed. Zeros change nothing.
+ALTERATION = np.dtype(
+    [
+        ("speed", np.int32),  # ticks, beyond one frame, that the crop advances by in a frame
+        ("shift", np.float32),  # bands upwards; the edge bands repeat
+        ("equaliser", np.float32, KNOTS),  # added to the features: straight lines between evenly spaced bands
+    ]
+)
+# A row of a plan with further augmentation: `Example`, then `Augmentation`.
+AUGMENTED_EXAMPLE = np.dtype(
+    [
+        *EXAMPLE.descr,
+        ("background_clip", np.int64),
+        ("background_offset", np.int64),
+        ("background_weight", np.float32),  # of its power; it has no targets
+        ("log2_per_unit", np.float32),  # a feature x stands for the power 2 ** (x * this)
+        ("mixes_powers", np.int32),  # the two crops' powers are mixed, not their features
+        ("unites_targets", np.int32),  # each target is the larger of the two, not their mixture
+        ("alterations", ALTERATION, 3),  # of the two crops and the background
+    ]
+)
+_EXAMPLE_WORDS = EXAMPLE.itemsize // 8
 
 
 class Bank(NamedTuple):
@@ -84,8 +110,11 @@ class Batch(NamedTuple):
 
 
 def plan_tensor(examples: np.ndarray) -> Tensor:
-    """An array of `EXAMPLE` records as the int64 tensor that `mixup_batch` takes. They share memory."""
-    return torch.from_numpy(examples.view(np.int64).reshape(len(examples), EXAMPLE.itemsize // 8))
+    """An array of `EXAMPLE` or `AUGMENTED_EXAMPLE` records as the tensor that `mixup_batch` takes.
+
+    They share memory.
+    """
+    return torch.from_numpy(examples.view(np.int64).reshape(len(examples), examples.itemsize // 8))
 
 
 def mixup_batch(bank: Bank, plan: Tensor, frames: int) -> Batch:
@@ -104,31 +133,105 @@ def mixup_batch_plain(bank: Bank, plan: Tensor, frames: int) -> Batch:
     """`mixup_batch` in plain PyTorch, for plans that stay inside the bank."""
     clips, offsets = plan[:, :2], plan[:, 2:4]
     weight, level = plan.view(torch.float32)[:, 8:10].unbind(1)
-    time_masks, mel_masks = plan.view(torch.int32)[:, 10:].unflatten(1, (2, MASKS, 2)).unbind(1)
+    time_masks, mel_masks = plan.view(torch.int32)[:, 10:18].unflatten(1, (2, MASKS, 2)).unbind(1)
+    spans, steps = bank.spans[clips], torch.arange(frames, device=plan.device)
+    if plan.shape[1] == _EXAMPLE_WORDS:
+        positions = (offsets[..., None] + steps) % spans[..., 1:]
+        mixed = _mix(bank.frames_at(clips[..., None], positions), weight)
+        unites = torch.zeros_like(weight, dtype=torch.bool)
+    else:
+        extra = _Augmentation.of(plan)
+        ticks = steps * (TICKS_PER_FRAME + extra.speeds[..., None].long())
+        nearest = (ticks[:, :2] + TICKS_PER_FRAME // 2) // TICKS_PER_FRAME
+        positions = (offsets[..., None] + nearest) % spans[..., 1:]
+        mixed = _mix_augmented(_altered_crops(bank, extra, ticks), weight, extra)
+        unites = extra.unites_targets
 
-    def mix(pairs: Tensor) -> Tensor:
-        share = weight.to(pairs.dtype).view(-1, *[1] * (pairs.ndim - 2))
-        return torch.lerp(pairs[:, 1], pairs[:, 0], share)
+    def mix_targets(pairs: Tensor) -> Tensor:
+        return torch.where(_by_example(unites, pairs[:, 0]), pairs.amax(1), _mix(pairs, weight))
 
     def covered(masks: Tensor, size: int) -> Tensor:
         index = torch.arange(size, device=plan.device)
         return ((masks[..., :1] <= index) & (index < masks[..., 1:])).any(1)
 
-    spans = bank.spans[clips]
-    positions = (offsets[..., None] + torch.arange(frames, device=plan.device)) % spans[..., 1:]
     mean, scale = bank.scaler
-    inputs = (mix(bank.frames_at(clips[..., None], positions)) - mean) * scale + level[:, None, None, None]
+    inputs = (mixed - mean) * scale + level[:, None, None, None]
     inputs.masked_fill_(covered(time_masks, frames)[:, :, None, None], 0)
     inputs.masked_fill_(covered(mel_masks, inputs.shape[-1])[:, None, None, :], 0)
-    clip_targets = mix(bank.clip_targets[clips])
+    clip_targets = mix_targets(bank.clip_targets[clips])
     if bank.frame_targets is None:
         frame_targets = clip_targets.new_empty(len(plan), 0, clip_targets.shape[1])
     else:
         rows = spans[..., :1] + positions
         if bank.run_starts is not None:
             rows = torch.searchsorted(bank.run_starts, rows, right=True) - 1
-        frame_targets = mix(bank.frame_targets[rows])
+        frame_targets = mix_targets(bank.frame_targets[rows])
     return Batch(inputs.transpose(1, 2).contiguous(), clip_targets, frame_targets)
+
+
+class _Augmentation(NamedTuple):
+    """The columns of a plan of `AUGMENTED_EXAMPLE`. The first five have an axis for the three crops."""
+
+    clips: Tensor
+    offsets: Tensor
+    speeds: Tensor
+    shifts: Tensor
+    equalisers: Tensor
+    background_weight: Tensor
+    log2_per_unit: Tensor
+    mixes_powers: Tensor
+    unites_targets: Tensor
+
+    @classmethod
+    def of(cls, plan: Tensor) -> "_Augmentation":
+        words = plan[:, _EXAMPLE_WORDS:]
+        whole, real = words.view(torch.int32), words.view(torch.float32)
+        alterations = real[:, 8:].unflatten(1, (3, -1))
+        return cls(
+            clips=torch.cat([plan[:, :2], words[:, :1]], 1),
+            offsets=torch.cat([plan[:, 2:4], words[:, 1:2]], 1),
+            speeds=whole[:, 8:].unflatten(1, (3, -1))[..., 0],
+            shifts=alterations[..., 1],
+            equalisers=alterations[..., 2:],
+            background_weight=real[:, 4],
+            log2_per_unit=real[:, 5],
+            mixes_powers=whole[:, 6] != 0,
+            unites_targets=whole[:, 7] != 0,
+        )
+
+
+def _by_example(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def _mix(crops: Tensor, weight: Tensor) -> Tensor:
+    return torch.lerp(crops[:, 1], crops[:, 0], _by_example(weight.to(crops.dtype), crops[:, 0]))
+
+
+def _altered_crops(bank: Bank, extra: _Augmentation, ticks: Tensor) -> Tensor:
+    """(batch, 3, frames, channels, mels): each crop stretched, shifted and equalised."""
+    dtype, mels = bank.features.dtype, bank.features.shape[2]
+    before, lengths = extra.offsets[..., None] + ticks // TICKS_PER_FRAME, bank.spans[extra.clips][..., 1:]
+    earlier, later = (bank.frames_at(extra.clips[..., None], (before + step) % lengths) for step in (0, 1))
+    crops = torch.lerp(earlier, later, (ticks % TICKS_PER_FRAME).to(dtype)[..., None, None] / TICKS_PER_FRAME)
+
+    down = -extra.shifts.to(dtype)[..., None, None, None]
+    below = torch.arange(mels, device=ticks.device) + down.floor().long()
+    lower, upper = (crops.take_along_dim((below + step).clamp(0, mels - 1), -1) for step in (0, 1))
+    curves = F.interpolate(extra.equalisers.to(dtype), mels, mode="linear", align_corners=True)
+    return torch.lerp(lower, upper, down - down.floor()) + curves[:, :, None, None]
+
+
+def _mix_augmented(crops: Tensor, weight: Tensor, extra: _Augmentation) -> Tensor:
+    first, second, background = crops.unbind(1)
+    weight, background_weight, nats = (
+        _by_example(values.to(crops.dtype), first)
+        for values in (weight, extra.background_weight, extra.log2_per_unit * math.log(2))
+    )
+    powers = torch.logaddexp(first * nats + weight.log(), second * nats + (1 - weight).log()) / nats
+    mixed = torch.where(_by_example(extra.mixes_powers, first), powers, torch.lerp(second, first, weight))
+    with_background = torch.logaddexp(mixed * nats, background * nats + background_weight.log()) / nats
+    return torch.where(background_weight > 0, with_background, mixed)
 
 
 def _allocate(*arguments: Any, pin_memory: bool = False) -> tuple[Tensor, Tensor, Tensor]:

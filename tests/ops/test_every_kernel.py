@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +15,7 @@ from dcasefast.ops.conv.conv_tensor_core import has_tensor_cores
 from dcasefast.ops.foa import foa_features
 from dcasefast.ops.gru import gru
 from dcasefast.ops.logmel import spectrogram
-from dcasefast.ops.mixup_batch import Bank, mixup_batch
+from dcasefast.ops.mixup_batch import AUGMENTED_EXAMPLE, Bank, mixup_batch, plan_tensor
 from dcasefast.ops.resample import resample
 from tests.support.banks import scattered
 from tests.support.conv_reference import Bottleneck, batch_norm, unit
@@ -114,14 +115,20 @@ def test_foa_features(backend):
 def test_mixup_batch(backend):
     spans, plan = torch.tensor([[0, 30], [30, 70]]), torch.zeros(3, 9, dtype=torch.int64)
     plan[:, 1:4] = torch.tensor([1, 25, 60])
+    examples = np.zeros(3, AUGMENTED_EXAMPLE)
+    examples["weight"], examples["background_weight"], examples["log2_per_unit"] = 0.5, 0.1, 0.3
+    examples["alterations"]["speed"], examples["alterations"]["shift"] = 9000, [-12.5, 0.5, 13]
+    augmented = plan_tensor(examples)
+    augmented[:, :4] = plan[:, :4]
     with backend.launches("mixup_batch"):
         for mels in (64, 13):
             bank = Bank(
                 torch.randn(100, 2, mels), spans, torch.rand(2, 2, mels), torch.eye(2), torch.rand(100, 2)
             )
             for form in scattered(bank, 60):
-                for part in mixup_batch(form.to(backend.device), plan.cuda(), 45):
-                    assert_finite(part)
+                for rows in (plan, augmented):
+                    for part in mixup_batch(form.to(backend.device), rows.cuda(), 45):
+                        assert_finite(part)
 
 
 def test_resample(backend):

@@ -1,10 +1,21 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dcasefast.ops.mixup_batch import EXAMPLE, Bank, mixup_batch, mixup_batch_plain, plan_tensor
+from dcasefast.ops.mixup_batch import (
+    AUGMENTED_EXAMPLE,
+    EXAMPLE,
+    KNOTS,
+    TICKS_PER_FRAME,
+    Bank,
+    mixup_batch,
+    mixup_batch_plain,
+    plan_tensor,
+)
 from tests.support.banks import scattered
 
 
@@ -58,6 +69,64 @@ def by_definition(bank, examples, frames):
     return [np.stack(part) for part in (inputs, clip_mixes, frame_mixes)]
 
 
+def widened(examples):
+    wide = np.zeros(len(examples), AUGMENTED_EXAMPLE)
+    wide[list(EXAMPLE.names)] = examples
+    return wide
+
+
+def with_augmentation(bank, examples, seed=0):
+    """For features in decibels. Every few examples leave out one thing or another."""
+    rng, wide, count = np.random.default_rng(seed), widened(examples), len(examples)
+    wide["background_clip"] = rng.integers(len(bank.spans), size=count)
+    wide["background_offset"] = rng.integers(bank.spans.numpy()[wide["background_clip"], 1])
+    wide["background_weight"] = rng.random(count) * (np.arange(count) % 3 > 0)
+    wide["log2_per_unit"] = np.log2(10) / 10
+    wide["mixes_powers"], wide["unites_targets"] = np.arange(count) % 2, np.arange(count) // 2 % 2
+    wide["weight"][3::4], wide["weight"][5::7] = 1, 0
+    alterations, mels = wide["alterations"], bank.features.shape[2]
+    alterations["speed"] = rng.integers(-TICKS_PER_FRAME // 2, TICKS_PER_FRAME, (count, 3))
+    alterations["shift"] = rng.uniform(-mels, mels, (count, 3)) * rng.choice([0, 0.1, 1], (count, 3))
+    alterations["equaliser"] = rng.uniform(-6, 6, (count, 3, KNOTS))
+    return wide
+
+
+def augmented_by_definition(bank, examples, frames):
+    """With NumPy's interpolation, and with powers rather than their logarithms."""
+    features, _, (mean, scale), clip_targets, frame_targets = (part.double().numpy() for part in bank[:5])
+    bands, results = np.arange(features.shape[2]), []
+    for example in examples:
+        crops, of_frames = [], []
+        clips = [*example["clips"], example["background_clip"]]
+        offsets = [*example["offsets"], example["background_offset"]]
+        for clip, offset, change in zip(clips, offsets, example["alterations"], strict=True):
+            start, length = bank.spans[clip].tolist()
+            times = offset + np.arange(frames) * (1 + int(change["speed"]) / TICKS_PER_FRAME)
+            stretch = functools.partial(np.interp, times, np.arange(length), period=length)
+            shift = functools.partial(np.interp, bands - float(change["shift"]), bands)
+            crop = np.apply_along_axis(stretch, 0, features[start : start + length])
+            curve = np.interp(np.linspace(0, KNOTS - 1, len(bands)), np.arange(KNOTS), change["equaliser"])
+            crops.append(np.apply_along_axis(shift, 2, crop) + curve)
+            of_frames.append(frame_targets[start + np.floor(times + 0.5).astype(int) % length])
+        shares, crops = np.array([example["weight"], 1 - example["weight"]], np.float64), np.stack(crops)
+        if example["mixes_powers"]:
+            power = np.tensordot(shares, 10 ** (crops[:2] / 10), 1)
+        else:
+            power = 10 ** (np.tensordot(shares, crops[:2], 1) / 10)
+        power += example["background_weight"] * 10 ** (crops[2] / 10)
+        mixed = (10 * np.log10(power) - mean) * scale + example["level"]
+        for begin, end in example["time_masks"]:
+            mixed[begin:end] = 0
+        for begin, end in example["mel_masks"]:
+            mixed[..., begin:end] = 0
+        targets = [
+            np.max(pair, 0) if example["unites_targets"] else np.tensordot(shares, pair, 1)
+            for pair in (clip_targets[example["clips"]], of_frames[:2])
+        ]
+        results.append([mixed.transpose(1, 0, 2), *targets])
+    return [np.stack(part) for part in zip(*results, strict=True)]
+
+
 def run(backend, bank, examples, frames):
     with backend.launches("mixup_batch"):
         return mixup_batch(bank.to(backend.device), plan_tensor(examples).to(backend.device), frames)
@@ -97,6 +166,43 @@ def test_places_padding_and_runs_stand_for_the_rows(backend, channels, mels, fra
     assert torch.equal(compact.features_of(torch.arange(compact.rows)), dense.features)
 
 
+@pytest.mark.parametrize(
+    ("channels", "mels", "frames"), [(1, 64, 70), (3, 7, 33), (1, 1, 1), (2, 16, 31), (1, 47, 130)]
+)
+def test_augmented_examples_follow_the_definition(backend, channels, mels, frames):
+    bank, examples = make_case([3, 90, 41, 1], channels, mels, batch=8, frames=frames)
+    dense, compact = scattered(bank, 60)
+    examples = with_augmentation(dense, examples)
+    expected = augmented_by_definition(dense, examples, frames)
+    for form in (dense, compact):
+        assert_batch(run(backend, form, examples, frames), expected)
+        assert_batch(mixup_batch_plain(form, plan_tensor(examples), frames), expected)
+
+
+def test_augmentation_of_zeros_changes_nothing(backend):
+    bank, examples = make_case([30, 40], mels=20)
+    expected = by_definition(bank, examples, 50)
+    assert_batch(run(backend, bank, widened(examples), 50), expected)
+    assert_batch(mixup_batch_plain(bank, plan_tensor(widened(examples)), 50), expected)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("background_clip", 2), ("background_offset", -1), ("weight", np.nan), ("speed", -(2**31))],
+        *[("shift", 1e30), ("shift", np.nan)],
+    ],
+)
+def test_a_bad_augmentation_is_nan_and_spoils_no_other(backend, field, value):
+    bank, examples = make_case([30, 40])
+    examples = with_augmentation(bank, examples)
+    expected = augmented_by_definition(bank, examples, 20)
+    (examples if field in examples.dtype.names else examples["alterations"])[field][0] = value
+    batch = run(backend, bank, examples, 20)
+    assert all(part[0].isnan().any() for part in batch)
+    assert_batch([part[1:] for part in batch], [part[1:] for part in expected])
+
+
 @pytest.mark.parametrize("place", [(-1, 30), (8, 30), (2**62, 30), (0, 2**62), (0, 29)])
 def test_a_place_past_the_features_or_short_of_its_span_is_not_read(backend, place):
     bank, examples = make_case([30])
@@ -110,6 +216,8 @@ def test_threads_that_split_an_example_agree(backend):
     torch.set_num_threads(2)
     try:
         assert_batch(run(backend, bank, examples, 640), by_definition(bank, examples, 640))
+        examples = with_augmentation(bank, examples)
+        assert_batch(run(backend, bank, examples, 640), augmented_by_definition(bank, examples, 640))
     finally:
         torch.set_num_threads(threads)
 
