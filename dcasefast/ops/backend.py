@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -51,7 +52,12 @@ def has_kernels(device: torch.device) -> bool:
 @torch.compiler.assume_constant_result
 def runs_cuda_source(device: torch.device) -> bool:
     """Whether `device`'s kernels are the CUDA ones, which also take fp16 and bf16."""
-    return hasattr(kernels_for(device), "device_problem")
+    return _is_cuda_source(kernels_for(device))
+
+
+@functools.cache
+def _is_cuda_source(kernels: ModuleType | None) -> bool:
+    return hasattr(kernels, "device_problem")
 
 
 @torch.compiler.assume_constant_result
@@ -71,6 +77,8 @@ def is_transformed() -> bool:
 
 def interference() -> str | None:
     """What is watching or changing the stock layers in this process, which a kernel would pass by."""
+    if _has_any_global_hook():
+        return "a global module hook is registered"
     if torch.compiler.is_compiling():
         return None
     if is_transformed():

@@ -36,15 +36,29 @@ RUNNING_ARGUMENTS = ("running_mean", "running_variance", "batches_tracked")
 
 def is_unhooked(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `module` does what `kind` does and no more, so that a kernel can stand in for it."""
-    return type(module) is kind and not (
+    return type(module) is kind and not is_altered(module) and not _has_any_global_hook()
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether this instance has a hook or a method of its own."""
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _has_any_global_hook()
         or "forward" in module.__dict__
         or "_conv_forward" in module.__dict__
     )
+
+
+def tensor_of(module: nn.Module, name: str) -> Any:
+    """getattr(module, name). nn.Module finds its tensors only after a failed look-up, which is slow."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._buffers:
+            return module._buffers[name]
+    return getattr(module, name)
 
 
 def can_use_kernels(device: torch.device) -> bool:
@@ -62,8 +76,8 @@ def batch_norm_problem(
     batch, channels, height, width = shape
     if batch * height * width < 2 or channels < 1 or (pool != "none" and (height < 2 or width < 2)):
         return "its map is too small"
-    mean, variance = bn.running_mean, bn.running_var
-    for values in (bn.weight, bn.bias, mean, variance):
+    mean, variance = tensor_of(bn, "running_mean"), tensor_of(bn, "running_var")
+    for values in (tensor_of(bn, "weight"), tensor_of(bn, "bias"), mean, variance):
         if values is not None and not (
             is_plain_tensor(values)
             and values.shape == (channels,)
@@ -87,22 +101,26 @@ def _has_usual_statistics(bn: nn.BatchNorm2d, mean: Tensor | None, variance: Ten
         return False
     if not counts:
         return True
-    counter: Any = bn.num_batches_tracked
+    counter: Any = tensor_of(bn, "num_batches_tracked")
     if not is_plain_tensor(counter):
         return False
     return bool(counter.dtype == torch.int64 and counter.dim() == 0 and counter.device == mean.device)
 
 
 def uses_batch_statistics(bn: nn.BatchNorm2d) -> bool:
-    return bn.training or bn.running_mean is None
+    return bn.training or tensor_of(bn, "running_mean") is None
 
 
 def running_buffers(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Running:
     """The buffers, in the usual case where the statistics kernel can update them itself."""
-    mean = bn.running_mean
+    mean = tensor_of(bn, "running_mean")
     if mean is None or mean.dtype != torch.float32 or bn.momentum is None or conv_bias is not None:
         return Running()
-    return Running(mean, bn.running_var, bn.num_batches_tracked, bn.momentum) if _tracks(bn) else Running()
+    return (
+        Running(mean, tensor_of(bn, "running_var"), tensor_of(bn, "num_batches_tracked"), bn.momentum)
+        if _tracks(bn)
+        else Running()
+    )
 
 
 def batch_normalisation(
@@ -119,7 +137,7 @@ def batch_normalisation(
 
 def running_normalisation(bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> Normalisation:
     """Normalises, by the running statistics, values to which the convolution's bias has not been added."""
-    mean, variance = bn.running_mean, bn.running_var
+    mean, variance = tensor_of(bn, "running_mean"), tensor_of(bn, "running_var")
     assert mean is not None and variance is not None
     if torch.is_grad_enabled():
         # A call in training mode may update them before this call's backward pass.
@@ -134,7 +152,7 @@ def mean_gradient(wanted: bool, norm: Normalisation, grad_bias: Tensor) -> Tenso
 
 
 def _tracks(bn: nn.BatchNorm2d) -> bool:
-    return bn.training and bn.track_running_stats and bn.running_mean is not None
+    return bn.training and bn.track_running_stats and tensor_of(bn, "running_mean") is not None
 
 
 def track(bn: Any, conv_bias: Tensor | None, mean: Tensor, variance: Tensor, count: int) -> None:
@@ -142,10 +160,10 @@ def track(bn: Any, conv_bias: Tensor | None, mean: Tensor, variance: Tensor, cou
     if not _tracks(bn):
         return
     with torch.no_grad():
-        bn.num_batches_tracked.add_(1)
-        momentum = 1 / bn.num_batches_tracked if bn.momentum is None else bn.momentum
+        counter = tensor_of(bn, "num_batches_tracked").add_(1)
+        momentum = 1 / counter if bn.momentum is None else bn.momentum
         batch = (mean if conv_bias is None else mean + conv_bias, variance * (count / (count - 1)))
-        buffers = bn.running_mean, bn.running_var
+        buffers = tensor_of(bn, "running_mean"), tensor_of(bn, "running_var")
         if not torch.compiler.is_compiling():
             # As in torch, the update is hidden from autograd, which may have saved them in another call.
             buffers = buffers[0].data, buffers[1].data
@@ -160,7 +178,7 @@ def affine(
     bn: nn.BatchNorm2d, cancelled_bias: Tensor | None, like: Tensor, channels: int
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias. A convolution's bias that the batch's mean cancels gets a gradient of zero."""
-    weight, bias = bn.weight, bn.bias
+    weight, bias = tensor_of(bn, "weight"), tensor_of(bn, "bias")
     weight32 = like.new_ones(channels) if weight is None else weight.float()
     bias32 = like.new_zeros(channels) if bias is None else bias.float()
     return weight32, bias32 if cancelled_bias is None else bias32 + 0 * cancelled_bias

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from ...ops.batch_norm import tensor_of
 from .rewriting import layer_of
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, torch.add, torch.mul, "add", "mul")
@@ -81,7 +82,7 @@ def _stock_is_channels_last(modules: Sequence[Any], x: Tensor | bool, convs: Seq
     """For the output of these convolutions in a row. `x` is their input, or the same answer for it."""
     if x is True or _looks_channels_last(x):
         return True
-    return any(_looks_channels_last(modules[index].weight) for index in convs)
+    return any(_looks_channels_last(tensor_of(modules[index], "weight")) for index in convs)
 
 
 def _looks_channels_last(tensor: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...ops.backend import has_kernels
+from ...ops.backend import has_kernels, interference
 from ...ops.batch_norm import is_unhooked
 from ...ops.conv.convolution import Unit, convolution_dtype
 from ...ops.conv.route import Kernel, Maps, Route, choose_route, stock_route, taken
@@ -85,6 +85,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
         try:
             if id(module) in fixed:
                 raise Untraceable(fixed[id(module)])
+            if why := interference():
+                raise Untraceable(f"runs as written while {why}")
             if structure is None:
                 raise Untraceable("holds a module with a hook")
             graph = Tracer(modules).trace([...] * _required_arguments(module), {})

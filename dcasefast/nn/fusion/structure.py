@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ...ops.batch_norm import is_unhooked
+from ...ops.batch_norm import is_altered
 from .bytecode import asks_for_classes
 
 
@@ -15,10 +15,9 @@ def survey(root: nn.Module) -> tuple[list[nn.Module], tuple[Any, ...] | None]:
     modules, index_of, structure = [root], {id(root): 0}, list[Any]()
     hooked = False
     for module in modules:
-        kind = type(module)
-        if module is not root and (not is_unhooked(module, kind) or module._compiled_call_impl is not None):
+        if module is not root and (is_altered(module) or module._compiled_call_impl is not None):
             hooked = True
-        structure.append(kind)
+        structure.append(type(module))
         for name, child in module._modules.items():
             if child is not None and id(child) not in index_of:
                 index_of[id(child)] = len(modules)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backend import has_kernels, interference, is_plain_tensor, runs_cuda_source
-from ..batch_norm import batch_norm_problem, is_unhooked, takes_dtype
+from ..batch_norm import batch_norm_problem, is_altered, takes_dtype, tensor_of
 from . import conv_tensor_core, first_layer, pointwise
 from .convolution import Unit, convolution_dtype, convolved_shape, is_pair, zero_padding
 
@@ -105,12 +105,12 @@ def choose_route(maps: Maps, unit: Unit, has_relu: bool) -> tuple[Route, Maps | 
     sizes: `kernel_size` and `out_channels` go stale when a weight is replaced.
     """
     conv, bn, pool = unit
-    if not is_unhooked(conv, nn.Conv2d):
-        return stock_route("it has a hook or a forward method of its own"), None
-    if not is_unhooked(bn, nn.BatchNorm2d):
-        return stock_route("its batch norm has a hook or a forward method of its own"), None
-    weight = conv.weight
-    if not _are_fitting_tensors(maps, weight, conv.bias):
+    if type(conv) is not nn.Conv2d or is_altered(conv):
+        return stock_route("it is a subclass, or has a hook or a method of its own"), None
+    if type(bn) is not nn.BatchNorm2d or is_altered(bn):
+        return stock_route("its batch norm is a subclass, or has a hook or a method of its own"), None
+    weight = tensor_of(conv, "weight")
+    if not _are_fitting_tensors(maps, weight, tensor_of(conv, "bias")):
         return stock_route("its weight or bias is not an ordinary tensor that fits its input"), None
     filters, padding = weight.shape, zero_padding(conv, weight.shape)
     if padding is None or not is_pair(conv.stride, 1) or not is_pair(conv.dilation, 1):
@@ -162,7 +162,12 @@ def _size_keeping_route(maps: Maps, filters: Sequence[int], has_relu: bool, is_c
 def _other_gpu_route(conv: nn.Conv2d, bn: nn.BatchNorm2d, dtype: torch.dtype, is_pointwise: bool) -> Route:
     if not is_pointwise or conv.stride != (1, 1):
         return Route(Kernel.TORCH, "we have no GPU kernel for its size, stride and padding")
-    learns = torch.is_grad_enabled() and bn.training and conv.weight.requires_grad and conv.bias is None
+    learns = (
+        torch.is_grad_enabled()
+        and bn.training
+        and tensor_of(conv, "weight").requires_grad
+        and tensor_of(conv, "bias") is None
+    )
     if not learns or torch.compiler.is_compiling():
         return Route(Kernel.TORCH, "a 1x1 convolution gains only in eager training, without a bias")
     if dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]

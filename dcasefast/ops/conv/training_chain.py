@@ -13,7 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backend import runs_cuda_source
-from ..batch_norm import Normalisation, Running, channels_last, new_map, normalise_plain, running_buffers
+from ..batch_norm import (
+    Normalisation,
+    Running,
+    channels_last,
+    new_map,
+    normalise_plain,
+    running_buffers,
+    tensor_of,
+)
 from ..bn_relu_pool import is_alike, normalise, normalise_backward, statistics
 from ..operator import needs_plain_backward, plain_gradients
 from . import conv_tensor_core as tensor_core
@@ -44,9 +52,13 @@ def training_chain_length(
     for index, ((conv, bn, pool), (route, out)) in enumerate(zip(units, plan, strict=False)):
         if not route.fuses_norm or (index > 0 and route.kernel is Kernel.FIRST_LAYER):
             return index
-        if running_buffers(bn, conv.bias).mean is None:
+        if running_buffers(bn, tensor_of(conv, "bias")).mean is None:
             return index
-        if not (_learns(conv.weight) and _learns(bn.weight) and _learns(bn.bias)):
+        if not (
+            _learns(tensor_of(conv, "weight"))
+            and _learns(tensor_of(bn, "weight"))
+            and _learns(tensor_of(bn, "bias"))
+        ):
             return index
         if (
             index == len(units) - 1
@@ -68,14 +80,21 @@ def training_chain(
     steps: list[_Step] = []
     buffers, parameters = list[Running](), list[Tensor]()
     for (conv, bn, pool), route in zip(units, routes, strict=False):
-        filters = conv.weight
+        filters = tensor_of(conv, "weight")
         is_remade = bool(steps) and steps[-1].kernel is Kernel.FIRST_LAYER and steps[-1].pool == "none"
         geometry = conv.stride, zero_padding(conv, filters.shape), conv.dilation, conv.groups
         steps.append(
             _Step(route.kernel, geometry, bn.eps, relu or len(steps) < len(units) - 1, pool, is_remade)
         )
-        buffers.append(Running(bn.running_mean, bn.running_var, bn.num_batches_tracked, bn.momentum or 0.0))
-        parameters += filters, bn.weight, bn.bias
+        buffers.append(
+            Running(
+                tensor_of(bn, "running_mean"),
+                tensor_of(bn, "running_var"),
+                tensor_of(bn, "num_batches_tracked"),
+                bn.momentum or 0.0,
+            )
+        )
+        parameters += filters, tensor_of(bn, "weight"), tensor_of(bn, "bias")
     dtype, has_first_layer = convolution_dtype(x), steps[0].kernel is Kernel.FIRST_LAYER
     adds_input = residual is x and not has_first_layer
     x = x.float().contiguous() if has_first_layer else channels_last(x.to(dtype))

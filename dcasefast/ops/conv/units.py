@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batch_norm import channels_last, pool_plain
+from ..batch_norm import channels_last, pool_plain, tensor_of
 from ..bn_relu_pool import bn_relu_pool, fused_bn_relu_pool
 from .conv_matmul import conv_matmul
 from .conv_tensor_core import tensor_core_unit
@@ -69,14 +69,14 @@ def _run_unit(x: Tensor, unit: Unit, route: Route, relu: bool, residual: Any) ->
         out = winograd_chain(x, [(conv, bn, "none")], relu=False) + residual
         return pool_plain(out.relu_() if relu else out, pool)
     finish = fused_bn_relu_pool if route.fuses_norm else bn_relu_pool
-    return finish(_convolve(x, conv, route.kernel), bn, pool, relu, residual, conv.bias)
+    return finish(_convolve(x, conv, route.kernel), bn, pool, relu, residual, tensor_of(conv, "bias"))
 
 
 def _convolve(x: Tensor, conv: nn.Conv2d, kernel: Kernel) -> Tensor:
     """conv(x) without its bias."""
     if kernel is Kernel.MATMUL:
         return conv_matmul(x, conv)
-    weight = conv.weight
+    weight = tensor_of(conv, "weight")
     if kernel is Kernel.TORCH:
         # Torch copies filters to the map's layout on every call, which for a small map is the larger copy.
         keeps_filters = (

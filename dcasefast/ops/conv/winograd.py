@@ -23,6 +23,7 @@ from ..batch_norm import (
     new_map,
     normalise_plain,
     running_normalisation,
+    tensor_of,
     track,
     uses_batch_statistics,
 )
@@ -36,7 +37,7 @@ def winograd_chain_length(x: Tensor, units: Sequence[Unit]) -> int:
     is_differentiated, chain_mode = x.requires_grad, None
     for index, (conv, bn, _) in enumerate(units):
         is_differentiated = is_differentiated or learns(conv, bn)
-        mode = (uses_batch_statistics(bn), conv.weight.requires_grad, is_differentiated)
+        mode = (uses_batch_statistics(bn), tensor_of(conv, "weight").requires_grad, is_differentiated)
         if index == 0:
             chain_mode = mode
         if mode != chain_mode:
@@ -47,13 +48,13 @@ def winograd_chain_length(x: Tensor, units: Sequence[Unit]) -> int:
 def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tensor:
     """pool(relu(bn(conv(x)))) for each unit in turn, channels last. `relu` is for the last unit only."""
     batch_statistics = uses_batch_statistics(units[0][1])
-    filters = [conv.weight for conv, _, _ in units]
+    filters = [tensor_of(conv, "weight") for conv, _, _ in units]
     norms: list[Tensor] = []
     for (conv, bn, _), weight in zip(units, filters, strict=True):
         if batch_statistics:
-            norms += affine(bn, conv.bias, x, weight.shape[0])
+            norms += affine(bn, tensor_of(conv, "bias"), x, weight.shape[0])
         else:
-            norms += running_normalisation(bn, conv.bias)[:4]
+            norms += running_normalisation(bn, tensor_of(conv, "bias"))[:4]
     settings = ([bn.eps for _, bn, _ in units], " ".join([pool for _, _, pool in units]), relu)
     x = x.contiguous() if x.shape[1] <= MAX_IN_CHANNELS else channels_last(x)
     if not batch_statistics and not (torch.is_grad_enabled() and (x.requires_grad or learns(*units[0][:2]))):
@@ -63,7 +64,7 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
         count, height, width = x.shape[0], x.shape[2], x.shape[3]
         for index, (conv, bn, pool) in enumerate(units):
             mean, variance = kept[len(units) + 2 * index : len(units) + 2 * index + 2]
-            track(bn, conv.bias, mean, variance, count * height * width)
+            track(bn, tensor_of(conv, "bias"), mean, variance, count * height * width)
             if pool != "none":
                 height, width = height // 2, width // 2
         if out.requires_grad and not torch.compiler.is_compiling():
@@ -75,7 +76,13 @@ def winograd_chain(x: Tensor, units: Sequence[Unit], relu: bool = True) -> Tenso
 
 def learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
     return any(
-        value is not None and value.requires_grad for value in (conv.weight, conv.bias, bn.weight, bn.bias)
+        value is not None and value.requires_grad
+        for value in (
+            tensor_of(conv, "weight"),
+            tensor_of(conv, "bias"),
+            tensor_of(bn, "weight"),
+            tensor_of(bn, "bias"),
+        )
     )
 
 
