@@ -9,9 +9,8 @@ from dcasefast.cli import main
 from dcasefast.data.labels import read_labels
 from dcasefast.data.labels.clip_sheet import write_labels
 from dcasefast.errors import InputWarning
-from dcasefast.features import LogMelSettings
 from dcasefast.inference.results import Event, Predictions
-from dcasefast.inference.saving.event_files import LABEL_FORMATS, label_paths, write_label_files
+from dcasefast.inference.saving.event_files import LABEL_FORMATS, label_files, label_paths
 from dcasefast.metrics import evaluate
 from tests.support.clip_tables import events_of
 
@@ -350,8 +349,13 @@ def test_the_files_that_predict_writes_read_back(write, folder, kind):
     ]
     labels = ["=1+1", '"loud', "a, b", '"a" or "b"', "NA", None, "filename", '5" hail', "event"]
     events = [Event(name, 0.25, 86400.125, label) for name, label in zip(names, labels, strict=True) if label]
-    found = Predictions([], names, np.zeros((len(names), 0)), events, {}, {})
-    write_label_files(folder / kind, kind, label_paths(names, kind), lambda: [found], LogMelSettings(32000))
+    found = Predictions(
+        [], names, np.zeros((len(names), 0)), events, {}, {}, event_scores=[1.0] * len(events)
+    )
+    for name, content in label_files(kind, lambda: [found], lambda _: (50, 14000)):
+        path = folder / kind / label_paths(names, kind)[name]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
     found.save("out")
     write(f"audio/{name}" for name in names)
     table = read_labels(kind, "audio", accept_guesses=True)
