@@ -17,6 +17,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Empty filters", "ignore:n_fft=")
 IS_0_11 = librosa.__version__.startswith("0.")
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_handed_on(monkeypatch):
+    """Otherwise a fault of ours would pass, with librosa's result."""
+    monkeypatch.setattr("dcasefast.compat.peers.is_installed", lambda peer: False)
+
+
 def noise(*shape, dtype=np.float32):
     return np.random.default_rng(0).standard_normal(shape).astype(dtype)
 
@@ -71,7 +77,7 @@ def test_signatures_are_librosas(name):
         found = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in found if p.name not in newer]
 
-    newer = {"axes", "S_ref", "ref"} if name == "pcen" else {"axes"}
+    newer = {"axes", "S_ref", "ref", "reference"} if name == "pcen" else {"axes"}
     if IS_0_11 and name in ("feature.mfcc", "feature.spectral_contrast"):
         newer |= {"ref", "top_db"}
     assert parameters(ours) == parameters(librosa)
@@ -302,6 +308,7 @@ def test_neither_torch_nor_a_peer_is_imported(recordings):
 
 
 @pytest.mark.parametrize("function", [ours.stft, ours.feature.melspectrogram, ours.feature.mfcc])
-def test_stereo_as_soundfile_gives_it_is_refused(function):
+def test_stereo_as_soundfile_gives_it_is_refused(monkeypatch, function):
+    monkeypatch.undo()  # also with librosa installed
     with pytest.raises(ours.ParameterError, match="transpose"):
         function(y=np.zeros((100, 2), np.float32))

@@ -1,9 +1,11 @@
 """Frame descriptors, chroma, PCEN, the inverse STFT and resampling, beside the installed librosa."""
 
+import io
 import operator
 
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -231,6 +233,15 @@ def test_resample(batch, dtype, rates, samples, options):
     )
     check("resample", y, share=1e-5, **options)
     check("resample", y.T, axis=0, share=1e-5, **options)
+
+
+def test_digital_silence_is_resampled_to_librosas_own_rounding_noise():
+    y, file = noise(2, 200_000) / 9, io.BytesIO()
+    y[:, 150_000:170_000] = 0
+    check("resample", y, orig_sr=44100, target_sr=22050, rtol=0, share=0)
+    soundfile.write(file, y.T, 44100, format="WAV")
+    loaded = [load(io.BytesIO(file.getvalue()))[0] for load in (ours("load"), librosa.load)]
+    np.testing.assert_array_equal(*loaded)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,29 @@ from ._arrays import require_floats
 
 _SOXR_TYPES = ("soxr_hq", "soxr_vhq", "soxr_mq", "soxr_lq", "soxr_qq")
 _SCIPY_TYPES = ("fft", "scipy", "polyphase")
+_SILENT_RUN = 512  # samples
+
+
+class _Silence(Exception):
+    """Stops a reading that has to start again with soxr."""
+
+
+def _holds_silence(rows: np.ndarray) -> bool:
+    """Whether (..., samples) holds a run of zeros. Any of twice `_SILENT_RUN` is found.
+
+    There a resampler gives nothing but its own rounding noise, which features such as the spectral centroid
+    and chroma scale up to their full range. Only soxr itself then gives librosa's numbers.
+    """
+    count = rows.shape[-1] // _SILENT_RUN
+    runs = rows[..., : count * _SILENT_RUN].reshape(*rows.shape[:-1], count, _SILENT_RUN)
+    candidates = runs[..., 0] == 0
+    return bool(candidates.any()) and not runs[candidates].any(axis=-1).all()
+
+
+def _stop_at_silence(block: np.ndarray) -> np.ndarray:
+    if _holds_silence(block.T):
+        raise _Silence
+    return block
 
 
 @drop_in("librosa:load")
@@ -77,12 +100,21 @@ def _load(
     if isinstance(path, str | os.PathLike):
         os.stat(path)  # librosa's callers catch FileNotFoundError
 
-    with opened(path, sr if res_type in _SOXR_TYPES else None, mono, only_plain) as reader:
-        old_rate, new_rate = reader.source_rate, reader.source_rate if sr is None else sr
-        count = None if duration is None else int(duration * old_rate)
-        samples = reader.read(int((offset or 0) * old_rate), count, dtype, res_type).T
-        if only_plain and not len(samples):
-            raise Unsupported("there are no samples to read")
+    def read(quality: str) -> tuple[np.ndarray, Any]:
+        with opened(path, sr if res_type in _SOXR_TYPES else None, mono, only_plain) as reader:
+            rate = reader.source_rate
+            start, count = int((offset or 0) * rate), None if duration is None else int(duration * rate)
+            watch = _stop_at_silence if quality == "soxr_hq" and reader.sample_rate != rate else None
+            samples = reader.read(start, count, dtype, quality, watch).T
+            if only_plain and not len(samples):
+                raise Unsupported("there are no samples to read")
+        return samples, reader
+
+    try:
+        samples, reader = read(res_type)
+    except _Silence:
+        samples, reader = read("HQ")  # soxr's own name for it
+    old_rate, new_rate = reader.source_rate, reader.source_rate if sr is None else sr
     if reader.remark:
         warnings.warn(f"{path}: {reader.remark}", stacklevel=4)
     if res_type in _SCIPY_TYPES and old_rate != new_rate and len(samples):
@@ -147,7 +179,14 @@ def resample(
     if orig_sr == target_sr:
         return y
     ratio = float(target_sr) / orig_sr
-    samples = resample_array(y.swapaxes(axis, -1), orig_sr, target_sr)
+    rows = y.swapaxes(axis, -1)
+    if _holds_silence(rows):
+        import soxr
+
+        check_rates(orig_sr, target_sr)
+        samples = np.apply_along_axis(soxr.resample, -1, rows, orig_sr, target_sr, "HQ")
+    else:
+        samples = resample_array(rows, orig_sr, target_sr)
     missing = math.ceil(y.shape[axis] * ratio) - samples.shape[-1]
     if fix and missing > 0:
         samples = np.pad(samples, [(0, 0)] * (y.ndim - 1) + [(0, missing)], **kwargs)

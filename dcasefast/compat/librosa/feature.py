@@ -161,12 +161,15 @@ def mfcc(
     if S is not None:
         S = np.asarray(S)
         dtype = np.result_type(S.dtype if S.dtype.kind in "fc" else np.float64, np.float32).type
-    elif isinstance(ref, float) and ref == 1:
+    elif isinstance(ref, int | float):
         S, dtype = _mels(y, True, sr=sr, norm=mel_norm, **kwargs)
+        S = S.astype(dtype, copy=False)
+        if ref != 1:
+            S -= power_to_db(np.abs(ref, dtype=float), top_db=None)
         limit_range(S, top_db, axes)
     else:
         mels, dtype = _mels(y, False, sr=sr, norm=mel_norm, **kwargs)
-        S = np.asarray(power_to_db(mels, ref=ref, top_db=top_db, axes=axes))
+        S = np.asarray(power_to_db(mels.astype(dtype, copy=False), ref=ref, top_db=top_db, axes=axes))
     precision = np.float32 if S.dtype == np.float32 else np.float64
     coefficients = _liftered_dct(n_mfcc, S.shape[-2], dct_type, norm, lifter, precision) @ S
     return coefficients.astype(dtype, copy=False)

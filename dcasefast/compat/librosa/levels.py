@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ... import _native
 from ...errors import InputError
 from ..peers import Unsupported, drop_in
-from ._arrays import along_time, is_at_least, require_defaults, require_floats, suits_kernels
+from ._arrays import along_time, is_at_least, require_floats, suits_kernels
 
 # What a peak or a reference is taken over. "installed" is librosa 0.11's None, or "auto" from 1.0 on.
 Axes = Literal["auto", "installed"] | int | tuple[int, ...] | None
@@ -178,15 +178,16 @@ def pcen(
     eps: float = 1e-6,
     b: float | None = None,
     max_size: int = 1,
-    ref: np.ndarray | None = None,
     axis: int = -1,
     max_axis: int | None = None,
     zi: np.ndarray | None = None,
     return_zf: bool = False,
+    **reference: Any,
 ) -> Any:
     """Per-channel energy normalisation: (S / (eps + M) ** gain + bias) ** power - bias ** power.
 
-    M is `S` smoothed along time. `max_size`, `ref` and `max_axis` need librosa itself.
+    M is `S` smoothed along time. `max_size`, `max_axis` and a `ref` or `S_ref` to smooth instead need librosa
+    itself.
 
     Args:
         S: A magnitude spectrogram.
@@ -205,7 +206,8 @@ def pcen(
         ```
     """
     require_floats(S, "S")
-    require_defaults(ref=ref)
+    if reference:
+        raise Unsupported(f"{', '.join(reference)} is given")
     if max_size != 1 or not isinstance(max_size, int):
         raise Unsupported("max_size is not 1")
     if not (min(power, gain, bias) >= 0 and min(eps, time_constant) > 0):

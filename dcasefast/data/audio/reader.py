@@ -5,7 +5,7 @@ import numbers
 import os
 import stat
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, Self
 
 import numpy as np
@@ -217,12 +217,18 @@ class AudioReader:
         count: int | None = None,
         dtype: DTypeLike = np.float32,
         quality: str = "soxr_hq",
+        watch: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> np.ndarray:
-        """`count` of the file's samples from `start` (all by default), resampled: (channels, samples)."""
+        """`count` of the file's samples from `start` (all by default), resampled: (channels, samples).
+
+        Each of `raw_blocks` passes through `watch` first.
+        """
         left = max(0, self.source_length - start)
         rates = self.source_rate, self.sample_rate
         expected = librosa_length(left if count is None else min(left, count), *rates)
         blocks = self.raw_blocks(start, count, dtype)
+        if watch is not None:
+            blocks = map(watch, blocks)
         if self.sample_rate != self.source_rate:
             blocks = converted(blocks, *rates, self.mono, dtype, quality)
         return joined(blocks, 1 if self.mono else self.source_channels, expected, dtype)
