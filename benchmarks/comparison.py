@@ -30,7 +30,7 @@ _PACKAGES = (
         "audioflux",
         "auvux-dsp",
     ),
-    *("soundfile", "soxr", "onnxruntime", "ncnn", "timm"),
+    *("soundfile", "soxr", "onnxruntime", "ncnn", "timm", "transformers", "asrfront"),
 )
 
 

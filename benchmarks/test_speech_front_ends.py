@@ -1,6 +1,7 @@
 """Kaldi's features and transformers' extractors beside their peers, on one core."""
 
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,13 @@ from dcasefast import compat
 
 pytestmark = pytest.mark.filterwarnings("ignore:At least one mel")
 SECONDS = pytest.mark.parametrize("seconds", [1, 10, 60])
+
+
+def core_clock(function):
+    """The thread's own time. On a busy machine a slow peer is interrupted more often than a quick call is."""
+    start = time.thread_time()
+    function()
+    return time.thread_time() - start
 
 
 def noise(*shape):
@@ -32,7 +40,7 @@ def test_kaldi(compare, threads, name, options, seconds):
         peers["asrfront"] = functools.partial(pytest.importorskip("asrfront.sensevoice").fbank_raw, samples)
     threads(1)
     assert (ours() - theirs()).abs().median() < 1e-4
-    compare(f"kaldi.{name}, {seconds} s", ours, peers)
+    compare(f"kaldi.{name}, {seconds} s", ours, peers, clock=core_clock)
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
@@ -53,6 +61,7 @@ def test_the_preset_on_a_padded_batch(compare, threads, backward):
         f"preset kaldi, 16 clips of 2 to 10 s, {'forward and backward' if backward else 'forward'}",
         timed(lambda: dcasefast.logmel(batch, 16000, preset="kaldi", lengths=lengths)),
         {"torchaudio": timed(theirs)},
+        clock=core_clock,
     )
 
 
@@ -66,4 +75,9 @@ def test_extractor(compare, threads, name, seconds):
 
     theirs = prepared(pytest.importorskip("transformers"))
     threads(1)
-    compare(f"{name}FeatureExtractor, {seconds} s", prepared(compat.transformers), {"transformers": theirs})
+    compare(
+        f"{name}FeatureExtractor, {seconds} s",
+        prepared(compat.transformers),
+        {"transformers": theirs},
+        clock=core_clock,
+    )
