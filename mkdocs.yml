@@ -53,6 +53,7 @@ nav:
   - Guides:
       - guides/features.md
       - guides/drop-ins.md
+      - guides/speech.md
       - guides/audio.md
       - guides/labels.md
       - guides/training.md

@@ -82,6 +82,21 @@ def test_forward_and_backward(compare):
     note_memory_share(comparison, 3 * clips[0].nbytes + dcasefast.logmel(clips[0].detach(), 32000).nbytes)
 
 
+def test_kaldi_preset(compare):
+    fbank = pytest.importorskip("torchaudio").compliance.kaldi.fbank
+    clips = rotation(lambda: torch.randn(32, 160000, device="cuda"))
+    ours = dcasefast.nn.LogMel(16000, preset="kaldi")
+
+    def theirs(batch):
+        return torch.stack([fbank(clip[None], num_mel_bins=80) for clip in batch])
+
+    assert (ours(clips[0]) - theirs(clips[0])).abs().mean() < 1e-2
+    peers = {"torchaudio": Eager(theirs, clips)}
+    compare(
+        "Kaldi's filter bank, batch 32, eager", Eager(ours, clips), peers, seconds=0.05, clock=device_clock
+    )
+
+
 def test_foa_features(compare):
     settings = LogMelSettings(32000)
     clips = rotation(lambda: 0.1 * torch.randn(8, 4, 320000, device="cuda"))

@@ -6,7 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -79,7 +79,7 @@ class _Setting:
         return run
 
 
-def _logmel(setting: _Setting, backward: bool = False, **options: int) -> Work:
+def _logmel(setting: _Setting, backward: bool = False, **options: Any) -> Work:
     front_end = LogMelSettings.from_dict({"sample_rate": 32000, **options})
     waves = setting.noise(setting.clips, setting.frames * front_end.hop_length).requires_grad_(backward)
     return setting.work(
@@ -188,6 +188,9 @@ def _cnn9(setting: _Setting, training: bool) -> Work:
 _FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "log-mel and its gradient": functools.partial(_logmel, backward=True),
     "log-mel, FFT 400": functools.partial(_logmel, n_fft=400, hop_length=160, n_mels=32),
+    "Kaldi's frames and their gradient": functools.partial(
+        _logmel, backward=True, win_length=800, framing="kaldi", remove_dc=True, preemphasis=0.5
+    ),
     "intensity vectors": _foa,
     "resampling and its gradient": _resample,
     "resampling, torchaudio's filter": functools.partial(_resample, sinc=Sinc()),
