@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import sys
 import time
 import warnings
@@ -57,6 +58,25 @@ def plain_warnings() -> Iterator[None]:
 
         warnings.showwarning = show
         yield
+
+
+class _PlainLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage())
+
+
+@contextlib.contextmanager
+def shown_log() -> Iterator[None]:
+    """Prints what the library logs, such as which clips it holds out."""
+    logger, handler = logging.getLogger("dcasefast"), _PlainLog()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from .flags import with_setting_flags
 from .label_options import LABELS_HELP, with_label_flags
 from .options import Device, Overrides, parse_overrides
 from .report import point_to_report
-from .show import figures_text, progress_bars, warn_of_files
+from .show import figures_text, progress_bars, shown_log, warn_of_files
 from .tasks import train_with_task_recipe
 
 _POOL_NAMES = {"weak": "tagged", "pseudo": "pseudo-labelled", "unlabelled": "unlabelled"}
@@ -76,7 +76,7 @@ def train(
 
     from ..training import api
 
-    with progress_bars() as progress:
+    with progress_bars() as progress, shown_log():
         result = api.train(audio, out=out, recipe=own_recipe, progress=progress, **data, **runtime)
     warn_of_files("warning", result.record["remarks"])
     used = result.record["recipe"]

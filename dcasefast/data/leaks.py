@@ -4,8 +4,11 @@ import collections
 import dataclasses
 import filecmp
 import functools
+import hashlib
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,10 +16,11 @@ import numpy as np
 
 from .._core.files import whole_digest
 from .._core.formats import Format, interpreting
-from ..errors import InputError
+from ..errors import InputError, InputWarning
 from .audio import AudioError, AudioReader
 from .audio.recordings import Recordings
 from .splits import groups_from_names
+from .store import FeatureStore
 from .store.workers import digest
 
 FORMAT = Format("dcasefast-clips", 1)
@@ -69,9 +73,18 @@ class KnownClips:
 
     def trained_on(self, recordings: Recordings) -> list[str]:
         """Those of `recordings` that are labelled clips or their copies, and were not held out."""
-        originals, held_out = collections.defaultdict(list), {-1, *self.held_out.values()}
-        for name, content in self.labelled.items():
-            if content not in held_out:
+        held_out = set(self.held_out.values())
+        labelled = {name: content for name, content in self.labelled.items() if content not in held_out}
+        return self._copies_of(labelled, recordings)
+
+    def held_out_among(self, recordings: Recordings) -> list[str]:
+        """Those of `recordings` that are held-out clips or their copies."""
+        return self._copies_of(self.held_out, recordings)
+
+    def _copies_of(self, digests: dict[str, int], recordings: Recordings) -> list[str]:
+        originals = collections.defaultdict(list)
+        for name, content in digests.items():
+            if content != -1:
                 originals[content].append(os.path.join(self.root, name))
         paths = {filename: os.path.join(recordings.root, filename) for filename in recordings.filenames}
         return [
@@ -120,6 +133,31 @@ def refuse_trained_on(validation: Recordings, known: Iterable[KnownClips], model
             f"{model} was trained on {len(seen)} of the validation clips, such as {seen[0]}: "
             "validate on clips that it has not seen, or on none"
         )
+
+
+def same_audio(store: FeatureStore, filenames: Sequence[str], held_out: Sequence[str]) -> list[str]:
+    """Those of `filenames` with the features of a held-out clip: its samples, under other tags or as FLAC."""
+
+    def glance(name: str) -> tuple[int, bytes]:
+        features = store[name]
+        return len(features), features[len(features) // 2].tobytes()
+
+    @functools.cache
+    def whole(name: str) -> bytes:
+        return hashlib.sha256(np.ascontiguousarray(store[name]).data).digest()
+
+    alike = collections.defaultdict(list)
+    for name in held_out:
+        alike[glance(name)].append(name)
+    wholes = functools.cache(lambda key: set(map(whole, alike[key])))
+    has_their_length = np.isin(store.lengths(filenames), [length for length, _ in alike])
+    candidates = ((name, glance(name)) for name in itertools.compress(filenames, has_their_length))
+    return [name for name, key in candidates if key in alike and whole(name) in wholes(key)]
+
+
+def warn_of_copies(copies: Collection[str]) -> None:
+    message = f"{len(copies)} recordings, such as {min(copies)}, are copies of held-out ones and are left out"
+    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def _is_copy(path: str, original: str) -> bool:

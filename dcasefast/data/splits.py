@@ -4,16 +4,19 @@ import dataclasses
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, option
+from ..errors import InputError, InputWarning, option
 from .clips import ClipTable, fold_name
 
 DEFAULT_FOLDS = 5
 MAX_FOLDS = 1000
 TUNING_FOLDS = 10
+_GROUPS_NAMED = 5
 TRAINING_FOLDS = ("train", "training")
 TEST_FOLDS = ("test", "testing", "eval", "evaluate", "evaluation")
 
@@ -49,9 +52,19 @@ def count_groups(table: ClipTable) -> int:
 
 
 def assign_folds(table: ClipTable, count: int = DEFAULT_FOLDS) -> np.ndarray:
-    """A fold from "1" to `count` for each clip. A group shares one, and each class is spread evenly.
+    """Splits clips into folds. A group shares one, and each class is spread as evenly as the groups allow.
 
     The result depends on the names, groups and labels, but not on their order.
+
+    Args:
+        table: The clips, from `read_labels`.
+        count: The number of folds.
+
+    Returns:
+        Each clip's fold, as text from "1" to `count`.
+
+    Example:
+        >>> validation = table.select(assign_folds(table, 3) == "1")
     """
     if not 2 <= count <= MAX_FOLDS:
         raise InputError(f"the number of folds must be from 2 to {MAX_FOLDS}, got {count}")
@@ -109,43 +122,130 @@ def top_folders(filenames: Sequence[str]) -> np.ndarray:
     return np.array([name[shared:].rpartition("/")[0].partition("/")[0] + "/" for name in filenames], str)
 
 
-def _with_sites(table: ClipTable) -> ClipTable:
-    """Folders are taken for sites if most classes are in several. Otherwise they sort by class."""
+class Split(NamedTuple):
+    """Masks over a table's clips."""
+
+    validation: np.ndarray
+    test: np.ndarray
+    reason: str = ""  # how the validation clips were chosen
+
+
+class EarlierSplit(NamedTuple):
+    """Masks of the clips that the starting run held out, and of those that it trained on."""
+
+    held_out: np.ndarray
+    trained: np.ndarray
+
+
+def hold_out(
+    table: ClipTable,
+    valid_fold: int | str | None,
+    count: int | None = None,
+    group_by: str | None = None,
+    earlier: EarlierSplit | None = None,
+    balances: bool = True,
+) -> Split:
+    """The clips of `valid_fold`, and those of any test fold. The labels' own folds stand.
+
+    Labels that have no folds, or only a training and a test part, are first split into `count` folds. Without
+    groups or a `group_by`, folders that look like sites stay whole. Unless `balances` is off, groups that
+    nobody asked for never put most of the clips into the validation fold.
+    """
+    folds = np.full(len(table), "") if table.folds is None else table.folds
+    is_test, fold = np.isin(folds, TEST_FOLDS), fold_name(str(valid_fold))
+    if not fold.isdecimal() or not (is_test | np.isin(folds, ("", *TRAINING_FOLDS))).all():
+        if count is not None:
+            raise InputError(
+                f"{option('folds')} needs a fold that is a number, and labels without folds of their own"
+            )
+        if valid_fold is None:
+            return Split(np.zeros(len(table), bool), is_test)
+        return Split(table.fold_mask(valid_fold), is_test, f"fold {valid_fold} of the labels")
+    if earlier is not None:
+        kept = _keeping_earlier(table, is_test, earlier, int(fold), count or DEFAULT_FOLDS, group_by)
+        if kept.validation.any():
+            return kept
+    validation = np.zeros(len(table), bool)
+    validation[~is_test], reason = _new_fold(table.select(~is_test), int(fold), count, group_by, balances)
+    return Split(validation, is_test, reason)
+
+
+def _new_fold(
+    table: ClipTable, fold: int, count: int | None, group_by: str | None, balances: bool
+) -> tuple[np.ndarray, str]:
+    """A mask of the fold, and how it was made."""
+    manner = "file by file" if table.groups is None else "keeping each group whole"
+    is_guess = group_by is None and (table.groups is None or table.groups_are_guessed)
+    if table.groups is None and is_guess and (sites := _sites(table, balances)) is not None:
+        table, manner = (
+            dataclasses.replace(table, groups=sites),
+            "keeping whole the folders, which look like sites",
+        )
+        count = min(DEFAULT_FOLDS, count_groups(table)) if count is None else count
+    count = DEFAULT_FOLDS if count is None else count
+    folds = assign_folds(table, count).astype(int)
+    if not 1 <= fold <= count:
+        raise InputError(f"there is no fold {fold}: labels without folds are split into folds 1 to {count}")
+    sizes = np.bincount(folds[table.annotated])
+    if balances and is_guess and table.groups is not None and 2 * sizes.max() > sizes.sum():
+        # The fold with most of the clips comes last, so that fold 1 can always be held out.
+        folds = (folds - sizes.argmax() - 1) % count + 1
+        if fold == count:
+            raise InputError(
+                f"fold {fold} would hold out {sizes.max()} of the {sizes.sum()} clips, by {manner}; choose "
+                f"another fold, name the groups with {option('group_by')}, or pass "
+                f"{option('group_by', 'none')}"
+            )
+    reason = f"fold {fold} of {count}, made {manner}"
+    if table.groups is not None:
+        names = sorted(set(table.groups[folds == fold].tolist()) - {""})
+        reason += f": {', '.join(names[:_GROUPS_NAMED])}"
+        if len(names) > _GROUPS_NAMED:
+            reason += f" and {len(names) - _GROUPS_NAMED} more"
+    return folds == fold, reason
+
+
+def _sites(table: ClipTable, balances: bool) -> np.ndarray | None:
+    """Each clip's folder, if most classes are in several. Otherwise the folders sort by class.
+
+    With `balances`, a few files beside one large folder are no second site: they could not fill a fold.
+    """
     folders = top_folders(table.filenames)
     numbers, (clips, labels) = np.unique(folders, return_inverse=True)[1], np.nonzero(table.targets)
     _, folder_counts = np.unique(
         np.unique(labels * len(table) + numbers[clips]) // len(table), return_counts=True
     )
-    are_sites = 2 * np.count_nonzero(folder_counts > 1) > len(folder_counts)
-    return dataclasses.replace(table, groups=folders) if are_sites else table
+    if 2 * np.count_nonzero(folder_counts > 1) <= len(folder_counts):
+        return None
+    sizes = np.bincount(numbers[table.annotated])
+    if balances and (sizes.sum() - sizes.max()) * DEFAULT_FOLDS < sizes.sum():
+        return None
+    return folders
 
 
-def hold_out(
-    table: ClipTable, valid_fold: int | str | None, count: int | None = None, group_by: str | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Masks of the clips in `valid_fold` and in any test fold.
+def _keeping_earlier(
+    table: ClipTable, is_test: np.ndarray, earlier: EarlierSplit, fold: int, count: int, group_by: str | None
+) -> Split:
+    """What was held out stays so, with its groups. Clips of new groups are split among themselves."""
+    groups = np.array(_group_names(table), object)
 
-    Labels that have no folds, or only a training and a test part, are first dealt into `count` folds.
-    Without groups or a `group_by`, folders that look like sites stay whole.
-    """
-    folds = np.full(len(table), "") if table.folds is None else table.folds
-    is_test = np.isin(folds, TEST_FOLDS)
-    is_number = fold_name(str(valid_fold)).isdecimal()
-    if not is_number or not (is_test | np.isin(folds, ("", *TRAINING_FOLDS))).all():
-        if count is not None:
-            raise InputError(
-                f"{option('folds')} needs a fold that is a number, and labels without folds of their own"
-            )
-        return np.zeros(len(table), bool) if valid_fold is None else table.fold_mask(valid_fold), is_test
-    dealt, usual_count = table.select(~is_test), DEFAULT_FOLDS
-    if dealt.groups is None and group_by is None and (dealt := _with_sites(dealt)).groups is not None:
-        usual_count = min(usual_count, count_groups(dealt))
-    count, fold = usual_count if count is None else count, fold_name(str(valid_fold))
-    held_out = np.zeros(len(table), bool)
-    held_out[~is_test] = assign_folds(dealt, count) == fold
-    if not held_out.any():
-        raise InputError(f"there is no fold {fold}: labels without folds are dealt into folds 1 to {count}")
-    return held_out, is_test
+    def with_groups(mask: np.ndarray) -> np.ndarray:
+        own = set(groups[mask])
+        return np.array([group in own for group in groups])
+
+    trained = with_groups(earlier.trained)
+    validation = with_groups(earlier.held_out) & ~earlier.trained & ~is_test
+    if not (validation.any() or trained.any()):
+        return Split(validation, is_test)
+    reason = "those that the starting run held out"
+    is_new = ~(validation | trained | is_test)
+    new = table.select(is_new)
+    if len(new) and new.groups is None and group_by is None:
+        new = dataclasses.replace(new, groups=_sites(new, balances=True))
+    if count_groups(new) >= count:
+        validation[is_new] = assign_folds(new, count) == str(fold)
+        reason += f", and fold {fold} of {count} of the new clips"
+    return Split(validation, is_test, reason)
 
 
 def was_dealt(validation: ClipTable) -> bool:
@@ -154,12 +254,24 @@ def was_dealt(validation: ClipTable) -> bool:
     return bool(len(validation)) and not has_own_fold
 
 
-def refuse_leaks(training: ClipTable, validation: ClipTable, origin: object) -> None:
-    """Raises if a group has clips on both sides. `origin` is the labels' path."""
+def check_groups_apart(training: ClipTable, held_out: ClipTable, origin: object) -> None:
+    """Refuses a group with clips on both sides, or only warns if the groups' column was guessed."""
     trained = dict(zip(_group_names(training), training.filenames, strict=True))
-    for group, filename in zip(_group_names(validation), validation.filenames, strict=True):
-        if group in trained:
+    shared = {
+        group: name
+        for group, name in zip(_group_names(held_out), held_out.filenames, strict=True)
+        if group in trained
+    }
+    for group, filename in shared.items():
+        if group.startswith("\0"):
             raise InputError(
-                f"{origin}: the group {group!r} would be both trained on ({trained[group]}) and held out "
-                f"({filename}); keep each group in one fold, or pass {option('group_by', 'none')}"
+                f"{origin}: {filename} would be both trained on and held out; keep it in one fold"
             )
+        sides = f"trained on ({trained[group]}) and held out ({filename})"
+        cause = f"{origin}: the group {group!r} would be both {sides}"
+        if not training.groups_are_guessed:
+            raise InputError(f"{cause}; keep each group in one fold, or pass {option('group_by', 'none')}")
+        others = f", as would {len(shared) - 1} more" if len(shared) > 1 else ""
+        message = f"{cause}{others}; the labels' folds stand, but the validation figures may be too good"
+        warnings.warn(message, InputWarning, stacklevel=2)
+        break

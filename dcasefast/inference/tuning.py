@@ -76,7 +76,7 @@ def tune(
         raise InputError(f"collar must be above 0 and at most 3600 s, got {collar}")
     predictor = load_model(*folders, device=device, channel=channel)
     table = read_labels(labels, audio, **label_options).with_classes(predictor.classes, labels)
-    in_fold, is_test = hold_out(table, fold, folds, label_options.get("group_by"))
+    in_fold, is_test, _ = hold_out(table, fold, folds, label_options.get("group_by"))
     table = table.select(table.annotated & ~is_test & (in_fold | (fold is None)))
     if not table.targets.any():
         but = " outside its test fold, which is never searched on" if is_test.any() else ""

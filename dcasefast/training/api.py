@@ -64,8 +64,8 @@ def train(
     label_options = take_label_options(settings)
     recipe = as_recipe(recipe, settings)
     runtime = Runtime.of(device, features, checkpoint_seconds, progress, report)
-    is_resumed = distributed.on_leader(TrainingFolder(Path(out)).record_of_work) is not None
-    data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, is_resumed, **label_options)
+    history = distributed.on_leader(lambda: TrainingFolder(Path(out)).history(recipe.init))
+    data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, history, **label_options)
     result = fit(data, recipe, Path(out), runtime)
     if report:
         prefix = path_prefix(data.root, audio)

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,6 +35,7 @@ class TrainingData:
     searched: ClipTable | None = None  # thresholds are searched on these
     known: KnownClips | None = None  # the labelled and held-out files by their content, once they are read
     origin: str | None = None  # a user's own label files, for messages
+    held_out: str = ""  # what is held out and why, in words
 
     def __post_init__(self) -> None:
         in_order = sorted(self.pools, key=POOLS.index)
@@ -78,13 +79,31 @@ class TrainingData:
         labelled = [name for table in self.labelled for name in table.filenames]
         return dataclasses.replace(self, known=KnownClips.of(self.root, held_out, labelled))
 
-    def screened(self) -> Self:
-        """Without those clips, in the pools that a model labels, that people labelled or held out."""
+    def without_files(self, filenames: Collection[str]) -> Self:
+        """Without these clips in the labelled pools."""
         assert self.known is not None
+        kept = {
+            name: table.without_files(filenames)
+            for name, table in self.pools.items()
+            if name in LABELLED_POOLS
+        }
+        prefix = path_prefix(Path(os.path.realpath(self.root)), self.known.root)
+        labelled = {name: own for name, own in self.known.labelled.items() if prefix + name not in filenames}
+        return dataclasses.replace(
+            self.with_pools(**kept), known=dataclasses.replace(self.known, labelled=labelled)
+        )
+
+    def screened(self, start: Iterable[KnownClips] = ()) -> Self:
+        """Without those clips, in the pools that a model labels, that people labelled or held out.
+
+        What the run that training starts from held out stays held out.
+        """
+        assert self.known is not None
+        known = [self.known, *(dataclasses.replace(clips, labelled={}) for clips in start)]
         kept = {}
         for name, table in self.pools.items():
             if name in MODEL_POOLS:
-                kept[name] = table.without_files(screen(Recordings(self.root, table.filenames), [self.known]))
+                kept[name] = table.without_files(screen(Recordings(self.root, table.filenames), known))
                 if not len(kept[name]):
                     kind = "pseudo-labelled" if name == "pseudo" else name
                     raise InputError(f"every {kind} clip is one that the label sheets label or hold out")

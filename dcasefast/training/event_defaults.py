@@ -1,7 +1,7 @@
 """A detector's settings that nobody has chosen follow from the length of its events."""
 
+import dataclasses
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,6 @@ import torch
 
 from ..data.clips import ClipTable
 from ..data.splits import TUNING_FOLDS, count_groups
-from ..data.store import FeatureStore
-from ..errors import InputError
 from ..features import LogMelSettings
 from ..inference.thresholds import default_collar
 from ..models import create_model
@@ -28,8 +26,13 @@ _EXAMPLES_PER_EVENT = 10
 _FEWEST_HELD_OUT_EVENTS = 20
 
 
-def event_defaults(recipe: Recipe, data: TrainingData, features: Path | None) -> dict[str, Any]:
-    """Values for a detector of these clips, which fit what the recipe asks for. Nothing for other models."""
+def event_defaults(
+    recipe: Recipe, data: TrainingData, front_end: LogMelSettings, may_reframe: bool
+) -> dict[str, Any]:
+    """Values for a detector of these clips, which fit what the recipe asks for. Nothing for other models.
+
+    With `may_reframe`, they can shorten the hop and the window of `front_end`.
+    """
     events = data.training.events
     if events is None or not len(events.label) or recipe.objective not in (None, "event"):
         return {}
@@ -38,9 +41,9 @@ def event_defaults(recipe: Recipe, data: TrainingData, features: Path | None) ->
     longest_step = collar / _STEPS_PER_COLLAR
 
     framing = {}
-    if not recipe.asks_for("hop_length") and not _holds(features, recipe.front_end):
-        framing = _hop_below(longest_step / (recipe.frames_per_step or 1), recipe)
-    hop = 1 / recipe.replace(**framing).front_end.frame_rate
+    if may_reframe and not recipe.asks_for("hop_length"):
+        framing = _hop_below(longest_step / (recipe.frames_per_step or 1), front_end, recipe)
+    hop = 1 / dataclasses.replace(front_end, **framing).frame_rate
     with torch.device("meta"):
         frames = create_model(recipe.model, 1).frames_per_step
     while frames > 1 and frames * hop > min(longest_step, typical):
@@ -57,7 +60,9 @@ def event_defaults(recipe: Recipe, data: TrainingData, features: Path | None) ->
         "time_mask": 0,
         "median_seconds": min(collar, typical) / 2,
         "tune_on": _tune_on(recipe, data.training, events.label),
-        "steps": max(step_count(recipe.settings(), data.pools), steps_for_events),
+        "steps": max(
+            step_count(recipe.replace(front_end=front_end).settings(), data.pools), steps_for_events
+        ),
     }
     if not data.mixes_times_and_tags:  # a tag holds for its whole clip
         crop = max(min(2 * typical, LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
@@ -73,9 +78,8 @@ def _tune_on(recipe: Recipe, table: ClipTable, labels: np.ndarray) -> str:
     return "held-out" if has_plenty else "training"
 
 
-def _hop_below(seconds: float, recipe: Recipe) -> dict[str, Any]:
+def _hop_below(seconds: float, front_end: LogMelSettings, recipe: Recipe) -> dict[str, Any]:
     """Halving keeps the choices few, so that the folds of one data set can share their features."""
-    front_end = recipe.front_end
     hop = front_end.hop_length
     while hop / front_end.sample_rate > max(seconds, 2 * _SHORTEST_HOP_SECONDS) and hop > 1:
         hop //= 2
@@ -83,11 +87,3 @@ def _hop_below(seconds: float, recipe: Recipe) -> dict[str, Any]:
     if is_window_open and _HOPS_PER_WINDOW * hop < front_end.n_fft:
         return {"hop_length": hop, "win_length": _HOPS_PER_WINDOW * hop}
     return {"hop_length": hop}
-
-
-def _holds(store: Path | None, front_end: LogMelSettings) -> bool:
-    """Naming a store that has these features is a way to choose them."""
-    try:
-        return store is not None and FeatureStore(store).settings == front_end
-    except InputError:
-        return False

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from .. import distributed
-from ..errors import InputError
+from ..errors import InputError, NotFinite, option
+from ..models.run import require_finite
 from .checkpoints import History, load_checkpoint, save_checkpoint
 from .plan import TrainingPlan
 from .runtime import Runtime
@@ -54,9 +55,11 @@ def run_steps(
             next_validation = min(at for at in validation_steps if at > history.done)
             end = min(history.done + _STEPS_PER_REPORT[device.type], next_validation)
             loss = _advance(step, plan, history, end)
+            is_due = time.monotonic() - saved_at >= runtime.checkpoint_seconds
+            if is_due or end == next_validation:
+                _refuse_diverged(step, plan, end)
             if validate and end == next_validation:
                 history.validations.append({"step": end, **distributed.on_leader(validate)})
-            is_due = time.monotonic() - saved_at >= runtime.checkpoint_seconds
             if is_due and end < steps and distributed.is_leader():
                 save_checkpoint(checkpoint, step, history)
                 saved_at = time.monotonic()
@@ -66,6 +69,14 @@ def run_steps(
     return history
 
 
+def _refuse_diverged(step: TrainingStep, plan: TrainingPlan, done: int) -> None:
+    """Batch norm's statistics can overflow while the loss stays finite."""
+    try:
+        require_finite(step.model.state_dict(), f"training diverged by step {done}")
+    except NotFinite as error:
+        raise NotFinite(f"{error}; lower {option('learning_rate')}, now {plan.learning_rate:g}") from None
+
+
 def _advance(step: TrainingStep, plan: TrainingPlan, history: History, end: int) -> float:
     """Trains up to step `end`, and returns the mean of the latest losses."""
     started, clock = time.perf_counter(), WaitClock(history.losses.device)
@@ -73,7 +84,9 @@ def _advance(step: TrainingStep, plan: TrainingPlan, history: History, end: int)
         history.losses[index] = step(index, plan.rate_at(index, len(history.losses)), clock)
     loss = history.losses[max(0, end - _LOSSES_IN_A_REPORT) : end].mean().item()
     if not math.isfinite(loss):
-        raise InputError(f"the loss is {loss} at step {end}: lower learning_rate, now {plan.learning_rate:g}")
+        raise InputError(
+            f"the loss is {loss} at step {end}: lower {option('learning_rate')}, now {plan.learning_rate:g}"
+        )
     history.done = end
     history.waiting_seconds += max(distributed.gather(clock.take_seconds()))
     history.seconds += time.perf_counter() - started

@@ -6,7 +6,7 @@ from .._core.formats import Content
 _DECIDED_BY_RULES = (
     *("sample_rate", "n_fft", "hop_length", "win_length", "fmin", "fmax", "steps", "crop_seconds", "collar"),
     *("frames_per_step", "event_share", "noise_share", "target_gap_seconds", "time_mask", "median_seconds"),
-    "tune_on",
+    *("tune_on", "background_class"),
 )
 
 
@@ -23,4 +23,6 @@ def record_from_1(record: Content) -> Content:
 
 
 def record_from_2(record: Content) -> Content:
-    return record | {"decided": list(_DECIDED_BY_RULES)}
+    """Its split did not balance guessed groups, follow a starting run, or look for every kind of copy."""
+    recipe = {"background_class": None} | record["recipe"]
+    return record | {"recipe": recipe, "decided": list(_DECIDED_BY_RULES), "old_split": True}

@@ -1,13 +1,18 @@
 """The one place where a recipe, the data and the starting run become the value of every setting."""
 
 import dataclasses
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .._core.settings import settings_of
+from ..data.audio.band import HIGHEST_USUAL_RATE, band_settings, recorded_rate
 from ..data.clips import ClipTable
-from ..errors import InputError
+from ..data.store import FeatureStore
+from ..errors import InputError, InputWarning
+from ..features import FRONT_END_SETTINGS, LogMelSettings
 from .batches.pools import step_count
 from .data import TrainingData
 from .event_defaults import event_defaults
@@ -17,6 +22,11 @@ from .starting import Start
 
 # Scores over time flicker when the model has seen no times.
 _MAX_GAP_SECONDS_WITHOUT_TIMES = 0.25
+_NOISE_SHARE = 0.05
+_BACKGROUNDS = {
+    *("noise", "background", "backgroundnoise", "silence", "ambient", "ambience", "none", "nothing", "empty"),
+    *("negative", "negatives", "absent", "other", "unknown", "nocall", "nosound", "noevent"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,11 +59,63 @@ def make_plan(
     if start:
         recipe = recipe.with_defaults(**start.settings_for(recipe))
     if recipe.adaptive:
-        recipe = recipe.with_defaults(**event_defaults(recipe, data, features))
+        recipe = recipe.with_defaults(**_following_the_data(recipe, data, features))
     recipe = recipe.with_defaults(objective=_objective(recipe.objective, data))
+    if recipe.adaptive and recipe.objective in ("class", "tag"):
+        recipe = recipe.with_defaults(noise_share=_NOISE_SHARE, background_class=_background_class(data))
     recipe = recipe.with_defaults(steps=step_count(recipe.settings(), data.pools))
     kept = {name: value for name, value in (decided or {}).items() if not asked.asks_for(name)}
     return plan_of(recipe.replace(**kept))
+
+
+def _following_the_data(recipe: Recipe, data: TrainingData, features: Path | None) -> dict[str, Any]:
+    """The front end follows the audio's rate, and a detector's settings follow its events.
+
+    Naming a store that holds a front end on the way is a way to choose that one.
+    """
+    rate, stored, band = recorded_rate(data.root, data.labelled), _stored_front_end(features), {}
+    asked = {
+        name: value
+        for name, value in recipe.asked.items()
+        if name in FRONT_END_SETTINGS or name == "front_end"
+    }
+    if not _is_front_end_of(stored, recipe):
+        band = band_settings(rate, asked)
+    front_end = recipe.with_defaults(**band).front_end
+    if (
+        rate
+        and rate > HIGHEST_USUAL_RATE >= front_end.sample_rate
+        and not {"sample_rate", "fmax"} & asked.keys()
+    ):
+        warnings.warn(
+            f"the audio is at {rate} Hz, but the chosen front end ends at {front_end.highest_frequency:g} Hz",
+            InputWarning,
+            stacklevel=2,
+        )
+    return band | event_defaults(recipe, data, front_end, may_reframe=front_end != stored)
+
+
+def _stored_front_end(features: Path | None) -> LogMelSettings | None:
+    try:
+        return None if features is None else FeatureStore(features).settings
+    except InputError:  # it is yet to be made
+        return None
+
+
+def _is_front_end_of(front_end: LogMelSettings | None, recipe: Recipe) -> bool:
+    try:
+        return front_end is not None and front_end == recipe.front_end
+    except InputError:  # such as an fmax that needs the audio's own rate
+        return False
+
+
+def _background_class(data: TrainingData) -> str | None:
+    if data.training.events is not None:
+        return None
+    return next(
+        (name for name in data.training.classes if re.sub(r"[\W_]", "", name.casefold()) in _BACKGROUNDS),
+        None,
+    )
 
 
 def plan_of(recipe: Recipe) -> TrainingPlan:

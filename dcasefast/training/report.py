@@ -122,7 +122,7 @@ def report_on_training(
 def _wanted_clips(
     table: ClipTable, fold: int | str | None, folds: int | None, group_by: str | None, origin: object
 ) -> ClipTable:
-    in_fold, _ = hold_out(table, fold, folds, group_by)
+    in_fold = hold_out(table, fold, folds, group_by).validation
     if not len(table := table.select(table.annotated & (in_fold | (fold is None)))):
         where = "" if fold is None else f" in fold {fold}"
         raise InputError(f"{origin} has no annotated clip{where}")

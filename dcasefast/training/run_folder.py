@@ -10,9 +10,10 @@ from typing import Any
 from .. import distributed
 from .._core.formats import Format
 from .._core.outputs import OutputExists, OutputFolder, State
-from ..data.leaks import CLIPS_FILE
+from ..data.leaks import CLIPS_FILE, clips_of_runs
 from ..models.run import SETTINGS_FILE, WEIGHTS_FILE
 from . import migrations
+from .sources import History
 
 RECORD = Format(
     "dcasefast-training",
@@ -44,6 +45,12 @@ class TrainingFolder:
         if state is State.FINISHED or (state is State.RESUMABLE and self.checkpoint.exists()):
             return self.read_record()
         return None
+
+    def history(self, init: str | None) -> History:
+        """What the work here, and the run that it starts from, say about the split."""
+        record = self.record_of_work()
+        began_with_old_split = record is not None and record.get("old_split", False)
+        return History(record is not None, began_with_old_split, clips_of_runs([Path(init)] if init else []))
 
     def decided_settings(self) -> dict[str, Any]:
         """The values that rules gave when the work here began. It keeps them, even if the rules change."""

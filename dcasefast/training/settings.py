@@ -27,7 +27,7 @@ _POOL_SHARE = (1e-3, 2**16)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputSettings:
-    """Input"""
+    """What every part needs."""
 
     front_end: LogMelSettings = dataclasses.field(default_factory=front_end_from)
     audio_channels: int = setting(
@@ -55,7 +55,7 @@ class InputSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSettings(InputSettings):
-    """Model"""
+    """For making the network."""
 
     model: str = setting("cnn9-avg", "Such as cnn5-max, crnn-small or crnn-resnet50.", flag=True)
     init: str | None = setting(
@@ -77,7 +77,7 @@ class ModelSettings(InputSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchSettings(InputSettings):
-    """Batches and augmentation"""
+    """For drawing and augmenting one pool's examples."""
 
     batch_size: int = setting(16, "Examples in a step.", within=(1, 2**16), flag=True)
     balanced: bool = setting(
@@ -111,9 +111,14 @@ class BatchSettings(InputSettings):
     )
     noise_share: float = setting(
         0.0,
-        "The share of examples that are plain noise or silence, with no class.",
+        "The share of examples that are plain noise or silence, on which no class should score.",
         within=(0, 0.5),
-        default_text="0.05 for a detector",
+        default_text="0.05",
+    )
+    background_class: str | None = setting(
+        None,
+        "The class that those examples belong to.",
+        default_text="one called noise, background or the like",
     )
     target_gap_seconds: float = setting(
         0.0,
@@ -165,7 +170,7 @@ class BatchSettings(InputSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolSettings(BatchSettings):
-    """Several kinds of label, and unlabelled audio"""
+    """For joining the pools, and for the mean teacher."""
 
     strong_share: float = setting(1.0, "The part of a batch for clips with times.", within=_POOL_SHARE)
     weak_share: float = setting(1.0, "The part of a batch for clips with tags.", within=_POOL_SHARE)
@@ -180,7 +185,7 @@ class PoolSettings(BatchSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepSettings(ModelSettings):
-    """Optimiser and device"""
+    """For the optimiser's step."""
 
     steps: int | None = setting(
         None, "Updates of the weights.", within=(1, 10**8), default_text="by the amount of data", flag=True
@@ -220,7 +225,7 @@ class StepSettings(ModelSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodingSettings(InputSettings):
-    """From scores to events"""
+    """For turning scores into events."""
 
     collar: float = setting(
         0.2,

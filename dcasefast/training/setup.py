@@ -15,6 +15,7 @@ from .batches.remix import Remix, unaugmented
 from .batches.waveforms import WaveformBatches
 from .data import LABELLED_POOLS, TrainingData
 from .losses import LOSSES, event_and_tag_loss
+from .memory import refuse_too_large
 from .plan import TrainingPlan
 from .settings import ModelSettings
 from .starting import Start
@@ -97,8 +98,11 @@ def prepare(
     frames, classes = _crop_frames(model, plan, data, stores), data.training.classes
     if plan.batch_size == 1 and max(frames, plan.front_end.n_mels) < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
-    if plan.noise_share and plan.objective == "class":
-        raise InputError("a classifier names a class for any sound: noise_share needs objective 'tag'")
+    if plan.background_class not in (None, *classes):
+        raise InputError(
+            f"background_class {plan.background_class!r} is not one of {', '.join(classes):.200}"
+        )
+    refuse_too_large(model, plan, frames, device)
     if start:
         start.copy_to(model, classes)
         scaler = start.run.mean, start.run.std

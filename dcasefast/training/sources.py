@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,29 @@ from ..data.labels.pseudo_sheet import (
     refuse_leaking_tagger,
 )
 from ..data.labels.rows import LabelOptions
-from ..data.leaks import Groups, KnownClips
+from ..data.leaks import Groups, KnownClips, warn_of_copies
 from ..data.problems import raise_errors
-from ..data.splits import groups_from_names, hold_out, refuse_leaks, was_dealt
-from ..errors import InputError, InputWarning
+from ..data.splits import EarlierSplit, check_groups_apart, groups_from_names, hold_out, was_dealt
+from ..errors import InputError
 from .data import TrainingData, path_prefix, unlabelled_table
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """What earlier work says about the split."""
+
+    is_resumed: bool = False  # the run has its split already, so that is no longer questioned
+    began_with_old_split: bool = False  # see migrations.py
+    start: Sequence[KnownClips] = ()  # the clips of the run that training starts from
+
+
+@dataclasses.dataclass(frozen=True)
+class _HeldOut:
+    validation: set[str]
+    withheld: set[str]  # all the files that must not be trained on
+    groups: set[str]  # theirs
+    reason: str  # for the validation files
+    others: str  # why files outside the validation fold are withheld, if any are
 
 
 def read_training_data(
@@ -37,13 +54,10 @@ def read_training_data(
     unlabelled: PathLike | Iterable[PathLike] | None = None,
     valid_fold: int | str | None = None,
     folds: int | None = None,
-    is_resumed: bool = False,
+    history: History = History(),
     **options: Any,
 ) -> TrainingData:
-    """`options` are those of `read_labels`, and hold for the labels that people made.
-
-    A run that `is_resumed` has its split already, so that is no longer questioned.
-    """
+    """`options` are those of `read_labels`, and hold for the labels that people made."""
     if not audio.is_dir():
         raise InputError(f"{audio}: no such folder of recordings")
     paths = [Path(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
@@ -70,25 +84,26 @@ def read_training_data(
     raise_errors(list(conflicts(human)))
     classes = sorted({name for table in human.values() for name in table.classes})
     human = {path: table.with_classes(classes, path) for path, table in human.items()}
-    held_out, withheld, groups = _hold_out(
-        list(human.values()), valid_fold, folds, options.get("group_by"), origin, is_resumed
-    )
+    group_by = options.get("group_by")
+    held = _hold_out(audio, list(human.values()), valid_fold, folds, group_by, origin, history)
 
     pools = _by_kind(human)
-    trained = {name: table.without_files(withheld) for name, table in pools.items()}
-    checked = [table.select([name in held_out for name in table.filenames]) for table in pools.values()]
+    trained = {name: table.without_files(held.withheld) for name, table in pools.items()}
+    checked = [
+        table.select([name in held.validation for name in table.filenames]) for table in pools.values()
+    ]
     validation = next((table for table in checked if len(table)), checked[0])
+    _check([table for table in trained.values() if len(table)], validation, valid_fold, held.others, origin)
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
-    named = _named_groups(audio, options.get("group_by"), groups)
-    known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(withheld), labelled, named))
-    if was_dealt(validation):
-        trained, known = _without_copies(trained, known)
+    named = _named_groups(audio, group_by, held.groups)
+    known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(held.withheld), labelled, named))
+    if was_dealt(validation) or not history.began_with_old_split:
+        trained, known = _without_copies(trained, known, origin)
     trained = {name: table for name, table in trained.items() if len(table)}
-    _check(list(trained.values()), validation, valid_fold, bool(withheld - held_out), origin)
-    if is_by_people and not is_resumed:
+    if is_by_people and not history.is_resumed:
         if len(paths) == 1 and unlabelled is None and options.get("unlisted") is None:
             warn_of_unlisted(human[paths[0]], audio)
-        warn_of_split(list(trained.values()), validation, options.get("group_by"))
+        warn_of_split(list(trained.values()), validation, group_by)
         for sheet in by_models:
             refuse_leaking_tagger(sheet, Recordings(audio, validation.filenames))
 
@@ -101,7 +116,9 @@ def read_training_data(
     for name, parts in others.items():
         if parts:
             pools[name] = _first_of_each([_under(root, *part) for part in parts])
-    return TrainingData(root, pools, _under(root, audio, validation), known=known, origin=origin)
+    validation = _under(root, audio, validation)
+    held_out = _describe(held, len(validation), sum(map(len, trained.values())))
+    return TrainingData(root, pools, validation, known=known, origin=origin, held_out=held_out)
 
 
 def take_label_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -127,41 +144,70 @@ def _join(tables: Sequence[ClipTable]) -> ClipTable:
 
 
 def _hold_out(
+    audio: Path,
     tables: Sequence[ClipTable],
     valid_fold: int | str | None,
     folds: int | None,
     group_by: str | None,
     origin: str,
-    is_resumed: bool,
-) -> tuple[set[str], set[str], set[str]]:
-    """The files of the validation fold, all those that must not be trained on, and the latter's groups.
-
-    The sheets are split as one, so that a clip or a group that is in two of them lands on one side.
-    """
+    history: History,
+) -> _HeldOut:
+    """The sheets are split as one, so that a clip or a group that is in two of them lands on one side."""
     table = _join([dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables])
-    names = np.array(table.filenames, object)
-    in_fold, is_test = hold_out(table, valid_fold, folds, group_by)
-    held_out, withheld = set(names[in_fold]), set(names[in_fold | is_test])
+    names, earlier = np.array(table.filenames, object), None
+    if history.start and not history.began_with_old_split:
+        earlier = distributed.on_leader(
+            lambda: _earlier_split(Recordings(audio, table.filenames), history.start)
+        )
+    split = hold_out(table, valid_fold, folds, group_by, earlier, balances=not history.began_with_old_split)
+    withheld = set(names[split.validation | split.test])
     is_withheld = np.array([name in withheld for name in table.filenames])
-    if not is_resumed:
-        trained, others = (table.select(table.annotated & side) for side in (~is_withheld, is_withheld))
-        refuse_leaks(trained, others, origin)
-    if table.groups is None:
-        return held_out, withheld, set()
-    groups = set(table.groups[is_withheld].tolist()) - {""}
-    return held_out, withheld | set(names[np.isin(table.groups, list(groups)) & ~table.annotated]), groups
+    if not history.is_resumed:
+        trained, held_out = (table.select(table.annotated & side) for side in (~is_withheld, is_withheld))
+        check_groups_apart(trained, held_out, origin)
+    others = ["in a test fold"] if (split.test & ~split.validation).any() else []
+    if earlier is not None and (earlier.held_out & ~is_withheld).any():
+        withheld |= set(names[earlier.held_out])
+        others.append("held out by the starting run")
+    groups = set()
+    if table.groups is not None:
+        groups = set(table.groups[is_withheld].tolist()) - {""}
+        withheld |= set(names[np.isin(table.groups, list(groups)) & ~table.annotated])
+    return _HeldOut(set(names[split.validation]), withheld, groups, split.reason, " or ".join(others))
+
+
+def _earlier_split(recordings: Recordings, start: Sequence[KnownClips]) -> EarlierSplit:
+    held_out = {name for known in start for name in known.held_out_among(recordings)}
+    trained = {name for known in start for name in known.trained_on(recordings)}
+    return EarlierSplit(
+        *(np.array([name in own for name in recordings.filenames]) for own in (held_out, trained))
+    )
+
+
+def _describe(held: _HeldOut, validated: int, trained: int) -> str:
+    sentences = []
+    if validated:
+        sentences.append(
+            f"Validating on {validated} clips and training on {trained}. Held out: {held.reason}."
+        )
+    if held.others:
+        sentences.append(f"Clips that are {held.others} are not trained on.")
+    return " ".join(sentences)
 
 
 def _without_copies(
-    pools: dict[str, ClipTable], known: KnownClips
+    pools: dict[str, ClipTable], known: KnownClips, origin: str
 ) -> tuple[dict[str, ClipTable], KnownClips]:
-    """Folds are dealt by name, which a card that was copied twice would get round."""
+    """Folds go by name, which a memory card that was copied twice would get round."""
     if not (copies := set(distributed.on_leader(known.copies_of_held_out))):
         return pools, known
-    message = f"{len(copies)} recordings, such as {min(copies)}, are copies of held-out ones and are left out"
-    warnings.warn(message, InputWarning, stacklevel=2)
-    labelled = {name: content for name, content in known.labelled.items() if name not in copies}
     kept = {name: table.without_files(copies) for name, table in pools.items()}
+    if not any(table.targets.any() for table in kept.values()):
+        raise InputError(
+            f"{origin}: every training clip with a label, such as {min(copies)}, is a copy of a held-out one"
+        )
+    warn_of_copies(copies)
+    labelled = {name: content for name, content in known.labelled.items() if name not in copies}
     return kept, dataclasses.replace(known, labelled=labelled)
 
 
@@ -184,11 +230,11 @@ def _first_of_each(tables: Sequence[ClipTable]) -> ClipTable:
 
 
 def _check(
-    trained: Sequence[ClipTable], validation: ClipTable, valid_fold: object, has_test: bool, origin: str
+    trained: Sequence[ClipTable], validation: ClipTable, valid_fold: object, withheld: str, origin: str
 ) -> None:
     if not any(table.targets.any() for table in trained):
         where = "" if valid_fold is None else f" outside fold {valid_fold}"
-        but = ", except in its test fold, which is never trained on" if has_test else ""
+        but = f", except those that are {withheld}, which are never trained on" if withheld else ""
         raise InputError(f"{origin} has no clip with a label{where}{but}")
     if valid_fold is not None and not len(validation):
         raise InputError(f"{origin} has no annotated clip in fold {valid_fold}")

@@ -8,11 +8,12 @@ from ..data.clips import ClipTable
 from ..data.splits import TUNING_FOLDS, count_groups, tenths
 from ..data.store import FeatureStore
 from ..errors import InputError
+from ..inference.streaming.scoring import score_features
 from ..inference.thresholds import search_decoding
 from ..models.run import Run
 from .data import TrainingData
 from .plan import TrainingPlan
-from .validation import timed_scores
+from .validation import evaluating
 
 _MOST_FRAMES, _MOST_SCORES = 1 << 21, 1 << 26
 
@@ -44,6 +45,18 @@ def tune_run(run: Run, plan: TrainingPlan, table: ClipTable | None, store: Featu
     table = table.select(np.sort(order[lengths.cumsum() - lengths < most]))
     if not table.targets.any():
         return 0
-    scores = list(timed_scores(run, table.filenames, store, plan.precision))
+    # A recording may be far too long by itself, so that only its start is searched.
+    longest, rate = _MOST_SCORES // len(run.classes), run.front_end.frame_rate
+    with evaluating(run):
+        scores = score_features(
+            run, [store.verified(name)[:longest] for name in table.filenames], plan.precision
+        )
+    is_cut = store.lengths(table.filenames) > longest
+    for one, duration in zip(scores, store.durations(table.filenames).tolist(), strict=True):
+        one.duration = min(duration, longest / rate)
+    if (events := table.events) is not None and is_cut.any():
+        table = dataclasses.replace(
+            table, events=events.select(events.onset < longest / rate), bands=None, directions=None
+        )
     run.decoding = search_decoding(run.decoding, table, scores, plan.collar)
     return len(table)

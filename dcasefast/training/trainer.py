@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from .. import distributed
 from .._core.outputs import State
 from ..data.labels.clip_sheet import write_labels
 from ..data.labels.plausibility import warn_of_band
+from ..data.leaks import same_audio, warn_of_copies
+from ..data.store import FeatureStore
 from ..errors import InputError
 from ..models import Model
 from ..models.run import save_run
@@ -24,6 +27,8 @@ from .starting import Start
 from .stores import fill_stores
 from .threshold_search import tune_run, with_searched_clips
 from .validation import validate
+
+_LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +57,16 @@ def fit(data: TrainingData, recipe: Recipe, out: Path, runtime: Runtime) -> Trai
     folder, start = TrainingFolder(out), Start.of(recipe)
     if data.known is None:
         data = distributed.on_leader(data.with_known)
-    data = distributed.on_leader(data.screened)
+    history = distributed.on_leader(lambda: folder.history(recipe.init))
+    data = distributed.on_leader(lambda: data.screened(() if history.began_with_old_split else history.start))
     plan, job = distributed.on_leader(lambda: _plan_job(data, recipe, start, folder, runtime))
     model = seeded_model(plan, plan.objective, len(data.training.classes))
     warn_of_band(data.training, plan.front_end)
     with folder.claim(job) as state:
         if state is not State.FINISHED:
-            _train(model, data, plan, start, folder, runtime)
+            if data.held_out:
+                _LOG.info(data.held_out)
+            _train(model, data, plan, start, folder, runtime, history.began_with_old_split)
         distributed.on_leader(folder.tidy)
         record = distributed.on_leader(folder.read_record)
     last = record["validations"][-1] if record["validations"] else {}
@@ -79,6 +87,23 @@ def _plan_job(
     return plan, job
 
 
+def _without_same_audio(data: TrainingData, store: FeatureStore) -> TrainingData:
+    """Whoever made the folds, a clip that sounds exactly as a held-out one does is not trained on."""
+    held_out = list(data.validation.filenames)
+    if data.searched is not None and data.searched is not data.training:
+        held_out += data.searched.filenames
+    copies = {name for table in data.labelled for name in same_audio(store, table.filenames, held_out)}
+    if not copies:
+        return data
+    kept = data.without_files(copies)
+    if not kept.training.targets.any():
+        raise InputError(
+            f"every training clip with a label, such as {min(copies)}, is a copy of a held-out one"
+        )
+    warn_of_copies(copies)
+    return dataclasses.replace(kept, searched=kept.training) if data.searched is data.training else kept
+
+
 def _train(
     model: Model,
     data: TrainingData,
@@ -86,9 +111,12 @@ def _train(
     start: Start | None,
     folder: TrainingFolder,
     runtime: Runtime,
+    keeps_copies: bool,
 ) -> None:
     data, stores = fill_stores(data, plan, runtime.features or folder.features, runtime.progress)
     data = with_searched_clips(data, plan.tune_on)
+    if not keeps_copies:
+        data = distributed.on_leader(lambda: _without_same_audio(data, stores.features))
     run, step = prepare(model, plan, data, stores, runtime.device, start)
     check = None
     if len(data.validation):
@@ -109,6 +137,7 @@ def _train(
         "examples_per_second": pace["clips_per_second"],
         "data_wait_share": pace["data_wait_share"],
         "tuning_clips": tuning_clips,
+        "held_out": data.held_out,
         "remarks": stores.remarks,
         "validations": history.validations,
         "curve": loss_curve(losses),

@@ -5,7 +5,7 @@ import pytest
 
 from dcasefast import InputError
 from dcasefast.data.clips import ClipTable
-from dcasefast.data.splits import assign_folds, groups_from_names, hold_out, refuse_leaks
+from dcasefast.data.splits import assign_folds, check_groups_apart, groups_from_names, hold_out
 
 
 def table_of(labels, groups=None):
@@ -53,9 +53,9 @@ def test_no_fold_is_left_without_an_annotated_clip():
 
 def test_a_leak_is_named_and_blank_groups_are_none():
     table = table_of([0, 1, 0, 1], ["", "", "pond", "pond"])
-    refuse_leaks(table.select([0]), table.select([1, 2]), "labels.csv")
+    check_groups_apart(table.select([0]), table.select([1, 2]), "labels.csv")
     with pytest.raises(InputError, match=r"'pond' would be both trained on \(2.wav\) and held out \(3"):
-        refuse_leaks(table.select([2]), table.select([3]), "labels.csv")
+        check_groups_apart(table.select([2]), table.select([3]), "labels.csv")
 
 
 def test_groups_come_from_a_folder_or_a_pattern():
@@ -69,9 +69,9 @@ def test_groups_come_from_a_folder_or_a_pattern():
 
 def test_folds_are_made_only_where_the_labels_have_none():
     table = table_of([0, 1] * 10)
-    held_out, is_test = hold_out(table, 2)
+    held_out, is_test, _ = hold_out(table, 2)
     assert table.targets[held_out].sum(0).tolist() == [2, 2] and not is_test.any()
-    held_out, is_test = hold_out(
+    held_out, is_test, _ = hold_out(
         dataclasses.replace(table, folds=np.repeat(["test", "train"], [8, 12])), "1", 2
     )
     assert (held_out[:8].sum(), held_out.sum(), is_test.sum()) == (0, 6, 8)

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from dcasefast.training.batches.targets import target_runs
 from dcasefast.training.data import TrainingData
 from dcasefast.training.plan import make_plan, plan_of
 from dcasefast.training.setup import new_run, prepare, seeded_model
@@ -25,3 +27,9 @@ def run_and_step(recipe, table, store, device="cpu"):
     plan = make_plan(recipe.replace(adaptive=False), data)
     model = seeded_model(plan, plan.objective, len(table.classes))
     return prepare(model, plan, data, Stores(store, None, {}), torch.device(device))
+
+
+def frame_targets(table, lengths, frame_rate, objective="event"):
+    """`target_runs`, with a row for every frame."""
+    starts, targets = target_runs(table, lengths, frame_rate, objective)
+    return np.repeat(targets, np.diff(starts, append=lengths.sum()), 0)

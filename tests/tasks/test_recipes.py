@@ -21,12 +21,11 @@ from dcasefast.models.decoding import Decoding
 from dcasefast.ops.mixup_batch import Batch
 from dcasefast.tasks import list_recipes, load_recipe
 from dcasefast.training.batches.scaler import fit_scaler
-from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.losses import doa_loss
 from dcasefast.training.setup import seeded_model
 from tests.support.command_line import run_command
 from tests.support.decoded import decoded_rows
-from tests.support.plans import run_and_step, untrained_run
+from tests.support.plans import frame_targets, run_and_step, untrained_run
 
 SMALL = LogMelSettings(8000, n_fft=256, hop_length=125, n_mels=8)
 

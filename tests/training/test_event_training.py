@@ -21,13 +21,12 @@ from dcasefast.models.run import load_run
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training import threshold_search as tuning
 from dcasefast.training.batches.event_sampling import EventSampler, with_gaps
-from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.event_defaults import event_defaults
 from dcasefast.training.plan import make_plan
 from dcasefast.training.settings import BatchSettings
 from tests.support.decoded import decoded_rows
 from tests.support.pips import pips, write_pips
-from tests.support.plans import data_of, run_and_step
+from tests.support.plans import data_of, frame_targets, run_and_step
 from tests.support.tones import FRONT_END, RATE, tone
 
 SMALL = Recipe(sample_rate=RATE, n_mels=8, batch_size=8, mel_mask=0)
@@ -68,7 +67,7 @@ def test_points_get_a_frame_each_and_a_sheet_without_events_decides_nothing(tmp_
     recipe = followed(0, tmp_path)
     assert (recipe.collar, recipe.frames_per_step, recipe.median_seconds) == (0.2, 1, 0)
     background = table_of([(0, 0.0, 1.0, 0)], 2).select([1])
-    assert event_defaults(Recipe(), data_of(background), None) == {}
+    assert event_defaults(Recipe(), data_of(background), FRONT_END, True) == {}
 
 
 def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):

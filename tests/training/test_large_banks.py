@@ -18,10 +18,9 @@ from dcasefast.training.batches import feeding as batches
 from dcasefast.training.batches import scaler
 from dcasefast.training.batches.banks import make_batches, mapped_bank, store_scaler
 from dcasefast.training.batches.sampling import Sampler
-from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.settings import BatchSettings
 from dcasefast.training.waiting import WaitClock
-from tests.support.plans import untrained_run
+from tests.support.plans import frame_targets, untrained_run
 
 MELS, FRAMES, CPU = 12, 16, torch.device("cpu")
 FRONT_END = LogMelSettings(8000, n_fft=256, hop_length=80, n_mels=MELS)

@@ -7,8 +7,8 @@ from dcasefast.data.clips import ClipTable, Events
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training.batches.sampling import Sampler
 from dcasefast.training.batches.scaler import fit_scaler
-from dcasefast.training.batches.targets import frame_targets
 from dcasefast.training.settings import BatchSettings, StepSettings
+from tests.support.plans import frame_targets
 
 FRAMES = 16
 

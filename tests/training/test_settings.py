@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +52,13 @@ def test_every_way_to_give_a_setting_asks_for_the_same(setting, tmp_path, monkey
     for flags in ways:
         said = run_command("train", tmp_path, "--labels", "a.csv", "--out", tmp_path / "run", *flags)
         assert said == f"error: Recipe({name}={value!r})"
+
+
+def test_the_manuals_tables_are_current():
+    tables = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "settings_tables.py"))
+    page = tables["PAGE"].read_text("utf-8")
+    assert page == tables["filled"](page), "run: python docs/settings_tables.py"
+    assert all(f"| `{name}` |" in page for name in SETTINGS)
 
 
 def test_a_recipe_is_what_was_asked_for():

@@ -41,10 +41,11 @@ def test_a_leaking_fold_is_refused_unless_the_run_has_begun(tones, tmp_path, hel
     tones[1].write_text("\n".join([f"{header},site", *(f"{row},pond" for row in rows)]))
     settings = QUICK | {"steps": 3, "valid_fold": 3 if held_out == "3" else None, "checkpoint_seconds": 0}
     with pytest.raises(InputError, match=r"the group 'pond' would be both trained on .* group_by='none'"):
-        dcasefast.train(*tones, tmp_path / "run", **settings)
+        dcasefast.train(*tones, tmp_path / "run", **settings, group_by="site")
     with pytest.raises(Stopped):
         dcasefast.train(*tones, tmp_path / "run", **settings, group_by="none", progress=stop_after(2))
-    assert dcasefast.train(*tones, tmp_path / "run", **settings).record["data"]["training"]["clips"] == 12
+    resumed = dcasefast.train(*tones, tmp_path / "run", **settings, group_by="site")
+    assert resumed.record["data"]["training"]["clips"] == 12
 
 
 def test_train_warns_before_it_starts(tones, tmp_path):

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.store import FeatureStore
 from ...models import DirectionCNN
 from ...models.run import Run
 from ..device import autocast, convolution_search
@@ -57,18 +56,6 @@ def score_features(
     for collector, features in zip(collectors, recordings, strict=True):
         collector.duration = len(features) / frame_rate
     return [collector.scores(run.model.frames_per_step / frame_rate) for collector in collectors]
-
-
-def score_stored(
-    run: Run, store: FeatureStore, filenames: Sequence[str], precision: str = "fp32"
-) -> Iterator[RecordingScores]:
-    """The scores of a store's recordings, in order. Only a few are held at once, but each of those whole."""
-    for rows in frame_groups(store.lengths(filenames)):
-        names = [filenames[row] for row in rows]
-        group = score_features(run, [store.verified(name) for name in names], precision)
-        for scores, name, duration in zip(group, names, store.durations(names).tolist(), strict=True):
-            scores.filename, scores.duration = name, duration
-            yield scores
 
 
 def frame_groups(lengths: np.ndarray) -> list[np.ndarray]:

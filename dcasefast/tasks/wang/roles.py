@@ -111,6 +111,7 @@ def assign_roles(
         data,
         validation=held_out,
         searched=held_out,
+        held_out="",
         reported={f"fold {valid_fold}": data.validation} if len(data.validation) else {},
         known=KnownClips.of(root, withheld, labelled, named),
     )

@@ -24,11 +24,11 @@ from ...models.run import SETTINGS_FILE, load_run
 from ...training.data import TrainingData, path_prefix
 from ...training.plan import check_objective
 from ...training.recipe import Recipe
-from ...training.run_folder import FEATURES_FOLDER, claimed_by_ranks
+from ...training.run_folder import FEATURES_FOLDER, RECORD_FILE, TrainingFolder, claimed_by_ranks
 from ...training.runtime import Runtime
 from ...training.settings import CHECKPOINT_SECONDS
 from ...training.setup import seeded_model
-from ...training.sources import read_training_data, take_label_options
+from ...training.sources import History, read_training_data, take_label_options
 from ...training.stores import left_out
 from ...training.trainer import fit
 from ..results import TaskResult
@@ -97,7 +97,9 @@ def train_chain(
         return run_chain(Path(audio), Path(out), chain, runtime)
 
     def read() -> DataSet:
-        data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, **options)
+        runs = [TrainingFolder(path.parent) for path in Path(out).glob(f"*/*/{RECORD_FILE}")]
+        history = History(began_with_old_split=any(run.history(None).began_with_old_split for run in runs))
+        data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, history, **options)
         return assign_roles(data, Path(audio), chain, valid_fold, options.get("group_by"))
 
     return _Job(chain, distributed.on_leader(read), Path(out), runtime).run()

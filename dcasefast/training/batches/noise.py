@@ -41,6 +41,7 @@ class WithNoise:
             crop_loudness=0,
             seed=(settings.seed + (_NOISE_STREAM << 56)) % 2**63,
         )
+        self._clip_target = _target(settings, run).to(self.device)
         self._noise = Batches(bank, Sampler(bank, plain, run.min_frames), self.device)
 
     @property
@@ -56,9 +57,16 @@ class WithNoise:
         is_noise = noise.clip_targets > 0
         return Batch(
             torch.where(is_noise[:, :, None, None], noise.inputs, batch.inputs),
-            batch.clip_targets.masked_fill(is_noise, 0),
+            torch.where(is_noise, self._clip_target, batch.clip_targets),
             batch.frame_targets.masked_fill(is_noise[:, :, None], 0),
         )
+
+
+def _target(settings: BatchSettings, run: Run) -> Tensor:
+    """The background class if there is one. Otherwise none, which to a classifier is all classes alike."""
+    if settings.background_class is not None and run.model.head == "clip":
+        return torch.tensor([float(name == settings.background_class) for name in run.classes])
+    return torch.tensor(1 / len(run.classes) if run.single_label else 0.0)
 
 
 def _noises(settings: BatchSettings, frames: int) -> Tensor:
