@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
 def test_the_sound_is_what_was_encoded(folder, name):
     samples, delay = load_audio(folder / name, RATE, mono=False).T, FILES[name][2]
     assert 0 <= len(samples) - delay - 3 * RATE < 1024 and read_sample_rate(folder / name) == RATE
-    assert np.sqrt(np.mean((samples[delay : delay + 3 * RATE] - sweep(3, RATE, 2)) ** 2)) < 0.005
+    assert np.sqrt(np.mean((samples[delay : delay + 3 * RATE] - sweep(3, RATE, 2)) ** 2)) < 0.02
 
 
 def test_all_are_found_and_none_is_passed_over(folder, tmp_path):

@@ -78,6 +78,20 @@ def test_a_stale_size_reads_to_the_end(kind, subtype):
         assert remark is None
 
 
+@pytest.mark.parametrize("kind", SIZE_FIELDS)
+def test_a_recorder_that_stopped_updating_its_header(kind):
+    early, whole = (written(noise(9000, 2)[:count], RATE, kind) for count in (2000, 9000))
+    samples, remark = read(early + whole[len(early) :])
+    np.testing.assert_array_equal(samples, decoded(whole))
+    assert remark is None
+
+
+@pytest.mark.parametrize("kind", ["OGG", "MP3"])
+def test_sound_of_another_format_after_the_end_is_counted(kind):
+    other = written(noise(5000), RATE, "AU")
+    assert f"{len(other)} bytes cannot be decoded" in read(written(sweep(1, RATE), RATE, kind) + other)[1]
+
+
 @pytest.mark.parametrize("subtype", ["IMA_ADPCM", "MS_ADPCM", "GSM610"])
 def test_a_stale_size_of_compressed_samples(subtype):
     content = written(noise(32000), RATE, "WAV", subtype)

@@ -13,35 +13,20 @@ from ..._core.files import PathLike
 from ...errors import InputError
 from ..sheets import read_file_list
 
-AUDIO_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in (
-        *("wav", "wave", "bwf", "rf64", "w64", "flac", "ogg", "oga", "opus", "mp3", "mp2"),
-        *("aif", "aiff", "aifc", "au", "snd", "caf", "sph"),
-        *(
-            "m4a",
-            "m4b",
-            "m4r",
-            "aac",
-            "adts",
-            "3ga",
-            "amr",
-            "awb",
-            "wma",
-            "weba",
-            "mka",
-            "spx",
-            "mpga",
-            "mpa",
-        ),
-        *("wv", "ape", "tta", "tak", "shn", "mpc", "alac", "ac3", "eac3", "ec3", "dts", "dsf", "dss", "voc"),
-        *("bw64", "amb", "nist", "ra", "qta"),
-        *("mp4", "m4v", "mov", "3gp", "3gpp", "3g2", "webm", "mkv", "avi", "wmv", "asf", "flv", "ogv"),
-        *("mpg", "mpeg", "vob", "ts", "mts", "m2ts", "mxf", "dv", "rm"),
-        # No decoder here reads these. They are found so that they are reported, and not passed over.
-        *("w4v", "wac", "zc", "sud", "x3", "x3a", "dtg", "ds2", "dff", "m4p", "raw", "pcm", "gsm", "vox"),
-    )
-)
+_SOUND = """
+    wav wave bwf bw64 rf64 w64 amb flac ogg oga opus spx mp3 mp2 mp1 mpa mpga aif aiff aifc au snd caf sph
+    nist voc m4a m4b m4r f4a qta aac adts alac 3ga amr awb wma weba mka wv ape tta tak shn mpc ac3 eac3
+    ec3 dts dsf dss ra
+"""
+_VIDEO = """
+    mp4 m4v f4v mov qt 3gp 3gpp 3g2 webm mkv avi divx wmv asf flv ogv ogm ogx mpg mpeg vob ts mts m2t m2ts
+    mxf dv rm rmvb
+"""
+# No decoder here reads these. They are found so that they are reported, and not passed over.
+_UNREADABLE = """
+    w4v wac zc sud x3 x3a dtg ds2 dvf msv dff m4p aax oma ofr sd2 qcp silk raw pcm gsm vox ulaw alaw
+"""
+AUDIO_SUFFIXES = tuple(f".{suffix}" for suffix in f"{_SOUND} {_VIDEO} {_UNREADABLE}".split())
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
 _LITTER = {
     "__macosx",

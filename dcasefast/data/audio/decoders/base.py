@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +17,8 @@ MAX_CHANNELS = 1024
 SCAN_BYTES = 1 << 20
 # A longer jump in a recording's times, in seconds, is a clock that was set and not lost sound.
 LONGEST_GAP = 600
+_TAG = re.compile(rb"^TAG|ID3[\2-\4]\0|APETAGEX|LYRICSBEGIN")
+_FEW_BYTES = 4096
 
 
 class Undecodable(Exception):
@@ -111,6 +114,20 @@ def skip_id3(view: FileView, position: int = 0) -> int:
         footer = 10 if tag[5] & 0x10 else 0
         position += 10 + footer + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(tag[:5:-1]))
     return position
+
+
+def holds_tag(view: FileView, start: int, stop: int) -> bool:
+    """Whether these bytes begin or end with an ID3, APE or lyrics tag."""
+    head = view.at(start, min(stop - start, _FEW_BYTES))
+    tail = view.at(max(start, stop - 160), min(stop - start, 160))
+    return bool(_TAG.search(head) or _TAG.search(tail))
+
+
+def foreign_bytes(view: FileView, start: int, stop: int) -> int:
+    """The size of what follows a recording's stated end, if it could be sound of some other format."""
+    if stop - start <= _FEW_BYTES or holds_tag(view, start, stop) or view.is_blank(start, stop):
+        return 0
+    return stop - start
 
 
 def _seconds(seconds: float) -> str:

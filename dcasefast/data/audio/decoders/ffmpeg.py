@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -218,6 +219,8 @@ class ContainerDecoder(_FfmpegDecoder):
         """The frames, with silence where the timestamps say that some were lost."""
         usual_slack = _GAP_SLACKS.get(self.format, _SLACK)
         due = self._origin + first / self.rate  # the timestamp that the next frame should have
+        # A timestamp after the end of the file is damaged itself.
+        latest = self._origin + container.duration / 1e6 if container.duration else math.inf
         reach, failed_bytes = _Reach(), 0
         for packet in _packets(container, losses):
             reach.add(packet)
@@ -231,7 +234,8 @@ class ContainerDecoder(_FfmpegDecoder):
                 gap = time - due
                 if failed_bytes and self.format in _UNTIMED and stream.bit_rate:
                     gap = 8 * failed_bytes / stream.bit_rate
-                if (0 if failed_bytes else usual_slack) + 0.5 / self.rate < gap <= LONGEST_GAP:
+                is_gap = (0 if failed_bytes else usual_slack) + 0.5 / self.rate < gap <= LONGEST_GAP
+                if is_gap and time <= latest:
                     yield from self._silence(gap, losses)
                 else:
                     losses.unreadable_bytes += failed_bytes

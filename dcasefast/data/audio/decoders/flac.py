@@ -89,8 +89,6 @@ class _Stream:
 
     def is_alone(self) -> bool:
         """Whether a quick look shows that no other stream is joined to this one."""
-        if self.view.size < _SMALLEST_PROBED:
-            return False
         positions = [round(share * self.view.size) for share in _PROBES]
         frames = [self.frame_from(max(position, self.first.position)) for position in positions]
         frames.append(self.frame_from(self.view.size - 2 * _SEARCHED_BYTES))
@@ -192,7 +190,7 @@ def open_flac(view: FileView) -> Decoder:
 
 def find_parts(view: FileView) -> list[Part]:
     starts, position = [0], 0
-    if not _Stream(view).is_alone():
+    if view.size < _SMALLEST_PROBED or not _Stream(view).is_alone():
         while (position := view.find(_MAGIC, position + 1)) < view.size:
             if view.at(position + 4, 4) in _FIRST_BLOCKS:
                 starts.append(position)

@@ -10,12 +10,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .base import SCAN_BYTES, FileView, Losses, Part, skip_id3
+from .base import SCAN_BYTES, FileView, Losses, Part, foreign_bytes, holds_tag, skip_id3
 from .ffmpeg import FrameDecoder
 from .sndfile import SndfileDecoder, open_either
 
 _FRAME_OR_TAG = re.compile(rb"\xff(?=[\xe2-\xe7\xf0-\xff])|ID3(?=[\2-\4]\0.[\0-\x7f]{4})", re.S)
-_TAG = re.compile(rb"^TAG|ID3[\2-\4]\0|APETAGEX|LYRICSBEGIN")
 _SUMMARY = re.compile(rb"\0{7}(?:Xing|Info)\0\0\0(.)(.{4})(.{4})", re.S)
 # kbit/s over 8, by whether the frame is MPEG-1 and by its layer
 _BIT_RATES = {
@@ -166,18 +165,10 @@ def find_parts(view: FileView) -> list[Part]:
     first = 0
     for index, run in enumerate(runs):
         is_last = index + 1 == len(runs)
-        if is_last or runs[index + 1].has_summary or _holds_tag(view, run.end, stops[index]):
+        if is_last or runs[index + 1].has_summary or holds_tag(view, run.end, stops[index]):
             parts += _parts_of_one_file(view, runs[first : index + 1], stops[index])
             first = index + 1
     return parts
-
-
-def _holds_tag(view: FileView, start: int, stop: int) -> bool:
-    head, tail = (
-        view.at(start, min(stop - start, 4096)),
-        view.at(max(start, stop - 160), min(stop - start, 160)),
-    )
-    return bool(_TAG.search(head) or _TAG.search(tail))
 
 
 def _parts_of_one_file(view: FileView, runs: list[_Run], stop: int) -> list[Part]:
@@ -195,12 +186,14 @@ def _parts_of_one_file(view: FileView, runs: list[_Run], stop: int) -> list[Part
             # The summary tells exactly how much is lost, and the holes' sizes only where.
             holes = [(hole + 1) * missing / (sum(holes) + len(holes)) for hole in holes]
         missing -= sum(map(round, holes))
-    elif not (_holds_tag(view, last.end, stop) or view.is_blank(last.end, stop)):
+    elif not (holds_tag(view, last.end, stop) or view.is_blank(last.end, stop)):
         missing = (stop - last.end) // frame_bytes
     losses = [
         Losses(silenced=round(hole) * run.frame_seconds) for hole, run in zip(holes, runs, strict=False)
     ]
     losses.append(Losses(missing=max(missing, 0) * last.frame_seconds))
+    if not missing:
+        losses[-1].unreadable_bytes = foreign_bytes(view, last.end, stop)
     return [
         _part(view, run, lost, run is first) for run, lost in zip(runs, losses, strict=True) if run.frames
     ]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .base import Decoder, FileView, Losses, Part, Reading, Undecodable
+from .base import Decoder, FileView, Losses, Part, Reading, Undecodable, foreign_bytes
 from .ffmpeg import ContainerDecoder
 from .sndfile import SndfileDecoder
 
@@ -129,4 +129,6 @@ def find_parts(view: FileView) -> list[Part]:
         opener = functools.partial(_LinkDecoder, file=view, pages=pages)
         parts.append(Part(view.part(first.start, last.end), opener, lost))
         reached = last.end
+    if parts:
+        parts[-1].lost.unreadable_bytes += foreign_bytes(view, reached, view.size)
     return parts
