@@ -31,6 +31,7 @@ def test_loading_at_16_khz(compare, threads, tmp_path, suffix, seconds, channels
         f"{seconds} s, {channels} channels, {suffix} to 16 kHz",
         lambda: dcasefast.load_audio(path, 16000),
         {"asrfront": lambda: asrfront.load(path)},
+        seconds=1,
     )
 
 

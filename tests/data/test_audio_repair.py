@@ -123,6 +123,14 @@ def test_a_flac_file_is_read_past_its_stated_length(stated, subtype):
     assert remark is None
 
 
+def test_a_flac_file_that_claims_days_takes_no_memory_for_them(tmp_path):
+    content = bytearray(written(noise(9000), RATE, "FLAC"))
+    content[21:26] = bytes([content[21] | 15, 255, 255, 255, 255])
+    (tmp_path / "a.flac").write_bytes(content)
+    with pytest.warns(match="s of sound are missing"):
+        np.testing.assert_array_equal(load_audio(tmp_path / "a.flac", RATE), noise(9000))
+
+
 def test_flac_pieces_meet_whatever_their_size():
     samples = np.r_[noise(200_000), np.zeros(5_000_000, np.float32), noise(600_000)]
     content = written(samples, 44100, "FLAC")
