@@ -39,6 +39,7 @@ CALLS = {
     "power_to_db": lambda lib, x: lib.power_to_db(x.mels, ref=np.max),
     "amplitude_to_db": lambda lib, x: lib.amplitude_to_db(x.magnitudes),
     "delta": lambda lib, x: lib.feature.delta(x.mfccs),
+    "hpss": lambda lib, x: lib.decompose.hpss(x.magnitudes[:, :900])[0],
     "resample": lambda lib, x: lib.resample(x.y, orig_sr=22050, target_sr=16000),
 }
 

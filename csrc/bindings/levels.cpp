@@ -34,6 +34,16 @@ void run_delta(const Array& values, const Array& weights, const Array& out) {
   });
 }
 
+void run_median(const Array& values, int width, const Array& out) {
+  const TimeAxis shape = time_axis(values);
+  require(width >= 1, "width", "must be positive");
+  in_precision_of(values, [&]<class T>(T) {
+    const T* given = values.dense<T>("values", values.size());
+    T* medians = out.dense<T>("out", values.size());
+    launch_kernel("running_median", py::none(), [&](auto&) { running_median(shape, given, width, medians); });
+  });
+}
+
 bool run_pcen(const Array& values, double smoothing, double gain, double bias, double power, double eps,
               const Array& state, const Array& out) {
   const TimeAxis shape = time_axis(values);
@@ -49,6 +59,7 @@ bool run_pcen(const Array& values, double smoothing, double gain, double bias, d
 const Binding binding([](py::module_& module) {
   module.def("decibels", run_decibels);
   module.def("delta", run_delta);
+  module.def("running_median", run_median);
   module.def("pcen", run_pcen);
 });
 

@@ -1,7 +1,9 @@
 #include "cpu/levels.h"
 
 #include <atomic>
+#include <vector>
 
+#include "common/logmel.h"
 #include "cpu/pack.h"
 #include "cpu/parallel.h"
 
@@ -173,6 +175,39 @@ void delta(const TimeAxis& shape, const T* values, const T* weights, int width, 
   });
 }
 
+// Each lane keeps its window sorted. One pass takes the oldest value out and puts the newest in.
+template <class T>
+void running_median(const TimeAxis& shape, const T* values, int width, T* out) {
+  using P = Pack<T>;
+  const int64_t frames = shape.frames, inner = shape.inner, packs = ceil_div(inner, P::kSize);
+  const int parts = part_count(shape.outer * packs, kValuesPerThread / P::kSize / frames / width);
+  const int64_t room = width + 1 + 4096 / sizeof(Vec);  // a page between threads
+  std::vector<Vec> memory(parts * room);
+  parallel_for(shape.outer * packs, parts, [&](int part, int64_t begin, int64_t end) {
+    auto* sorted = reinterpret_cast<typename P::Values*>(memory.data() + part * room);
+    const auto infinity = P::all(std::numeric_limits<T>::infinity());
+    for (int64_t pack = begin; pack < end; ++pack) {
+      const int64_t column = pack % packs * P::kSize, first = pack / packs * frames * inner + column;
+      const auto at = [&](int64_t position) {
+        return P::load(values + first + padded_index(position, frames, PadMode::symmetric) * inner,
+                       inner - column);
+      };
+      std::fill_n(sorted, width + 1, infinity);
+      for (int64_t frame = 1 - width; frame < frames; ++frame) {
+        const auto newest = at(frame + (width - 1) / 2),
+                   oldest = frame > 0 ? at(frame - 1 - width / 2) : infinity;
+        auto below = -infinity;
+        for (int i = 0; i < width; ++i) {
+          const auto kept = sorted[i] < oldest ? sorted[i] : sorted[i + 1];
+          sorted[i] = P::max(below, P::min(kept, newest));
+          below = kept;
+        }
+        if (frame >= 0) P::store(out + first + frame * inner, sorted[width / 2], inner - column);
+      }
+    }
+  });
+}
+
 template <class T>
 bool pcen(const Pcen& op, const TimeAxis& shape, const T* values, double* state, T* out) {
   smooth(op.smoothing, shape, values, state, out);
@@ -188,6 +223,8 @@ template bool to_decibels(const Decibels&, const float*, int64_t, int64_t, float
 template bool to_decibels(const Decibels&, const double*, int64_t, int64_t, double*);
 template void delta(const TimeAxis&, const float*, const float*, int, float*);
 template void delta(const TimeAxis&, const double*, const double*, int, double*);
+template void running_median(const TimeAxis&, const float*, int, float*);
+template void running_median(const TimeAxis&, const double*, int, double*);
 template bool pcen(const Pcen&, const TimeAxis&, const float*, double*, float*);
 template bool pcen(const Pcen&, const TimeAxis&, const double*, double*, double*);
 

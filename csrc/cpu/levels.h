@@ -26,6 +26,10 @@ struct TimeAxis {
 template <class T>
 void delta(const TimeAxis& shape, const T* values, const T* weights, int width, T* out);
 
+// The median of `width` frames around each, with the ends mirrored. For an even width, the upper one.
+template <class T>
+void running_median(const TimeAxis& shape, const T* values, int width, T* out);
+
 struct Pcen {
   double smoothing, gain, bias, power, eps;
 };

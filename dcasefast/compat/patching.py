@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import usage
-from .peers import PEERS, Release, installed_release
+from .peers import PEERS, Release, Unsupported, installed_release
 from .replacements import REPLACEMENTS
 
 # Python imports the `sitecustomize` in this folder as it starts, which patches the processes that we start.
@@ -120,9 +120,8 @@ def _patch_module(module: types.ModuleType) -> None:
         original = getattr(owner, name, None)
         if original is None:  # not every known version has every function
             continue
-        ours = pkgutil.resolve_name(f"{__package__}.{replacement}")
         label = f"{module.__name__.partition('.')[0]} {path.removesuffix('.forward')}"
-        wrapper = _wrapper(label, getattr(ours, "without_peer", ours), original)
+        wrapper = _wrapper(label, _Replacement(replacement), original)
         _rebind(owner, name, original, wrapper)
         _state.replaced.append(_Replaced(owner, name, original, wrapper))
 
@@ -138,13 +137,29 @@ def _rebind(owner: Any, name: str, old: Callable[..., Any], new: Callable[..., A
             vars(module)[name] = new
 
 
-def _wrapper(label: str, ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+class _Replacement:
+    """One of our functions, imported at its first call: a program may import a peer and never use it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = f"{__package__}.{path}"
+        self._function: Callable[..., Any] | None = None
+
+    def function(self) -> Callable[..., Any]:
+        if self._function is None:
+            if usage.is_compiling():
+                raise Unsupported("a compiled graph cannot import")
+            found = pkgutil.resolve_name(self._path)
+            self._function = getattr(found, "without_peer", found)
+        return self._function
+
+
+def _wrapper(label: str, ours: _Replacement, original: Callable[..., Any]) -> Callable[..., Any]:
     state, tally = _state, usage.tally()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if state.is_patched:
             try:
-                result = ours(*args, **kwargs)
+                result = ours.function()(*args, **kwargs)
             except Exception as error:
                 # The original decides whether this is an error, and of which type.
                 if tally is not None:

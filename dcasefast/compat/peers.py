@@ -44,7 +44,9 @@ class Refused(InputError):
 
 
 def is_installed(peer: str) -> bool:
-    return importlib.util.find_spec(peer) is not None
+    spec = importlib.util.find_spec(peer)
+    # A program may have put our drop-in into sys.modules under the peer's name.
+    return spec is not None and spec.name == peer
 
 
 @functools.cache

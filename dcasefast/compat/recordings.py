@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..data.audio import AudioReader
 
 _LOSSLESS = ("PCM_U8", "PCM_S8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")
+_LOSSY_SUFFIXES = (".m4a", ".mp3", ".ogg", ".opus")
 
 
 @contextlib.contextmanager
@@ -29,13 +30,15 @@ def opened(source: Any, sample_rate: float | None, mono: bool, only_plain: bool)
     is_path = isinstance(source, str | os.PathLike)
     if not is_path and not hasattr(source, "readinto"):
         raise InputError(f"expected a file's name or an open binary file, got {type(source).__name__}")
+    if only_plain and is_path and os.fsdecode(source).lower().endswith(_LOSSY_SUFFIXES):
+        raise Unsupported("the original decodes lossy formats")  # opening them twice is slow
     position = None if is_path else source.tell()
     try:
         stated = None
         if only_plain:
             with soundfile.SoundFile(source) as header:
                 if header.subtype not in _LOSSLESS:
-                    raise Unsupported(f"the original decodes {header.subtype}")
+                    raise Unsupported("the original decodes lossy formats")
                 stated = header.frames
             if position is not None:
                 source.seek(position)

@@ -2,13 +2,16 @@
 
 Each key is the peer's module that defines a function or a class. Under it, each function or method leads to
 ours, as "module:name" within this package. Ours takes the same arguments, `self` included, and raises
-`peers.Unsupported` to leave a call to the peer. Its module must not import the peer while it is imported.
+`peers.Unsupported` to leave a call to the peer. Its module is imported at the first call.
 """
 
 REPLACEMENTS = {
     "librosa.core.audio": {
         "load": "librosa.audio:load_plain",
         "resample": "librosa.audio:resample",
+    },
+    "librosa.core.constantq": {
+        "__vqt_filter_fft": "librosa._constant_q:octave_filters",
     },
     "librosa.core.pitch": {
         "estimate_tuning": "librosa.pitch_classes:estimate_tuning",
@@ -20,6 +23,9 @@ REPLACEMENTS = {
         "power_to_db": "librosa.levels:power_to_db",
         "amplitude_to_db": "librosa.levels:amplitude_to_db",
         "pcen": "librosa.levels:pcen",
+    },
+    "librosa.decompose": {
+        "hpss": "librosa.decompose:hpss",
     },
     "librosa.feature.spectral": {
         "melspectrogram": "librosa.feature:melspectrogram",

@@ -19,6 +19,10 @@ _COUNT_WIDTH = 16
 _REASONS_SHOWN = 3
 
 
+def is_compiling() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
 class Tally:
     """A file of lines that hold a count, a function and the reason why the peer ran, if it did."""
 
@@ -35,8 +39,7 @@ class Tally:
         self._counts: collections.Counter[str] = collections.Counter()
 
     def add(self, function: str, problem: Exception | None) -> None:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_compiling():
+        if is_compiling():
             return  # a compiled graph cannot write to a file
         entry = f"{function}\t{_reason(problem)}"
         with self._lock:

@@ -201,6 +201,25 @@ def test_istft_of_a_long_recording(hop_length, length):
     check("istft", spectrum, hop_length=hop_length, length=length, window="hamming", share=1e-5)
 
 
+@given(
+    batches,
+    dtypes,
+    layouts,
+    st.sampled_from([17, (1, 4), [6, 21]]),
+    st.sampled_from([2.0, 0.5, np.inf]),
+    st.sampled_from([1.0, (1, 3.0)]),
+    st.booleans(),
+)
+def test_hpss(backend, batch, dtype, layout, kernel_size, power, margin, is_complex):
+    S = np.round(np.abs(noise(*batch, 21, 40, dtype=dtype)) * 4)  # with ties and zeros
+    S = layout(S * np.exp(1j * noise(*S.shape)) if is_complex else S)
+    options = {"kernel_size": kernel_size, "power": power, "margin": margin, "mask": not is_complex}
+    parts = ours("decompose.hpss")(S, **options), librosa.decompose.hpss(S, **options)
+    for actual, expected in zip(*parts, strict=True):
+        assert actual.dtype == expected.dtype
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+
+
 def chord(detuning, dtype="f"):
     hz = 440 * 2 ** ((np.array([[-9], [-5], [-2], [7]]) + detuning) / 12)
     return (np.sin(2 * np.pi * hz * np.arange(20_000) / 22050).sum(0) + noise(20_000) / 100).astype(dtype)

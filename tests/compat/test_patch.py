@@ -39,6 +39,8 @@ def test_every_replacement_is_put_in_and_taken_out():
     compat.patch()
     try:
         assert [pkgutil.resolve_name(path).__wrapped__ for path in paths] == originals
+        for names in REPLACEMENTS.values():
+            assert all(callable(pkgutil.resolve_name(f"dcasefast.compat.{path}")) for path in names.values())
         assert librosa.stft is librosa.core.stft is pickle.loads(pickle.dumps(librosa.core.spectrum.stft))
     finally:
         compat.unpatch()
@@ -56,6 +58,27 @@ def test_the_peers_other_functions_gain_too(backend):
             np.testing.assert_allclose(librosa.onset.onset_strength(y=y), expected, atol=1e-4)
     finally:
         compat.unpatch()
+
+
+@pytest.mark.filterwarnings("ignore:n_fft=")
+def test_constant_q_filters_are_kept_apart_by_their_settings():
+    y, settings = (
+        noise(8000).numpy(),
+        [{"n_bins": 24, "fmin": 500, "tuning": tuning} for tuning in (0, 0.3, 0)],
+    )
+    expected = [librosa.cqt(y, **options) for options in settings]
+    compat.patch()
+    try:
+        for options, values in zip(settings, expected, strict=True):
+            np.testing.assert_allclose(librosa.cqt(y, **options), values, atol=1e-4)
+    finally:
+        compat.unpatch()
+
+
+def test_a_module_may_be_compiled_before_its_first_call(patched):
+    module, waveform = torchaudio.transforms.Resample(3, 2), noise(500)
+    compiled = torch.compile(lambda x: module(x) * 2, backend="eager")
+    assert_same(compiled(waveform), 2 * module(waveform), 1e-5)
 
 
 def test_errors_and_odd_arguments_are_the_peers(patched):

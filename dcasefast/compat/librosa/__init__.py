@@ -4,12 +4,13 @@ from typing import Any
 
 from ...errors import InputError
 from ..peers import hand_on, is_installed
-from . import feature, filters
+from . import decompose, feature, filters
 from .core import amplitude_to_db, estimate_tuning, istft, load, pcen, power_to_db, resample, stft
 
 __all__ = [
     "ParameterError",
     "amplitude_to_db",
+    "decompose",
     "estimate_tuning",
     "feature",
     "filters",
