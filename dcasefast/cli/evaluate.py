@@ -31,7 +31,7 @@ def evaluate(
         ),
     ] = None,
     collar: Annotated[
-        float | None, Option(help="Seconds by which an onset may be off.  [default: 0.2]")
+        float | None, Option(help="Seconds by which an onset may be off.  [default: the run's, or 0.2]")
     ] = None,
     segment: Annotated[float | None, Option(help="Seconds in a segment.  [default: 1]")] = None,
     durations: Annotated[

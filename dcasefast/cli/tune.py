@@ -20,7 +20,7 @@ def tune(
     fold: Annotated[str | None, Option(help="Search on this fold of the labels only.")] = None,
     folds: Annotated[int | None, Option(help="As in train, for labels without folds.")] = None,
     collar: Annotated[
-        float | None, Option(help="How exact an event's times must be, in seconds.  [default: by its length]")
+        float | None, Option(help="How exact an event's times must be, in seconds.  [default: the run's]")
     ] = None,
     channel: Channel = None,
     *,

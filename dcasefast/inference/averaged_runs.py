@@ -24,8 +24,11 @@ from .streaming.scoring import score_features
 class AveragedRuns:
     """Its steps and its `front_end` are those of the run with the shortest steps."""
 
-    def __init__(self, runs: Sequence[Run], decoding: Decoding | None = None) -> None:
+    def __init__(
+        self, runs: Sequence[Run], decoding: Decoding | None = None, collar: float | None = None
+    ) -> None:
         self.runs = list(runs)
+        self.collar = collar or max((run.collar for run in runs if run.collar), default=None)
         self.decoding = decoding or Decoding.mean([run.decoding for run in runs])
         finest = min(runs, key=step_length)
         self.classes, self.front_end = finest.classes, finest.front_end
@@ -43,7 +46,9 @@ class AveragedRuns:
         """A SHA-256 of all that the scores depend on: the runs' weights and settings, but no thresholds."""
         digest = hashlib.sha256()
         for run in self.runs:
-            digest.update(json.dumps(run_settings(run) | {"version": None, "decoding": None}).encode())
+            settings = run_settings(run) | {"version": None, "decoding": None}
+            del settings["collar"]
+            digest.update(json.dumps(settings).encode())
             for _, tensor in sorted(run.model.state_dict().items()):
                 digest.update(tensor.cpu().contiguous().numpy())
         return digest.hexdigest()

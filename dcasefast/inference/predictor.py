@@ -59,8 +59,9 @@ def load_model(
         if len(decoding.thresholds) != len(run.classes):
             raise InputError(f"the ensemble's thresholds do not fit the classes of {folder}")
         run.model.to(chosen)
-    own = members[0][1] if len(runs) == 1 else None
-    return Predictor(loaded, own or Decoding.mean(decodings))
+    if len(runs) == 1 and (ensemble := read_ensemble(runs[0])):
+        return Predictor(loaded, ensemble.decoding, ensemble.collar)
+    return Predictor(loaded, Decoding.mean(decodings))
 
 
 def _on_channel(run: Run, channel: int | None) -> Run:
@@ -69,8 +70,9 @@ def _on_channel(run: Run, channel: int | None) -> Run:
 
 def members_of(folder: PathLike) -> list[tuple[Path, Decoding | None]]:
     """The runs that a folder stands for, each with the decoding that replaces its own."""
-    listed, decoding = read_ensemble(folder) or ([Path(folder)], None)
-    return [(run, decoding) for member in listed for run in _folds_of(member)]
+    if ensemble := read_ensemble(folder):
+        return [(run, ensemble.decoding) for member in ensemble.members for run in _folds_of(member)]
+    return [(run, None) for run in _folds_of(Path(folder))]
 
 
 def _folds_of(folder: Path) -> list[Path]:
@@ -130,7 +132,9 @@ class Predictor(AveragedRuns):
             if out is not None:
                 check_output_folder(out, overwrite)
             finders = score_waveforms(Ensemble(self.runs), audio, sample_rate, lambda: self.finder(decoding))
-            found = Predictions.join(GroupResults.of(finders, {}).predictions(self.classes), self.locates)
+            found = Predictions.join(
+                GroupResults.of(finders, {}).predictions(self.classes), self.locates, self.collar
+            )
             if progress:
                 progress(len(found.filenames), len(found.filenames))
             if out is not None:
@@ -145,7 +149,7 @@ class Predictor(AveragedRuns):
             job,
             _,
         ):
-            return Predictions.join(job.parts(), self.locates)
+            return Predictions.join(job.parts(), self.locates, self.collar)
 
     def predict_to(
         self,
@@ -232,7 +236,7 @@ class Predictor(AveragedRuns):
             return self
         if isinstance(audio, np.ndarray | torch.Tensor):
             raise InputError(f"{option('channel')} is for files; pass the waveform of that channel alone")
-        return Predictor([_on_channel(run, channel) for run in self.runs], self.decoding)
+        return Predictor([_on_channel(run, channel) for run in self.runs], self.decoding, self.collar)
 
     def _from_files(
         self, recordings: Recordings, decoding: Decoding, progress: Progress | None
@@ -244,7 +248,7 @@ class Predictor(AveragedRuns):
 
         groups = pipeline.map_for_latency(work, plan_groups(recordings), progress)
         found = Predictions.join(
-            (part for one in groups for part in one.predictions(self.classes)), self.locates
+            (part for one in groups for part in one.predictions(self.classes)), self.locates, self.collar
         )
         if not found.filenames:
             raise nothing_readable(recordings, found.failed)

@@ -13,6 +13,7 @@ from .._core.outputs import OutputExists, OutputFolder, edited, not_ours, or_ove
 from .._core.tables import has_titles, path_cell, table_writer, text_cell, write_remarks
 from ..data.audio.recordings import Recordings
 from ..errors import InputError
+from ..metrics.evaluation.run_collar import note_collar
 
 TABLES = SCORES_FILE, EVENTS_FILE, FAILED_FILE = "scores.csv", "events.tsv", "failed.csv"
 REMARKS_FILE = "remarks.csv"
@@ -43,6 +44,7 @@ class Predictions:
         remarks: What is wrong with a recording that was scored all the same, by file name.
         directions: From a model that locates sounds, each event's azimuth and elevation in degrees.
         event_scores: The highest score within each event. It is NaN for work that version 0.2.1 began.
+        collar: The tolerance for event times that the model was trained or tuned for, in seconds.
     """
 
     classes: list[str]
@@ -53,6 +55,7 @@ class Predictions:
     remarks: dict[str, str]
     directions: list[tuple[float, float]] | None = None
     event_scores: list[float] = dataclasses.field(default_factory=list)
+    collar: float | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -60,7 +63,7 @@ class Predictions:
         return [self.classes[index] for index in self.scores.argmax(1)]
 
     @classmethod
-    def join(cls, parts: Iterable[Self], locates: bool) -> Self:
+    def join(cls, parts: Iterable[Self], locates: bool, collar: float | None) -> Self:
         parts = list(parts)
         return cls(
             parts[0].classes,
@@ -71,6 +74,7 @@ class Predictions:
             {filename: remark for part in parts for filename, remark in part.remarks.items()},
             [angles for part in parts for angles in part.directions or ()] if locates else None,
             [score for part in parts for score in part.event_scores],
+            collar,
         )
 
     def save(self, out: PathLike, overwrite: bool = False) -> None:
@@ -86,6 +90,7 @@ class Predictions:
         check_output_folder(out, overwrite)
         with OutputFolder(Path(out, JOURNAL_FOLDER)).lock("predicting"):
             Path(out, RECORD_FILE).unlink(missing_ok=True)
+            note_collar(Path(out), self.collar)
             write_tables(Path(out), self.classes, self.directions is not None, [self])
 
 

@@ -58,7 +58,8 @@ def tune(
         out: A new folder, which `load_model` takes in place of the runs.
         fold: Search on this fold of the labels only.
         folds: As in `train`, for labels without folds.
-        collar: How exact an event's times must be, in seconds.
+        collar: How exact an event's times must be, in seconds. By default the run's, which `predict` and
+            `evaluate` then take from the new folder.
         channel: The one channel of the recordings to read, counted from 0. By default, as in training.
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
         progress: Called with the number of recordings done and their total.
@@ -92,8 +93,10 @@ def tune(
     if failed:
         filename, cause = next(iter(failed.items()))
         raise InputError(f"{Path(audio, filename)}: {cause}")
-    collar = None if table.events is None else collar or default_collar(table.events)
+    collar = None if table.events is None else collar or predictor.collar or default_collar(table.events)
     decoding = search_decoding(predictor.decoding, table, scores, collar or COLLAR)
     with OutputFolder(out).claim("tuning"):
-        save_ensemble(out, [member for folder in folders for member, _ in members_of(folder)], decoding)
+        save_ensemble(
+            out, [member for folder in folders for member, _ in members_of(folder)], decoding, collar
+        )
     return Tuned(Path(out), predictor.classes, decoding, len(table), collar)

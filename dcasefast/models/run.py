@@ -32,7 +32,7 @@ def _add_median_filters(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-FORMAT = Format("dcasefast-run", 2, {1: _add_median_filters})
+FORMAT = Format("dcasefast-run", 3, {1: _add_median_filters})
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,6 +54,7 @@ class Run:
     pad_with_silence: bool = False  # rather than repeat a recording shorter than min_frames
     segment_hop_frames: int = 0  # if not 0, windows are this far apart and go through the model one by one
     channel: int | None = None  # the one channel that is read in place of the mono mix
+    collar: float | None = None  # in seconds, if it was trained for one
     origin: str = "the model"  # what messages call it
 
     def __post_init__(self) -> None:
@@ -157,6 +158,7 @@ def run_settings(run: Run) -> dict[str, Any]:
             "segment_hop_frames": run.segment_hop_frames,
         },
         "decoding": run.decoding.to_dict(),
+        "collar": run.collar,
         "audio": {"channels": run.audio_channels, "intensity": run.intensity, **channel},
         "front_end": run.front_end.to_dict(),
         "scaler": {"mean": run.mean.tolist(), "std": run.std.tolist()},
@@ -176,6 +178,9 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
     settings = FORMAT.read(path)
     with interpreting(path):
         run = _from_settings(settings, fused)
+        run.collar = settings["collar"] if "collar" in settings else _collar_of_version_2(Path(folder))
+        if run.collar is not None and not run.collar > 0:
+            raise ValueError("the collar must be above 0")
     run.origin = f"the run {folder}"
     weights, _ = load_tensors(Path(folder, WEIGHTS_FILE))
     require_finite(weights, Path(folder, WEIGHTS_FILE))
@@ -184,6 +189,15 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
     except RuntimeError as error:
         raise InputError(f"{Path(folder, WEIGHTS_FILE)} does not hold the model of {path}") from error
     return run
+
+
+def _collar_of_version_2(folder: Path) -> float | None:
+    """Only the training record had it then. Without crops around events, it was no detector's."""
+    try:
+        recipe = json.loads((folder / "training.json").read_bytes())["recipe"]
+        return float(recipe["collar"]) if recipe["event_share"] else None
+    except (OSError, ValueError, KeyError, TypeError):  # a run scores without its record
+        return None
 
 
 def _from_settings(settings: dict[str, Any], fused: bool) -> Run:

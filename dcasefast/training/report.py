@@ -76,7 +76,7 @@ def report(
     path = folder / REPORT_FILE if out is None else Path(out)
     check_output_file(path, overwrite, is_report)
     predictor, records, checked = load_model(folder, device=device, channel=channel), _records(folder), None
-    collar = _collar(records) if collar is None else collar
+    collar = (predictor.collar or COLLAR) if collar is None else collar
     if audio is not None and labels is not None:
         if not (root := Path(audio)).is_dir():
             raise InputError(f"{audio}: no such folder of recordings")
@@ -112,7 +112,7 @@ def report_on_training(
         predictor, records, checked = load_model(folder, device=device), _records(folder), None
         if len(held_out):
             table = held_out.with_classes(predictor.classes, root)
-            findings = Findings(predictor, table, _collar(records), REPORTED_ERRORS)
+            findings = Findings(predictor, table, predictor.collar or COLLAR, REPORTED_ERRORS)
             checked = _check(findings, root, "the held-out clips", scored, progress)
         write_page(path, folder.resolve().name, predictor, records, checked, official)
     except (InputError, OSError) as error:
@@ -151,10 +151,6 @@ def _check(
 def _count_trained_on(folder: Path, recordings: Recordings) -> int:
     known = clips_of_runs(run for run, _ in members_of(folder))
     return len({filename for clips in known for filename in clips.trained_on(recordings)})
-
-
-def _collar(records: dict[str, dict[str, Any]]) -> float:
-    return max((record["recipe"].get("collar") or COLLAR for record in records.values()), default=COLLAR)
 
 
 def _records(folder: Path) -> dict[str, dict[str, Any]]:

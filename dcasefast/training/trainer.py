@@ -118,6 +118,8 @@ def _train(
     if not keeps_copies:
         data = distributed.on_leader(lambda: _without_same_audio(data, stores.features))
     run, step = prepare(model, plan, data, stores, runtime.device, start)
+    if data.training.events is not None or "collar" not in folder.read_record()["decided"]:
+        run.collar = plan.collar
     check = None
     if len(data.validation):
         check = functools.partial(

@@ -132,7 +132,7 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 4}, "format version 4"),
         ({"format": "other"}, "not a dcasefast-run file"),
         ({"scaler": {}}, "lacks the field 'mean'"),
         ({"scaler": {"mean": [[0]], "std": [[1]]}}, "scaler"),

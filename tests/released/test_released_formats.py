@@ -72,7 +72,8 @@ def test_a_version_1_run_predicts_and_is_saved_again_whole(tmp_path):
     save_run(load_run(tmp_path), tmp_path / "again")
     decoding = RUN["decoding"] | {"median_seconds": [0, 0]}
     assert json.loads((tmp_path / "again" / "run.json").read_text()) == RUN | {
-        "version": 2,
+        "version": 3,
+        "collar": None,
         "decoding": decoding,
     }
 

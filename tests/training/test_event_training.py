@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import json
 import pickle
 import shutil
 
@@ -166,9 +167,29 @@ def test_short_events_are_learnt_and_validation_says_what_evaluate_does(detector
     table = read_labels(sheet, audio)
     held_out = [audio / name for name in table.select(table.fold_mask(3)).filenames]
     dcasefast.load_model(result).predict(held_out, tmp_path)
-    report = dcasefast.metrics.evaluate(result.run / "validation.tsv", tmp_path, collar=0.02)
+    report = dcasefast.metrics.evaluate(result.run / "validation.tsv", tmp_path)
     assert result.metrics["event_f1"] == pytest.approx(report.metrics["event_f1_macro"])
     assert result.metrics["event_f1"] > 0.9
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_runs_collar_follows_it_through_tune_predict_and_evaluate(version, detector, tmp_path):
+    audio, sheet, result = detector
+    run = shutil.copytree(result.run, tmp_path / "run")
+    if version == 2:
+        settings = json.loads((run / "run.json").read_text())
+        del settings["collar"]
+        (run / "run.json").write_text(json.dumps(settings | {"version": 2}))
+    shorter = tmp_path / "shorter.csv"  # by themselves, these events would get 5 ms
+    shorter.write_text("filename,onset,offset,label\n0.wav,0.1,0.11,low\n")
+    assert dcasefast.tune(run, audio, shorter, tmp_path / "tuned").collar == 0.02
+    dcasefast.tune(run, audio, sheet, tmp_path / "loose", collar=0.05)
+    for model, collar in ((run, 0.02), (tmp_path / "tuned", 0.02), (tmp_path / "loose", 0.05)):
+        predictor, out = dcasefast.load_model(model), tmp_path / f"by-{model.name}"
+        predictor.predict_to(audio, out / "command")
+        predictor.predict(audio).save(out / "saved")
+        for found in (out / "command", out / "command/events.tsv", out / "saved"):
+            assert dcasefast.metrics.evaluate(sheet, found).settings["collar"] == collar
 
 
 def test_a_moved_run_times_events_across_pieces(detector, tmp_path, monkeypatch):

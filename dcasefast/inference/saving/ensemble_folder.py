@@ -3,24 +3,35 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..._core.files import PathLike
 from ..._core.formats import Format, interpreting
 from ...errors import InputError
 from ...models.decoding import Decoding
 
-_FORMAT = Format("dcasefast-ensemble", 1)
+_FORMAT = Format("dcasefast-ensemble", 2)
 ENSEMBLE_FILE = "ensemble.json"
 
 
-def save_ensemble(folder: PathLike, members: Sequence[PathLike], decoding: Decoding) -> None:
+class SavedEnsemble(NamedTuple):
+    members: list[Path]
+    decoding: Decoding
+    collar: float | None  # that of the search, in place of the members'
+
+
+def save_ensemble(
+    folder: PathLike, members: Sequence[PathLike], decoding: Decoding, collar: float | None = None
+) -> None:
     """Names the members by relative paths, so that they can be moved together with the folder."""
     paths = [os.path.relpath(Path(member).resolve(), Path(folder).resolve()) for member in members]
-    _FORMAT.write(Path(folder, ENSEMBLE_FILE), {"members": paths, "decoding": decoding.to_dict()})
+    _FORMAT.write(
+        Path(folder, ENSEMBLE_FILE), {"members": paths, "decoding": decoding.to_dict(), "collar": collar}
+    )
 
 
-def read_ensemble(folder: PathLike) -> tuple[list[Path], Decoding] | None:
-    """The members' folders and their decoding, or None if `folder` holds no ensemble."""
+def read_ensemble(folder: PathLike) -> SavedEnsemble | None:
+    """None if `folder` holds no ensemble."""
     path = Path(folder, ENSEMBLE_FILE)
     if not path.is_file():
         return None
@@ -28,8 +39,9 @@ def read_ensemble(folder: PathLike) -> tuple[list[Path], Decoding] | None:
     with interpreting(path):
         members = [Path(folder, member).resolve() for member in content["members"]]
         decoding = Decoding.from_dict(content["decoding"])
+        collar = None if content.get("collar") is None else float(content["collar"])
     if not members:
         raise InputError(f"{path} names no run")
     if missing := [member for member in members if not member.is_dir()]:
         raise InputError(f"{path} needs the run {missing[0]}, which is not there")
-    return members, decoding
+    return SavedEnsemble(members, decoding, collar)

@@ -16,6 +16,7 @@ from ..._core.outputs import OutputExists, or_overwrite
 from ..._core.progress import Progress
 from ...data.audio.recordings import Recordings
 from ...errors import DamagedFile, InputError, InputWarning
+from ...metrics.evaluation.run_collar import note_collar
 from ..averaged_runs import AveragedRuns
 from ..results import (
     JOURNAL_FOLDER,
@@ -153,6 +154,7 @@ class _Folder:
         """The tables come last, so a folder with scores.csv is complete."""
         summary, written = Summary(reused=journal.reused), self._read_record()
         parts = _counted(journal.parts(), summary)
+        note_collar(self._out, self._predictor.collar)
         if due:
             self._write_record(written | dict.fromkeys(due))
             if "tsv" in due:

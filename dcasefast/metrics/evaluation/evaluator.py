@@ -23,6 +23,7 @@ from .inputs import (
     tables_in,
 )
 from .name_matching import with_classes
+from .run_collar import noted_collar
 from .scorers import score_events, score_psds, score_scenes, score_tags, score_urban_tags
 from .task_tables import read_durations, read_seld_events, read_seld_output
 
@@ -54,7 +55,8 @@ def evaluate(
             scores for each class. Task 3 has a file for each recording.
         task: A DCASE task, such as `"dcase2019-task4"`. Its organisers' scorer is then copied, quirks and
             all. Without it, the plain definitions apply.
-        collar: The seconds by which an onset may be off. The default is 0.2.
+        collar: The seconds by which an onset may be off. The default is that of the run that wrote
+            `predictions`. With `task`, or for other files, it is 0.2.
         segment: The seconds in a segment. The default is 1.
         durations: A table of the recordings' lengths. `predictions` is then a folder with the events at each
             threshold, and the result is PSDS.
@@ -115,6 +117,8 @@ def evaluate(
         return _named(task, score_urban_tags(truth, output, official))
     if output.labels is None:
         _refuse_given(event_options, f"{predictions}, which has no events")
+    if collar is None and not official:
+        collar = noted_collar(predictions)
     collar, segment = COLLAR if collar is None else collar, SEGMENT if segment is None else segment
     return _named(task, score_events(truth, output, official, collar, segment, sed_eval))
 
