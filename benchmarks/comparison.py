@@ -30,6 +30,7 @@ _PACKAGES = (
         "audioflux",
         "auvux-dsp",
     ),
+    *("datasets", "torchcodec"),
     *("soundfile", "soxr", "onnxruntime", "ncnn", "timm", "transformers", "asrfront"),
 )
 

@@ -14,6 +14,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _native
+from .compiling import assume_constant_result
 
 Queue = tuple[int, int, Callable[[int], torch.Tensor]]
 
@@ -43,13 +44,13 @@ def kernels_for(device: torch.device) -> ModuleType | None:
     return _native.cpu_kernels() if device.type == "cpu" else None
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def has_kernels(device: torch.device) -> bool:
     """Whether `device` has kernels. Unlike `kernels_for`, torch.compile can trace through it."""
     return kernels_for(device) is not None
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def runs_cuda_source(device: torch.device) -> bool:
     """Whether `device`'s kernels are the CUDA ones, which also take fp16 and bf16."""
     return _is_cuda_source(kernels_for(device))
@@ -60,7 +61,7 @@ def _is_cuda_source(kernels: ModuleType | None) -> bool:
     return hasattr(kernels, "device_problem")
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def is_exporting() -> bool:
     """Called for real rather than traced: torch 2.11 traces it as True under torch.compile as well."""
     return torch.compiler.is_exporting()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _native
@@ -16,6 +15,7 @@ from ..features import LogMelSettings, Plan, make_settings
 from ..features.arrays import check_layout, checked_lengths, lengths_shape, warn_of_spoilt_clips
 from ..features.plan import HOST_QUEUE, NativePlan
 from .backend import has_kernels, is_exporting, is_traced, is_transformed, kernels_for, launcher
+from .compiling import assume_constant_result, guard_scalar
 from .logmel_plain import delta_plain, limit_range_plain, spectrogram_plain
 from .operator import operator
 
@@ -69,7 +69,7 @@ def logmel_with_options(
     return logmel(waveform, _traced_settings(guard_scalar(sample_rate), preset, **constants), lengths)
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _traced_settings(sample_rate: int, preset: str | None, **options: Any) -> LogMelSettings:
     return make_settings(sample_rate, preset, **options)
 
@@ -116,7 +116,7 @@ def _run(waveform: Tensor, lengths: Tensor | None, plan: Plan, bins_first: bool)
     return out.transpose(-1, -2) if bins_first else out
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _prepare(key: str, device: torch.device) -> bool:
     """Whether to use the operator. Under torch.compile, copies the tables before a graph can own them."""
     if is_exporting():  # the key means nothing in another process

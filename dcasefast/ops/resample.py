@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..errors import InputError
@@ -14,6 +13,7 @@ from ..features.arrays import check_layout
 from ..features.resample import check_rates, resample_array, resampled_length
 from ..features.resample_filter import BAND_OUTPUTS, Filter, Sinc, find_filter
 from .backend import has_kernels, is_exporting, is_traced, is_transformed, launcher
+from .compiling import assume_constant_result, guard_scalar
 from .logmel import as_waveform
 from .operator import operator
 
@@ -84,12 +84,12 @@ def _through_numpy(waveform: Tensor, orig_sr: float, target_sr: float) -> Tensor
     return torch.from_numpy(resample_array(waveform.numpy(force=True), orig_sr, target_sr))
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _sinc_length(samples: int, orig_sr: float, target_sr: float) -> int:
     return resampled_length(samples, orig_sr, target_sr, Sinc())
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _prepare(
     device: torch.device, is_compiling: bool, orig_sr: float, target_sr: float, *sinc: Any
 ) -> str | None:

@@ -134,6 +134,15 @@ def test_what_only_torchaudio_takes_goes_to_it(patched):
         assert torch_modules()[1](waveform).dtype == torch.bfloat16
 
 
+def test_patched_torchaudio_does_not_wait_for_the_compiler_to_import():
+    program = (
+        "import sys, torch, torchaudio.transforms as t;"
+        "t.MFCC(melkwargs={'n_mels': 40})(t.Resample(3, 2)(torch.ones(900)));"
+        "assert 'dcasefast.ops.resample' in sys.modules and 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-m", "dcasefast.compat", "-c", program], check=True)
+
+
 # A stand-in for librosa, which takes seconds to import in each process.
 SMALL_PEER = {
     "librosa/core/__init__.py": "",
