@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ..features import FRONT_END_SETTINGS, front_end_from
+from ..features import FRONT_END_SETTINGS
 from .flags import with_setting_flags
 from .label_options import LABELS_HELP, with_label_flags
 from .options import Channel
@@ -44,7 +44,7 @@ def check(
         report = checking.check(
             audio,
             labels or (),
-            front_end=front_end_from(**front_end),
+            front_end=front_end,
             channel=channel,
             workers=workers,
             progress=functools.partial(progress, "Reading"),

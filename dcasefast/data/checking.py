@@ -12,8 +12,9 @@ import numpy as np
 from .. import _native
 from .._core.files import PathLike
 from ..errors import InputError, option
-from ..features import LogMelSettings
+from ..features import LogMelSettings, front_end_from
 from .audio import AudioError, AudioReader
+from .audio.band import band_settings, recorded_rate
 from .audio.recordings import Recordings, find_recordings
 from .audio.survey import Survey, survey
 from .clips import ClipTable, join_tables
@@ -32,7 +33,6 @@ from .store.file_features import feature_blocks
 SILENT_AMPLITUDE = 1e-4
 # Below this, no front end's power overflows.
 _SAFE_PEAK = 1e9
-_DEFAULT_FRONT_END = LogMelSettings(32000)
 
 
 class ClassCount(NamedTuple):
@@ -97,7 +97,7 @@ def check(
     audio: PathLike | Iterable[PathLike],
     labels: PathLike | Iterable[PathLike] = (),
     *,
-    front_end: LogMelSettings = _DEFAULT_FRONT_END,
+    front_end: LogMelSettings | Mapping[str, Any] | None = None,
     channel: int | None = None,
     workers: int | None = None,
     progress: Callable[[float, int], None] | None = None,
@@ -108,7 +108,8 @@ def check(
     Args:
         audio: A folder of recordings, a file that lists them, or their paths.
         labels: One source of labels, several, or none to check the audio alone.
-        front_end: The model's log-mel settings, in whose band the labelled calls should lie.
+        front_end: The model's log-mel settings, in whose band the labelled calls should lie, or some of
+            them by name. The others follow the recordings' sample rate, as in `train`.
         channel: The one channel to read instead of the average, counted from 0.
         workers: How many recordings are read at once. The default is one for each core.
         progress: Is called with the number of recordings that are done, and their total.
@@ -129,9 +130,8 @@ def check(
     workers = _native.get_num_threads() if workers is None else workers
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"{option('workers')} must be between 1 and {MAX_WORKERS}, got {workers}")
-    paths = (
-        [Path(labels)] if isinstance(labels, str | os.PathLike) else list(dict.fromkeys(map(Path, labels)))
-    )
+    given = [labels] if isinstance(labels, str | os.PathLike) else labels
+    paths = list(dict.fromkeys(map(Path, given)))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"{missing[0]}: no such file or folder")
     plausibility.refuse_unlisted_among(paths, label_options.unlisted)
@@ -139,6 +139,9 @@ def check(
     problems: list[Problem] = []
     by_people, by_models = _read_all(paths, recordings, label_options, problems)
     sources, tables = list(by_people.values()), {path: source.table for path, source in by_people.items()}
+    if not isinstance(front_end, LogMelSettings):
+        asked, rate = dict(front_end or {}), recorded_rate(recordings.root, list(tables.values()))
+        front_end = front_end_from(**band_settings(rate, asked) | asked)
     found = survey(recordings, workers, progress or (lambda done, total: None), channel)
     surveys = dict(zip(recordings.filenames, found, strict=True))
 
@@ -165,6 +168,7 @@ def check(
     classes, first_rows = _count_classes(sources)
     problems += plausibility.similar_classes({name: first_rows[name] for name in classes})
     problems += plausibility.group_leaks(sources)
+    problems += plausibility.copies_across_folds(recordings.root, list(tables.values()))
     problems.sort(key=lambda problem: (not problem.is_error, problem.kind))
     return CheckReport(
         problems,

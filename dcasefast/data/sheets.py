@@ -226,8 +226,11 @@ def read_file_list(path: Path) -> list[str]:
     above = text.split("\n", header.above)[: header.above] if header else []
     if header and not any(os.path.isfile(path.parent / line.strip()) for line in above):
         sheet = parse_sheet(path, text, header)
-        names = list(map(path_from_cell, sheet.cells(sheet.column(FILE_COLUMNS))))
+        names = sheet.cells(sheet.column(FILE_COLUMNS))
     else:
         names = [line.strip().strip('"') for line in text.split("\n")]
         names = [name for name in names if not name.startswith("#") or os.path.exists(path.parent / name)]
-    return [name.replace("\\", "/") for name in map(path_from_cell, names) if name]
+    names = [path_from_cell(name) for name in names if name]
+    # A backslash parts the folders of a Windows path, unless a file has one in its name.
+    kept = {name for name in names if "\\" in name and os.path.exists(path.parent / name)}
+    return [name if name in kept else name.replace("\\", "/") for name in names]

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -254,20 +254,28 @@ def was_dealt(validation: ClipTable) -> bool:
     return bool(len(validation)) and not has_own_fold
 
 
+def groups_across(groups: Sequence[str], sides: Sequence[object]) -> Iterator[tuple[int, int]]:
+    """For each further side that a group appears on, the group's first clip and its first on that side."""
+    firsts: dict[str, int] = {}
+    seen = set()
+    for clip, (group, side) in enumerate(zip(groups, sides, strict=True)):
+        first = firsts.setdefault(group, clip)
+        if group and sides[first] != side and (group, side) not in seen:
+            seen.add((group, side))
+            yield first, clip
+
+
 def check_groups_apart(training: ClipTable, held_out: ClipTable, origin: object) -> None:
     """Refuses a group with clips on both sides, or only warns if the groups' column was guessed."""
-    trained = dict(zip(_group_names(training), training.filenames, strict=True))
-    shared = {
-        group: name
-        for group, name in zip(_group_names(held_out), held_out.filenames, strict=True)
-        if group in trained
-    }
-    for group, filename in shared.items():
+    groups, names = _group_names(training) + _group_names(held_out), training.filenames + held_out.filenames
+    shared = list(groups_across(groups, [False] * len(training) + [True] * len(held_out)))
+    for trained, held in shared:
+        group, filename = groups[held], names[held]
         if group.startswith("\0"):
             raise InputError(
                 f"{origin}: {filename} would be both trained on and held out; keep it in one fold"
             )
-        sides = f"trained on ({trained[group]}) and held out ({filename})"
+        sides = f"trained on ({names[trained]}) and held out ({filename})"
         cause = f"{origin}: the group {group!r} would be both {sides}"
         if not training.groups_are_guessed:
             raise InputError(f"{cause}; keep each group in one fold, or pass {option('group_by', 'none')}")

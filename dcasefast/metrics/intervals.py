@@ -45,10 +45,6 @@ def checked_events(events: Events, num_classes: int, name: str) -> Events:
     return Events(clip, onset, offset, label)
 
 
-def select_events(events: Events, chosen: np.ndarray) -> Events:
-    return events.select(chosen)
-
-
 def tracks(events: Events, num_classes: int) -> np.ndarray:
     """A number for each pair of clip and class."""
     return events.clip * num_classes + events.label

@@ -9,7 +9,6 @@ from ..data.clips import ClipTable, Events
 from ..inference.predictor import Predictor
 from ..inference.scores import RecordingScores
 from ..metrics.events import DetectionScores
-from ..metrics.intervals import select_events
 from .excerpts import longest_excerpt
 from .mistakes import MISTIMED, NOTHING, Mistake, compare_events, compare_tags
 
@@ -51,7 +50,7 @@ class Findings:
         self.recordings, self.seconds = 0, 0.0
         self._examples: list[Example] = []
         self._rows = {filename: row for row, filename in enumerate(table.filenames)}
-        self._events = table.events and select_events(table.events, np.argsort(table.events.clip))
+        self._events = table.events and table.events.select(np.argsort(table.events.clip))
 
     def add(self, scored: RecordingScores) -> None:
         row, step_seconds = self._rows[scored.filename], scored.step_seconds
@@ -91,7 +90,7 @@ class Findings:
     def _true_events(self, row: int, duration: float) -> Events:
         if self._events is not None:
             first, end = np.searchsorted(self._events.clip, [row, row + 1])
-            own = select_events(self._events, np.arange(first, end))
+            own = self._events.select(np.arange(first, end))
             return own._replace(clip=np.zeros_like(own.clip))
         labels = np.flatnonzero(self.table.targets[row])
         return Events(np.zeros_like(labels), np.zeros(len(labels)), np.full(len(labels), duration), labels)
@@ -151,7 +150,7 @@ def _lanes(
     mistake: Mistake, true: Events, found: Events, start: float, stop: float, steps: np.ndarray
 ) -> list[Lane]:
     """The classes at fault, then the others that are true or detected from `start` to `stop`."""
-    near = [select_events(each, (each.onset <= stop) & (each.offset >= start)) for each in (true, found)]
+    near = [each.select((each.onset <= stop) & (each.offset >= start)) for each in (true, found)]
     labels = dict.fromkeys([mistake.true, mistake.found, *near[0].label.tolist(), *near[1].label.tolist()])
     lanes = []
     for label in [label for label in labels if label >= 0][:_MOST_LANES]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..data.clips import Events
 from ..metrics.events import match_events
-from ..metrics.intervals import select_events
 
 # In place of a class. As indices they count from the end, so they come after the classes.
 NOTHING, MISTIMED = -1, -2
@@ -82,7 +81,7 @@ def compare_events(
 
 def _others_by_onset(events: Events, rows: np.ndarray) -> Events:
     others = np.delete(np.arange(len(events.label)), rows)
-    return select_events(events, others[np.argsort(events.onset[others], kind="stable")])
+    return events.select(others[np.argsort(events.onset[others], kind="stable")])
 
 
 def _span(events: Events, row: int) -> tuple[float, float]:

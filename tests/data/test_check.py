@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from dcasefast.data.audio import survey
 from dcasefast.data.labels.plausibility import similar_classes
 from dcasefast.data.labels.rows import Row
 from dcasefast.features import LogMelSettings
+from dcasefast.training.sources import read_training_data
 
 NOISE = np.random.default_rng(0).uniform(-0.1, 0.1, 16000)
 SHEET = """filename,onset,offset,label,fold,site
@@ -34,8 +36,8 @@ empty.wav,0,1,wren,2,hill,loud
 def audio(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("audio").mkdir()
-    for name in "ab":
-        soundfile.write(f"audio/{name}.wav", NOISE, 8000)
+    soundfile.write("audio/a.wav", NOISE, 8000)
+    soundfile.write("audio/b.wav", -NOISE, 8000)
 
 
 def run(*arguments):
@@ -50,7 +52,7 @@ def test_one_report_has_every_fault_with_its_file_and_line(capsys):
     Path("audio/empty.wav").touch()
     Path("audio/cut.wav").write_bytes(Path("audio/a.wav").read_bytes()[:16044])
     Path("labels.csv").write_text(SHEET)
-    assert run("--labels", "labels.csv", "--json") == 1
+    assert run("--labels", "labels.csv", "--group-by", "site", "--json") == 1
     report = json.loads(capsys.readouterr().out)
     errors, warnings = (
         [(found["kind"], found["file"], found["line"]) for found in report[key]]
@@ -78,7 +80,7 @@ def test_one_report_has_every_fault_with_its_file_and_line(capsys):
     assert report["classes"]["blackbird"] == {"recordings": 1, "events": 2, "seconds": 1}
     assert (report["seconds"], report["folds"]) == (7, {"1": 1, "2": 4})
 
-    assert run("--labels", "labels.csv") == 1
+    assert run("--labels", "labels.csv", "--group-by", "site") == 1
     printed = capsys.readouterr().out
     assert "labels.csv, line 4: 'balckbird' is much like 'blackbird' on line 2" in printed
     assert printed.endswith("7 errors, 7 warnings\n")
@@ -113,9 +115,13 @@ def test_unreadable_labels_leave_the_rest_of_the_report():
 def test_calls_outside_the_models_band():
     bands = {"bat": "30000\t60000", "whale": "15\t30", "owl": "400\t900", "whole": "0\t96000"}
     Path("a.txt").write_text("".join(f"0\t1\t{name}\n\\\t{band}\n" for name, band in bands.items()))
+    soundfile.write("audio/a.wav", NOISE, 44100)
     found = [problem for problem in dcasefast.check("audio", "a.txt").problems if "band" in problem.kind]
     assert [problem.line for problem in found] == [1, 3]
     assert "'bat' lies around 45000 Hz, above the model's band of 50 to 14000 Hz" in found[0].cause
+    soundfile.write("audio/a.wav", NOISE, 192000)
+    found = [problem for problem in dcasefast.check("audio", "a.txt").problems if "band" in problem.kind]
+    assert "'bat'" not in str(found) and "to 96000 Hz" in found[0].cause
     wide = LogMelSettings(192000, n_fft=8192, fmin=10, fmax=90000)
     assert "outside the band" not in {
         found.kind for found in dcasefast.check("audio", "a.txt", front_end=wide).problems
@@ -210,3 +216,27 @@ def test_a_sample_whose_power_overflows(sample, is_refused):
     failed = dcasefast.extract("audio", "features").failed if is_refused else {}
     assert {problem.path.name: problem.cause for problem in dcasefast.check("audio").errors} == failed
     assert bool(failed) == is_refused
+
+
+def test_check_and_train_agree_on_groups_and_copies_across_folds():
+    for name, gain in {"c": 2, "d": 3}.items():
+        soundfile.write(f"audio/{name}.wav", gain * NOISE, 8000)
+    Path("a.csv").write_text("file,label,fold,site\na,dog,1,pond\nb,cat,1,hill\nc,dog,2,pond\nd,cat,2,wood")
+
+    def found(**options):
+        return [(one.kind, one.is_error) for one in dcasefast.check("audio", "a.csv", **options).problems]
+
+    def train(**options):
+        return read_training_data(Path("audio"), "a.csv", valid_fold=2, **options)
+
+    assert found() == [("group leak", False)] and found(group_by="site") == [("group leak", True)]
+    with pytest.warns(dcasefast.InputWarning, match="the group 'pond'"):
+        train()
+    with pytest.raises(dcasefast.InputError, match="the group 'pond'"):
+        train(group_by="site")
+    shutil.copy("audio/a.wav", "audio/c.wav")
+    assert found(group_by="none") == [("copy in two folds", False)] * 2
+    shutil.copy("audio/b.wav", "audio/d.wav")
+    assert found(group_by="none") == [("copy in two folds", True)] * 4
+    with pytest.raises(dcasefast.InputError, match="is a copy of a held-out one"):
+        train(group_by="none")

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +7,11 @@ import pytest
 
 from dcasefast import InputError
 from dcasefast.cli import main
+from dcasefast.data.clips import ClipTable
 from dcasefast.data.labels import read_labels
 from dcasefast.data.labels.clip_sheet import write_labels
+from dcasefast.data.labels.pseudo_sheet import write_pseudo_labels
+from dcasefast.data.sheets import read_file_list
 from dcasefast.errors import InputWarning
 from dcasefast.inference.results import Event, Predictions
 from dcasefast.inference.saving.event_files import LABEL_FORMATS, label_files, label_paths
@@ -348,6 +352,10 @@ def test_the_files_that_predict_writes_read_back(write, folder, kind):
         "x_labels.wav",
     ]
     labels = ["=1+1", '"loud', "a, b", '"a" or "b"', "NA", None, "filename", '5" hail', "event"]
+    names += [" d.wav", "e .wav", "f\tg\r\n.wav", "h\\i.wav", '"j",=k.wav', "file:%41.wav", "pond /l.wav"]
+    names += ["\udcb9\udcb7.wav", "\udcc4\udcf1.wav"]  # bytes that are not UTF-8
+    labels += ["'=m", "bath (filling, washing)", "x", "x", "x", "x", "x", "\udcb9y", "\udcc4y"]
+    names, labels = map(list, zip(*sorted(zip(names, labels, strict=True)), strict=True))
     events = [Event(name, 0.25, 86400.125, label) for name, label in zip(names, labels, strict=True) if label]
     found = Predictions(
         [], names, np.zeros((len(names), 0)), events, {}, {}, event_scores=[1.0] * len(events)
@@ -364,3 +372,17 @@ def test_the_files_that_predict_writes_read_back(write, folder, kind):
     for sides in (("truth.tsv", kind), (kind, "out/events.tsv")):
         report = evaluate(*sides, accept_guesses=True)
         assert (report.settings["recordings"], report.metrics["event_f1_micro"]) == (len(names), 1)
+
+
+def test_the_sheets_of_tags_that_we_write_keep_any_name(write):
+    names = [" a.wav", "b\n.wav", "c\\d.wav", "e;=f.wav", "\udcb9.wav", "\udcc4.wav"]
+    classes = ["'=g", "a, b", "bath (filling, washing)", "smile :)", "\udcb9x", "\udcc4, x"]
+    write(f"audio/{name}" for name in names)
+    write_labels("held.tsv", ClipTable(names, classes, np.eye(6, dtype=np.float32), np.ones(6, bool)))
+    write_pseudo_labels(Path("pseudo.csv"), Path("audio"), "run", zip(names, classes, [0.5] * 6, strict=True))
+    for sheet in ("held.tsv", "pseudo.csv"):
+        table = read_labels(sheet, "audio", accept_guesses=True)
+        assert (table.filenames, table.classes) == (names, classes) and (table.targets == np.eye(6)).all()
+    Predictions(classes, names, np.eye(6), [], {}, {}).save("out")
+    assert evaluate("held.tsv", "out").per_class["accuracy"] == dict.fromkeys(classes, 1)
+    assert read_file_list(Path(shutil.copy("out/scores.csv", "audio"))) == names

@@ -36,14 +36,18 @@ def why_no_class(name: str, classes: Collection[str], was_split: bool) -> str:
         return "holds a control character"
     if is_spreadsheet_error(name):
         return "is a spreadsheet's error"
-    has_open_bracket = any(name.count(left) != name.count(right) for left, right in ("()", "[]", "{}"))
-    if _MAPPING.match(name) or (was_split and has_open_bracket):
+    was_cut = was_split and _open_brackets(name) > 0 and any(_open_brackets(other) < 0 for other in classes)
+    if _MAPPING.match(name) or was_cut:
         return "is only a part of its cell; write plain names, or a quoted list such as ['a, b', 'c']"
     parts = labels_in(name, several=True)
     is_list = _QUOTED_LIST.fullmatch(name) or (len(parts) > 1 and all(part in classes for part in parts))
     if is_list and not was_split:
         return "is a list of labels; give each label of an event a row of its own"
     return ""
+
+
+def _open_brackets(name: str) -> int:
+    return sum(map(name.count, "([{")) - sum(map(name.count, ")]}"))
 
 
 def is_spreadsheet_error(cell: str) -> bool:

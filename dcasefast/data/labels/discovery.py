@@ -116,7 +116,7 @@ def _is_prose(source: LabelSource) -> bool:
 def _may_hold_labels(folder: Path, name: str, matcher: NameMatcher | None) -> bool:
     if name.lower().endswith((*AUDIO_SUFFIXES, *_NO_LABELS)) or _LITTER.fullmatch(name):
         return False
-    if name in _PREDICTED_TABLES and written_by_predict(folder / name):
+    if name in (*_PREDICTED_TABLES, "remarks.csv") and written_by_predict(folder / name):
         return False
     return not _DOCUMENTS.fullmatch(name) or _has_recording(matcher, name)
 

@@ -15,7 +15,9 @@ _TOOL_FILE = re.compile(
     r"\.(birdnet|perch)\.|^birdnet_(selectiontable|audacitylabels|combinedtable|kaleidoscope|rtable)",
     re.IGNORECASE,
 )
-_PREDICTED_PART = re.compile(r"/(?:(raven|audacity)(?=/)|(?:events\.tsv|scores\.csv|failed\.csv)$)")
+_PREDICTED_PART = re.compile(
+    r"/(?:(raven|audacity)(?=/)|(?:events\.tsv|scores\.csv|failed\.csv|remarks\.csv)$)"
+)
 _SCORE_TITLE = re.compile(
     r"(?!.*(quality|snr|agreement|annotator|observer))"
     r".*(score|confidence|conf|probability|prob|proba|logit|likelihood)(s|value|level|percent|max|mean|\d)?"

@@ -1,5 +1,6 @@
 """Labels that can be read, but are probably not what their author meant."""
 
+import itertools
 import re
 import unicodedata
 import warnings
@@ -12,8 +13,9 @@ from ...errors import InputError, InputWarning, option
 from ...features import LogMelSettings
 from ..audio.recordings import find_recordings
 from ..clips import ClipTable
+from ..leaks import KnownClips
 from ..problems import Problem
-from ..splits import TRAINING_FOLDS, top_folders, was_dealt
+from ..splits import TEST_FOLDS, TRAINING_FOLDS, groups_across, top_folders, was_dealt
 from .cells import label_key
 from .reading import Labels
 from .rows import UNNAMED, Row
@@ -169,21 +171,45 @@ def unnamed_events(labels: Labels) -> Iterator[Problem]:
                 yield row.problem("unnamed event", cause, is_error=False)
 
 
+def _folds_of(table: ClipTable) -> list[str]:
+    """Clips without a fold are always trained on."""
+    folds = [""] * len(table) if table.folds is None else table.folds.tolist()
+    return ["train" if fold in ("", *TRAINING_FOLDS) else fold for fold in folds]
+
+
 def group_leaks(sources: Sequence[Labels]) -> Iterator[Problem]:
-    """Each further fold that a group appears in. Clips without a fold are always trained on."""
-    first_folds: dict[str, tuple[str, Row]] = {}
-    reported = set()
-    for table, rows, *_ in sources:
-        if table.groups is None:
-            continue
-        folds = [""] * len(table) if table.folds is None else table.folds.tolist()
-        groups = table.groups.tolist()
-        for group, fold, row, annotated in zip(groups, folds, rows, table.annotated, strict=True):
-            if not (group and annotated):
-                continue
-            fold = "train" if fold in ("", *TRAINING_FOLDS) else fold
-            other, other_row = first_folds.setdefault(group, (fold, row))
-            if other != fold and (group, fold) not in reported:
-                reported.add((group, fold))
-                cause = f"the group {group!r} is in fold {fold} here, and in {other} {other_row.place(row)}"
-                yield row.problem("group leak", cause)
+    """Each further fold that a group appears in. As in training, a guessed group gives only a warning."""
+    groups, folds, rows, are_guessed = [], [], [], True
+    for table, clip_rows, *_ in sources:
+        if table.groups is not None:
+            groups += np.where(table.annotated, table.groups, "").tolist()
+            folds += _folds_of(table)
+            rows += clip_rows
+            are_guessed &= table.groups_are_guessed
+    for first, clip in groups_across(groups, folds):
+        there = f"{folds[first]} {rows[first].place(rows[clip])}"
+        cause = f"the group {groups[clip]!r} is in fold {folds[clip]} here, and in fold {there}"
+        yield rows[clip].problem("group leak", cause, is_error=not are_guessed)
+
+
+def copies_across_folds(root: Path, tables: Sequence[ClipTable]) -> Iterator[Problem]:
+    """Recordings that training leaves out, because one in a held-out fold has the same bytes."""
+    fold_of: dict[str, str] = {}
+    labelled: set[str] = set()
+    for table in tables:
+        fold_of.update(
+            itertools.compress(zip(table.filenames, _folds_of(table), strict=True), table.annotated)
+        )
+        labelled.update(table.filenames[clip] for clip in np.flatnonzero(table.targets.any(1)))
+    if len(folds := set(fold_of.values())) < 2:
+        return
+    digests = KnownClips.of(root, fold_of).held_out
+    for fold in sorted(folds - {"train"}):
+        held_out = {name: digests[name] for name, own in fold_of.items() if own == fold}
+        trained = {name: digests[name] for name, own in fold_of.items() if own not in (fold, *TEST_FOLDS)}
+        copies = KnownClips(str(root), held_out, trained).copies_of_held_out()
+        leaves_nothing = labelled.isdisjoint(trained.keys() - copies)
+        cause = f"is a copy of a recording in fold {fold}, so it is not trained on while that is held out"
+        if leaves_nothing:
+            cause += "; no other clip with a label is left"
+        yield from (Problem("copy in two folds", root / name, None, cause, leaves_nothing) for name in copies)

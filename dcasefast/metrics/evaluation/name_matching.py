@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from ..._core.files import PathLike
-from ..._core.tables import text_from_cell
 from ...data.audio.recordings import NameMatcher, Recordings, folder_depth
 from ...data.labels.cells import label_key
 from ...data.labels.names import without_ending
@@ -16,7 +15,7 @@ from ..figures import some_of
 
 
 def class_name(text: str) -> str:
-    return " ".join(text_from_cell(text).split())
+    return " ".join(text.split())
 
 
 def _spelling(name: str) -> str:

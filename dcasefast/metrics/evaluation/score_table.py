@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.tables import text_from_cell
 from ...data.labels.rows import LABEL_COLUMNS, ONSET_COLUMNS
 from ...data.sheets import FILE_COLUMNS, Sheet, title_key
 from ...errors import InputError
@@ -32,7 +33,7 @@ def _file_column(sheet: Sheet, classes: Sequence[str]) -> int:
 
 def holds_scores(sheet: Sheet, classes: Sequence[str]) -> bool:
     """Whether there is a column for each class, and not labels or events. A class may be called 'target'."""
-    titles = list(sheet.titles)
+    titles = list(map(text_from_cell, sheet.titles))
     del titles[_file_column(sheet, classes)]
     has_all = bool(classes) and set(class_positions(titles, classes)) >= set(range(len(classes)))
     return has_all or not (sheet.has(LABEL_COLUMNS) or sheet.has(ONSET_COLUMNS))
@@ -42,8 +43,9 @@ def score_table(sheet: Sheet, classes: Sequence[str]) -> ScoreTable:
     """Columns of other names are the system's other classes, unless they do not look like its scores."""
     file_column = _file_column(sheet, classes)
     filenames = read_filenames(sheet, file_column)
+    titles = list(map(text_from_cell, sheet.titles))
     titled = [column for column, title in enumerate(sheet.titles) if title and column != file_column]
-    positions = class_positions([sheet.titles[column] for column in titled], classes)
+    positions = class_positions([titles[column] for column in titled], classes)
     column_of: dict[int, int] = {}
     for position, column in zip(positions.tolist(), titled, strict=True):
         if position >= 0 and column_of.setdefault(position, column) != column:
@@ -62,7 +64,7 @@ def score_table(sheet: Sheet, classes: Sequence[str]) -> ScoreTable:
     scores[:, len(classes) :] = read_numbers(sheet, others, finite=False)
     skipped = [sheet.titles[column] for column in sorted({*unknown} - {*others})]
     notes = [f"Columns that do not hold scores were left out: {some_of(skipped)}"] if skipped else []
-    other_classes = [class_name(sheet.titles[column]) for column in others]
+    other_classes = [class_name(titles[column]) for column in others]
     return ScoreTable(sheet.path, filenames, [*classes, *other_classes], scores, notes)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from ...data.clips import ClipTable
-from ...metrics.intervals import select_events, sort_key, tracks
+from ...metrics.intervals import sort_key, tracks
 from ...ops.mixup_batch import Bank
 from ..settings import BatchSettings
 from .crops import ReadAhead
@@ -30,7 +30,7 @@ class EventSampler(Sampler):
         assert table.events is not None
         self._starts, lengths = bank.spans.numpy().T
         self._rows = int(lengths.sum())
-        events = select_events(table.events, np.argsort(table.events.label, kind="stable"))
+        events = table.events.select(np.argsort(table.events.label, kind="stable"))
         rate, starts, last = (
             settings.front_end.frame_rate,
             self._starts[events.clip],
