@@ -14,9 +14,9 @@ import dcasefast
 from dcasefast._core.tables import write_table
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.synthetic import soundscape, write_soundscapes
+from dcasefast.decoding.settings import Decoding
 from dcasefast.inference.scores import RecordingScores
 from dcasefast.inference.thresholds import search_decoding
-from dcasefast.models.decoding import Decoding
 
 SHORT = {"steps": 300, "batch_size": 8}
 # What a detector gets if the rules are turned off.

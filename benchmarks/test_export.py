@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import dcasefast
+from dcasefast.decoding.settings import Decoding
 from dcasefast.features import LogMelSettings
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, save_run
 
 onnxruntime, torchlibrosa = pytest.importorskip("onnxruntime"), pytest.importorskip("torchlibrosa")

@@ -12,11 +12,11 @@ import torch
 from test_extraction import write_noise
 
 import dcasefast
+from dcasefast.decoding.settings import Decoding
 from dcasefast.features import LogMelSettings
 from dcasefast.inference import Predictor
 from dcasefast.inference.device import choose_device
 from dcasefast.inference.streaming.scoring import _BATCH_FRAMES
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, save_run
 
 CLASSES = [f"class {index}" for index in range(10)]

@@ -8,10 +8,10 @@ import soundfile
 
 import dcasefast
 from dcasefast.data.clips import ClipTable, Events
+from dcasefast.decoding.settings import Decoding
 from dcasefast.features import LogMelSettings
 from dcasefast.inference.predictor import Predictor
 from dcasefast.inference.scores import RecordingScores
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run
 from dcasefast.reporting.findings import Findings
 from dcasefast.reporting.page import Checked, write_page

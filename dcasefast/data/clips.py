@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError
 
+# Far below any annotation's precision, and above float64's error on times of up to a month.
+ROUNDING = 1e-9
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Events:

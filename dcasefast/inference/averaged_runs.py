@@ -9,9 +9,9 @@ import numpy as np
 
 from ..data.audio.recordings import Recordings
 from ..data.clips import Events
+from ..decoding.settings import Decoding
 from ..errors import InputError
 from ..models import DirectionCNN
-from ..models.decoding import Decoding
 from ..models.run import Run, run_settings
 from .decoding import decode_events
 from .scores import Collector, RecordingScores

@@ -1,71 +1,11 @@
-"""From scores over time to events. Step `i` lasts from `i` to `i + 1` times `step_seconds`."""
+"""The events of recordings whose scores are held whole."""
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from ..data.clips import Events
-from ..metrics.intervals import ROUNDING
-from ..models.decoding import Decoding
+from ..decoding.settings import Decoding
+from ..decoding.thresholding import EventDecoder
 from .scores import RecordingScores
-
-# Steps that are decoded at once, which bounds the temporary arrays.
-_BLOCK_STEPS = 1 << 14
-STRETCH = np.dtype([("track", np.int64), ("begin", np.int64), ("end", np.int64), ("peak", np.float32)])
-
-
-class EventDecoder:
-    """Takes a recording's scores in pieces of any size, and keeps only what a median filter still needs."""
-
-    def __init__(self, decoding: Decoding, step_seconds: float) -> None:
-        self._decoding, self._step_seconds = decoding, step_seconds
-        self._reaches = filter_reach(decoding.median_seconds, step_seconds)
-        self._margin = int(self._reaches.max())
-        self._outside = np.full((len(self._reaches), self._margin), np.nan, np.float32)
-        self._kept, self._decided = self._outside, 0
-        self._stretches = np.empty(0, STRETCH)
-        self._count = 0
-
-    def push(self, scores: np.ndarray) -> None:
-        """The next (steps, classes) scores."""
-        for start in range(0, len(scores), _BLOCK_STEPS):
-            self._decide(scores[start : start + _BLOCK_STEPS].T)
-
-    def finish(self, duration: float) -> Events:
-        """The events, in order of onset and all of clip 0. The last step lasts until `duration`."""
-        self._decide(self._outside)
-        if not self._count:
-            return Events.join([])._replace(score=np.empty(0, np.float32))
-        stretches = self._stretches[: self._count]
-        stretches = stretches[np.argsort(stretches["track"], kind="stable")]
-        each = np.ones(len(self._reaches), np.int64)
-        ends = self._decided * each, self._step_seconds * each, duration * each
-        found = join_stretches(stretches, self._decoding, *ends)
-        found = found._replace(clip=found.label, label=found.clip)  # here a track is a class
-        return found.select(np.lexsort((found.label, found.offset, found.onset)))
-
-    def _decide(self, scores: np.ndarray) -> None:
-        kept, margin = np.concatenate([self._kept, scores], 1), self._margin
-        ready = max(kept.shape[1] - 2 * margin, 0)
-        if ready and (kept >= self._decoding.thresholds[:, None]).any():
-            self._keep(find_stretches(self._active(kept, ready), kept[:, margin : margin + ready]))
-        self._kept, self._decided = kept[:, ready:], self._decided + ready
-
-    def _active(self, kept: np.ndarray, ready: int) -> np.ndarray:
-        votes = count_votes(kept, self._decoding.thresholds[:, None])
-        active = np.empty((len(kept), ready), bool)
-        for reach in set(self._reaches.tolist()):
-            alike = self._reaches == reach
-            active[alike] = majority(votes[alike], reach, self._margin, ready)
-        return active
-
-    def _keep(self, found: np.ndarray) -> None:
-        for edge in ("begin", "end"):
-            found[edge] += self._decided
-        first, self._count = self._count, self._count + len(found)
-        if self._count > len(self._stretches):
-            self._stretches = np.resize(self._stretches, 2 * self._count)
-        self._stretches[first : self._count] = found
 
 
 def decode_events(scores: RecordingScores, decoding: Decoding) -> Events:
@@ -79,64 +19,3 @@ def detect_all(recordings: Iterable[RecordingScores], decoding: Decoding) -> Eve
     """The events of several recordings, each with its recording's position as its clip."""
     found = (decode_events(scores, decoding) for scores in recordings)
     return Events.join([own._replace(clip=own.clip + clip) for clip, own in enumerate(found)])
-
-
-def filter_reach(median_seconds: np.ndarray, step_seconds: float) -> np.ndarray:
-    """Steps to each side, for the odd number of steps that is nearest to each length."""
-    return np.floor(median_seconds / step_seconds / 2 + ROUNDING).astype(np.int64)
-
-
-def count_votes(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
-    """How many more steps are active than not, before each step. NaN is outside the recording: no vote."""
-    votes = np.zeros((*scores.shape[:-1], scores.shape[-1] + 1), np.int32)
-    each = (scores >= thresholds).view(np.int8) - (scores < thresholds).view(np.int8)
-    np.cumsum(each, -1, dtype=np.int32, out=votes[..., 1:])
-    return votes
-
-
-def majority(votes: np.ndarray, reach: int, first: int, count: int) -> np.ndarray:
-    """Whether most steps within `reach` are active, which is whether their median is, from step `first`."""
-    return votes[..., first + reach + 1 :][..., :count] > votes[..., first - reach :][..., :count]
-
-
-def find_stretches(active: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The `STRETCH` of each run of active steps in (tracks, steps), by track and then by time."""
-    edges = np.flatnonzero(np.diff(active, axis=1, prepend=False, append=False))
-    tracks, steps = np.divmod(edges, active.shape[1] + 1)
-    found = np.empty(len(edges) // 2, STRETCH)
-    found["track"], found["begin"], found["end"] = tracks[::2], steps[::2], steps[1::2]
-    lengths = found["end"] - found["begin"]
-    found["peak"] = np.maximum.reduceat(scores[active], lengths.cumsum() - lengths)
-    return found
-
-
-def join_stretches(
-    stretches: np.ndarray,
-    decoding: Decoding,
-    steps: np.ndarray,
-    step_seconds: np.ndarray,
-    durations: np.ndarray,
-) -> Events:
-    """Events of class 0, whose clip is their track. The last three arguments have an entry per track."""
-    stretches = _joined(stretches, 0.0, step_seconds)  # those that the end of a piece has cut
-    if decoding.peak_threshold:
-        stretches = stretches[stretches["peak"] > decoding.peak_threshold]
-    events = _joined(stretches, decoding.max_gap_seconds, step_seconds)
-    track = events["track"]
-    onset, offset = events["begin"] * step_seconds[track], events["end"] * step_seconds[track]
-    offset = np.where(events["end"] == steps[track], durations[track], np.minimum(offset, durations[track]))
-    lasts = offset - onset > decoding.min_event_seconds + ROUNDING
-    return Events(track, onset, offset, np.zeros_like(track), events["peak"]).select(lasts)
-
-
-def _joined(stretches: np.ndarray, max_gap_seconds: float, step_seconds: np.ndarray) -> np.ndarray:
-    track = stretches["track"]
-    gaps = (stretches["begin"][1:] - stretches["end"][:-1]) * step_seconds[track[1:]]
-    is_first = np.ones(len(track), bool)
-    is_first[1:] = (track[1:] != track[:-1]) | (gaps > max_gap_seconds + ROUNDING)
-    if is_first.all():
-        return stretches
-    joined = stretches[is_first]
-    joined["end"] = stretches["end"][np.roll(is_first, -1)]
-    joined["peak"] = np.maximum.reduceat(stretches["peak"], np.flatnonzero(is_first))
-    return joined

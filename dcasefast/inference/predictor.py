@@ -10,8 +10,8 @@ import torch
 from .._core.files import PathLike
 from .._core.progress import Progress
 from ..data.audio.recordings import Recordings, find_recordings
+from ..decoding.settings import Decoding
 from ..errors import InputError, option
-from ..models.decoding import Decoding
 from ..models.run import SETTINGS_FILE, Run, load_run
 from .averaged_runs import AveragedRuns
 from .device import choose_device

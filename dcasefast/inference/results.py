@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,13 +23,44 @@ JOURNAL_FOLDER = ".journal"
 RECORD_FILE = f"{JOURNAL_FOLDER}/outputs.json"  # says which job wrote the results
 
 
-class Event(NamedTuple):
-    """A detection of the class `label`, with its times in seconds."""
-
+class _EventFields(NamedTuple):
     filename: str
     onset: float
     offset: float
     label: str
+
+
+class Event(_EventFields):
+    """A detection. It unpacks into, and compares as, its first four fields.
+
+    Args:
+        filename: Its recording.
+        onset: Its start in seconds.
+        offset: Its end in seconds.
+        label: Its class.
+        score: The highest score within it, or their mean under change-point decoding. It is NaN for work
+            that version 0.2.1 began.
+
+    Example:
+        >>> best = sorted(found.events, key=lambda event: event.score, reverse=True)[:50]
+    """
+
+    score: float = math.nan
+
+    def __new__(cls, filename: str, onset: float, offset: float, label: str, score: float = math.nan) -> Self:
+        event = super().__new__(cls, filename, onset, offset, label)
+        event.score = score
+        return event
+
+    def _replace(self, /, **fields: Any) -> Self:  # type: ignore[override]
+        return type(self)(**(self._asdict() | {"score": self.score} | fields))
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, score={self.score:.4f})"
+
+
+def score_cell(score: float) -> str:
+    return "" if math.isnan(score) else f"{score:.4f}"
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,7 +75,6 @@ class Predictions:
         failed: Why a recording could not be scored, by file name.
         remarks: What is wrong with a recording that was scored all the same, by file name.
         directions: From a model that locates sounds, each event's azimuth and elevation in degrees.
-        event_scores: The highest score within each event. It is NaN for work that version 0.2.1 began.
         collar: The tolerance for event times that the model was trained or tuned for, in seconds.
     """
 
@@ -54,7 +85,6 @@ class Predictions:
     failed: dict[str, str]
     remarks: dict[str, str]
     directions: list[tuple[float, float]] | None = None
-    event_scores: list[float] = dataclasses.field(default_factory=list)
     collar: float | None = None
 
     @property
@@ -73,7 +103,6 @@ class Predictions:
             {filename: cause for part in parts for filename, cause in part.failed.items()},
             {filename: remark for part in parts for filename, remark in part.remarks.items()},
             [angles for part in parts for angles in part.directions or ()] if locates else None,
-            [score for part in parts for score in part.event_scores],
             collar,
         )
 
@@ -109,7 +138,7 @@ def write_tables(
     ):
         scores([["filename", *map(text_cell, classes)]])
         angles = ["azimuth", "elevation"] if locates else []
-        events([["filename", "onset", "offset", "event_label", *angles]])
+        events([["filename", "onset", "offset", "event_label", *angles, "score"]])
         failed([_FAILED_TITLES])
         for part in parts:
             scores(
@@ -152,9 +181,11 @@ def refuse_foreign_tables(out: Path) -> None:
 
 
 def _event_rows(found: Predictions) -> Iterator[list[str]]:
-    for index, (name, onset, offset, label) in enumerate(found.events):
+    for index, event in enumerate(found.events):
+        name, onset, offset, label = event
         angles = [f"{angle:.1f}" for angle in found.directions[index]] if found.directions else []
-        yield [path_cell(name), f"{onset:.3f}", f"{offset:.3f}", text_cell(label), *angles]
+        score = score_cell(getattr(event, "score", math.nan))  # a caller may have put in plain tuples
+        yield [path_cell(name), f"{onset:.3f}", f"{offset:.3f}", text_cell(label), *angles, score]
 
 
 def nothing_readable(recordings: Recordings, failed: dict[str, str]) -> InputError:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..data.clips import ClipTable, Events
+from ..decoding.settings import Decoding
+from ..decoding.thresholding import count_votes, filter_reach, find_stretches, join_stretches, majority
 from ..errors import InputError
 from ..metrics.events import COLLAR, event_scores
-from ..models.decoding import Decoding
-from .decoding import count_votes, filter_reach, find_stretches, join_stretches, majority
 from .scores import RecordingScores
 
 THRESHOLDS = np.arange(1, 20) / 20

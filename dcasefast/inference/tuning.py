@@ -12,9 +12,9 @@ from .._core.outputs import OutputFolder
 from .._core.progress import Progress
 from ..data.labels import read_labels
 from ..data.splits import hold_out
+from ..decoding.settings import Decoding
 from ..errors import InputError
 from ..metrics.events import COLLAR
-from ..models.decoding import Decoding
 from .predictor import load_model, members_of
 from .saving.ensemble_folder import save_ensemble
 from .thresholds import default_collar, search_decoding

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..data.clips import ROUNDING as ROUNDING
 from ..data.clips import Events
 from ..errors import InputError
 
 MAX_PAIRS = 20_000_000
-# Far below any annotation's precision, and above float64's error on times of up to a month.
-ROUNDING = 1e-9
 
 
 def sort_key(group: np.ndarray, time: np.ndarray) -> np.ndarray:

@@ -12,11 +12,11 @@ from torch import Tensor
 from .._core.files import PathLike
 from .._core.outputs import OutputFolder
 from ..data.sheets import read_sheet
+from ..decoding.settings import Decoding
 from ..errors import InputError, option
 from ..features import LogMelSettings
 from ..features.filters import mel_filters
 from .checkpoint_files import check_fit, read_weights
-from .decoding import Decoding
 from .registry import create_model
 from .run import Run, save_run
 

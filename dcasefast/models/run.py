@@ -15,11 +15,11 @@ import torch
 from .._core.files import PathLike, atomic_write
 from .._core.formats import Format, interpreting
 from ..data.audio.reader import check_channel
+from ..decoding.settings import Decoding
 from ..errors import DamagedFile, InputError, NotFinite
 from ..features import LogMelSettings
 from ..features.foa import count_maps
 from .base import Model
-from .decoding import Decoding
 from .registry import create_model
 
 SETTINGS_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from ..decoding.settings import Decoding
 from ..errors import InputError
 from ..models import Model, create_model
-from ..models.decoding import Decoding
 from ..models.run import Run
 from .batches.banks import make_batches, store_scaler
 from .batches.feeding import own_count

@@ -356,10 +356,10 @@ def test_the_files_that_predict_writes_read_back(write, folder, kind):
     names += ["\udcb9\udcb7.wav", "\udcc4\udcf1.wav"]  # bytes that are not UTF-8
     labels += ["'=m", "bath (filling, washing)", "x", "x", "x", "x", "x", "\udcb9y", "\udcc4y"]
     names, labels = map(list, zip(*sorted(zip(names, labels, strict=True)), strict=True))
-    events = [Event(name, 0.25, 86400.125, label) for name, label in zip(names, labels, strict=True) if label]
-    found = Predictions(
-        [], names, np.zeros((len(names), 0)), events, {}, {}, event_scores=[1.0] * len(events)
-    )
+    events = [
+        Event(name, 0.25, 86400.125, label, 1) for name, label in zip(names, labels, strict=True) if label
+    ]
+    found = Predictions([], names, np.zeros((len(names), 0)), events, {}, {})
     for name, content in label_files(kind, lambda: [found], lambda _: (50, 14000)):
         path = folder / kind / label_paths(names, kind)[name]
         path.parent.mkdir(parents=True, exist_ok=True)

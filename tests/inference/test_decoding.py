@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dcasefast import InputError
-from dcasefast.inference.decoding import EventDecoder
+from dcasefast.decoding.settings import Decoding
+from dcasefast.decoding.thresholding import EventDecoder
 from dcasefast.inference.saving.ensemble_folder import read_ensemble, save_ensemble
-from dcasefast.models.decoding import Decoding
 from tests.support.decoded import decoded_rows, event_rows
 
 

@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -71,8 +73,9 @@ def test_a_folder_is_scored_with_its_bad_files_listed(run_folder, tmp_path):
     expected = whole(random_run(), dcasefast.logmel(tone("low", 0.7), **FRONT_END.to_dict())[:, None])
     np.testing.assert_allclose(np.array(rows[1][1:], float), expected.clip_logits[0].sigmoid(), atol=1e-5)
     events = read_table(out / "events.tsv")
-    assert events[0] == ["filename", "onset", "offset", "event_label"] and len(events) == 7
-    assert events[1] == ["b.flac", "0.000", "0.030", "a"] and events[6][1:] == ["0.000", "0.700", "c"]
+    assert events[0] == ["filename", "onset", "offset", "event_label", "score"] and len(events) == 7
+    assert events[1][:4] == ["b.flac", "0.000", "0.030", "a"] and events[6][1:4] == ["0.000", "0.700", "c"]
+    assert [row[4] for row in events[1:]] == [f"{event.score:.4f}" for event in found.events]
     assert read_table(out / "failed.csv") == [
         ["filename", "cause"],
         ["broken.wav", found.failed["broken.wav"]],
@@ -126,7 +129,14 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
     header, *rows = read_table(tmp_path / "scores.csv")
     assert header == ["filename", "'@x", "-1"]
     assert [row[0] for row in rows] == ["./=1+1.wav", "./-cmd|x.wav", "./-5QrBL6MzLg_60.000.wav"]
-    assert read_table(tmp_path / "events.tsv")[1] == ["./=1+1.wav", "0.000", "1.000", "'@x"]
+    assert read_table(tmp_path / "events.tsv")[1] == ["./=1+1.wav", "0.000", "1.000", "'@x", ""]
+
+
+def test_an_event_has_a_score_and_stays_a_tuple_of_four():
+    event = Event("a.wav", 1.0, 2.0, "dog", 0.75)
+    assert event == ("a.wav", 1.0, 2.0, "dog") and len(event) == 4 and {event} == {tuple(event)}
+    for same in (event, pickle.loads(pickle.dumps(event)), copy.deepcopy(event), event._replace(onset=0.5)):
+        assert (same.label, same.score) == ("dog", 0.75)
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from dcasefast.data.audio import reader as audio_module
 from dcasefast.data.directions import to_angles, to_vectors
 from dcasefast.data.labels import read_labels
 from dcasefast.data.store.file_features import file_features
+from dcasefast.decoding.settings import Decoding
 from dcasefast.features import LogMelSettings
 from dcasefast.inference import Predictor
 from dcasefast.inference.saving import group_results
 from dcasefast.inference.saving.ensemble_folder import save_ensemble
 from dcasefast.inference.streaming import event_finder, pipeline, scoring
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import save_run
 from tests.support.decoded import event_rows
 from tests.support.loudness import FRONT_END, RATE, loudness_run, write_calls

@@ -6,12 +6,12 @@ import scipy.ndimage
 
 from dcasefast import InputError
 from dcasefast.data.clips import ClipTable, Events
+from dcasefast.decoding.settings import Decoding
 from dcasefast.inference import thresholds
 from dcasefast.inference.decoding import detect_all
 from dcasefast.inference.scores import RecordingScores
 from dcasefast.inference.thresholds import default_collar, search_decoding
 from dcasefast.metrics import event_scores
-from dcasefast.models.decoding import Decoding
 
 STEP, STEPS = 0.05, 200
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "dcasefast"
 LAYERS = [
-    *("_core", "features", "data", "metrics", "ops", "nn", "compat", "models"),
+    *("_core", "features", "data", "decoding", "metrics", "ops", "nn", "compat", "models"),
     *("inference", "reporting", "training", "tasks", "cli"),
 ]
 
@@ -22,10 +22,10 @@ def imports(path):
             yield from (alias.name.split(".") for alias in node.names)
 
 
-def test_no_layer_imports_a_later_one_and_the_first_four_no_torch():
+def test_no_layer_imports_a_later_one_and_the_first_five_no_torch():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
     for place, layer in enumerate(LAYERS):
-        barred = [["dcasefast", later] for later in LAYERS[place + 1 :]] + [["torch"]] * (place < 4)
+        barred = [["dcasefast", later] for later in LAYERS[place + 1 :]] + [["torch"]] * (place < 5)
         for path in (PACKAGE / layer).rglob("*.py"):
             assert not [name for name in imports(path) if name[:1] in barred or name[:2] in barred], path
 

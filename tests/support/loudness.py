@@ -4,9 +4,9 @@ import numpy as np
 import soundfile
 import torch
 
+from dcasefast.decoding.settings import Decoding
 from dcasefast.features import LogMelSettings
 from dcasefast.models.base import Model
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run
 
 RATE = 2000

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import dcasefast
-from dcasefast.models.decoding import Decoding
+from dcasefast.decoding.settings import Decoding
 from dcasefast.models.run import Run
 from tests.support.tones import FRONT_END
 

@@ -5,9 +5,9 @@ import torch
 
 import dcasefast
 from dcasefast.data.store.file_features import waveform_features
+from dcasefast.decoding.settings import Decoding
 from dcasefast.models import backbones
 from dcasefast.models.cnn import CNN
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import Run, save_run
 from tests.support.tones import FRONT_END
 

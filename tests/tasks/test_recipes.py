@@ -13,11 +13,11 @@ from dcasefast import InputError, Recipe
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.directions import to_angles, to_vectors
 from dcasefast.data.store import FeatureStore
+from dcasefast.decoding.settings import Decoding
 from dcasefast.features import LogMelSettings, make_settings
 from dcasefast.inference.streaming.scoring import score_features
 from dcasefast.inference.streaming.windows import segment_starts
 from dcasefast.models import DirectionOutputs
-from dcasefast.models.decoding import Decoding
 from dcasefast.ops.mixup_batch import Batch
 from dcasefast.tasks import list_recipes, load_recipe
 from dcasefast.training.batches.scaler import fit_scaler

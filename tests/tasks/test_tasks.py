@@ -100,7 +100,7 @@ def test_seld(tmp_path, recipe, azimuths, rate):
 
     predictor, recording = dcasefast.load_model(result), root / "foa_dev/split1_ir0_ov1_1.wav"
     found = predictor.predict(recording, tmp_path / "found")
-    assert rows_of(tmp_path / "found/events.tsv", "\t")[0][3:] == ["event_label", "azimuth", "elevation"]
+    assert rows_of(tmp_path / "found/events.tsv", "\t")[0][4:] == ["azimuth", "elevation", "score"]
     _, (label, *_, elevation, azimuth, _), *_ = rows_of(root / "metadata_dev/split1_ir0_ov1_1.csv")
     assert found.events[0].label == label and predictor.classes == list(SELD_CLASSES)
     assert to_vectors(found.directions[0]) @ to_vectors([int(azimuth), int(elevation)]) > 0.5

@@ -15,9 +15,9 @@ from dcasefast.cli import main
 from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.labels import read_labels
 from dcasefast.data.store import FeatureStore
+from dcasefast.decoding.settings import Decoding
 from dcasefast.inference.streaming import scoring
 from dcasefast.models import registry
-from dcasefast.models.decoding import Decoding
 from dcasefast.models.run import load_run
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training import threshold_search as tuning

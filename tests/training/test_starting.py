@@ -8,7 +8,7 @@ import torch
 import dcasefast
 from dcasefast import InputError, Recipe
 from dcasefast.data.clips import ClipTable
-from dcasefast.models.decoding import Decoding
+from dcasefast.decoding.settings import Decoding
 from dcasefast.models.run import Run, load_run, save_run
 from dcasefast.training.plan import make_plan
 from dcasefast.training.starting import Start

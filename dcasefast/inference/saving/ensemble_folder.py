@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ..._core.files import PathLike
 from ..._core.formats import Format, interpreting
+from ...decoding.settings import Decoding
 from ...errors import InputError
-from ...models.decoding import Decoding
 
 _FORMAT = Format("dcasefast-ensemble", 2)
 ENSEMBLE_FILE = "ensemble.json"

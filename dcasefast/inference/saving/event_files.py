@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import math
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from ..._core.tables import text_cell
 from ...data.audio import AudioError, read_sample_rate
 from ...features import LogMelSettings
-from ..results import Event, Predictions
+from ..results import Event, Predictions, score_cell
 
 _RAVEN_COLUMNS = (
     *("Selection", "View", "Channel", "Begin Time (s)", "End Time (s)"),
@@ -31,27 +30,26 @@ def frequency_band(root: Path, front_end: LogMelSettings, filename: str) -> tupl
     return front_end.fmin if front_end.fmin < high else 0.0, high
 
 
-def _cells(event: Event, score: float) -> tuple[str, str, str, str]:
+def _cells(event: Event) -> tuple[str, str, str, str]:
     """The score also tells a model's guesses from a person's labels. Audacity ignores it."""
-    shown = "" if math.isnan(score) else f"{score:.4f}"
-    return f"{event.onset:.3f}", f"{event.offset:.3f}", text_cell(event.label), shown
+    return f"{event.onset:.3f}", f"{event.offset:.3f}", text_cell(event.label), score_cell(event.score)
 
 
-def _raven_rows(events: Iterable[tuple[Event, float]], band_of: BandOf) -> Iterator[Sequence[str]]:
+def _raven_rows(events: Iterable[Event], band_of: BandOf) -> Iterator[Sequence[str]]:
     yield _RAVEN_COLUMNS
-    for number, (event, score) in enumerate(events, 1):
-        (onset, offset, *named), (low, high) = _cells(event, score), band_of(event.filename)
+    for number, event in enumerate(events, 1):
+        (onset, offset, *named), (low, high) = _cells(event), band_of(event.filename)
         yield str(number), "Spectrogram 1", "1", onset, offset, f"{low:.1f}", f"{high:.1f}", *named
 
 
 class LabelFormat(NamedTuple):
     suffix: str
-    rows: Callable[[Iterable[tuple[Event, float]], BandOf], Iterable[Sequence[str]]]
+    rows: Callable[[Iterable[Event], BandOf], Iterable[Sequence[str]]]
 
 
 LABEL_FORMATS = {
     "raven": LabelFormat(".Table.1.selections.txt", _raven_rows),
-    "audacity": LabelFormat(".txt", lambda events, _: itertools.starmap(_cells, events)),
+    "audacity": LabelFormat(".txt", lambda events, _: map(_cells, events)),
 }
 
 
@@ -69,8 +67,8 @@ def label_files(
     kind: str, parts: Callable[[], Iterable[Predictions]], band_of: BandOf
 ) -> Iterator[tuple[str, bytes]]:
     """Each scored recording's name and its file's content, also if it has no events."""
-    pairs = (pair for part in parts() for pair in zip(part.events, part.event_scores, strict=True))
-    found = itertools.groupby(pairs, lambda pair: pair[0].filename)
+    every = (event for part in parts() for event in part.events)
+    found = itertools.groupby(every, lambda event: event.filename)
     owner, events = next(found, (None, ()))
     for filename in (name for part in parts() for name in part.filenames):
         rows = LABEL_FORMATS[kind].rows(events if filename == owner else (), band_of)

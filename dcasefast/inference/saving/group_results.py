@@ -79,10 +79,11 @@ class GroupResults:
         yield Predictions(classes, self.filenames, scores, [], self.failed, self.remarks)
         for first in range(0, len(self.events.clip), _EVENTS_AT_ONCE):
             part = self.events.select(slice(first, first + _EVENTS_AT_ONCE))
+            own = [math.nan] * len(part.clip) if part.score is None else part.score.tolist()
+            rows = zip(*(column.tolist() for column in part), own, strict=True)
             events = [
-                Event(self.filenames[clip], onset, offset, classes[label])
-                for clip, onset, offset, label in zip(*(column.tolist() for column in part), strict=True)
+                Event(self.filenames[clip], onset, offset, classes[label], score)
+                for clip, onset, offset, label, score in rows
             ]
             directions = None if part.direction is None else list(map(tuple, part.direction.tolist()))
-            peaks = [math.nan] * len(events) if part.score is None else part.score.tolist()
-            yield Predictions(classes, [], scores[:0], events, {}, {}, directions, peaks)
+            yield Predictions(classes, [], scores[:0], events, {}, {}, directions)

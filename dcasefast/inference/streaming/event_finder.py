@@ -12,8 +12,8 @@ import numpy as np
 
 from ...data.clips import Events
 from ...data.directions import to_angles
-from ...models.decoding import Decoding
-from ..decoding import EventDecoder
+from ...decoding.settings import Decoding
+from ...decoding.thresholding import EventDecoder
 from ..scores import Sink
 from .ensemble import direction_vectors
 
