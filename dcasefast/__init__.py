@@ -23,6 +23,7 @@ _HOME_OF = {
     "load_model": "inference",
     "logmel": "_logmel",
     "pseudo_label": "inference.pseudo_labels",
+    "register_model": "models",
     "report": "training.report",
     "resample": "_resample",
     "set_num_threads": "_native",

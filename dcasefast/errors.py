@@ -16,6 +16,10 @@ class NotFinite(InputError):
     """A model's weights, statistics or scores hold NaN or infinity."""
 
 
+class UnknownModel(InputError):
+    """No model is registered under a name."""
+
+
 class InputWarning(UserWarning):
     """Something in the user's data that is probably a mistake, but does not stop the job."""
 

@@ -17,6 +17,7 @@ from .evaluate import evaluate
 from .export import export
 from .extract import extract
 from .flags import as_flag
+from .imports import with_import_flag
 from .predict import predict
 from .pretrained import embed, import_panns
 from .pseudo_label import pseudo_label
@@ -26,6 +27,8 @@ from .show import plain_warnings
 from .tasks import compare, import_kong, recipes
 from .train import train
 from .tune import tune
+
+_WITH_MODELS = (train, tune, predict, embed, pseudo_label, report, export, compare, bench)
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -49,7 +52,7 @@ for command in (
     doctor,
     bench,
 ):
-    app.command()(command)
+    app.command()(with_import_flag(command) if command in _WITH_MODELS else command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,11 +1,13 @@
 """Image networks from timm, as trunks. Time is the image's height."""
 
+import difflib
 import math
+import re
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import InputError, UnknownModel
 from ..nn import fuse
 from ..ops.batch_norm import channels_last
 from .base import Model, without_padding
@@ -68,17 +70,27 @@ class Tagger(Model):
 
 
 def _create(network: str, in_channels: int, imagenet: bool) -> Any:
+    return timm_network(_TIMM_NAMES[network], in_channels, imagenet)
+
+
+def timm_network(name: str, in_channels: int, imagenet: bool = False) -> Any:
+    """A network of timm's own list, without its pooling and classifier."""
     try:
         import timm
     except ImportError as error:
-        raise InputError(
-            f"the {network} models need timm: pip install 'dcasefast[backbones]' ({error})"
-        ) from error
-    name = _TIMM_NAMES[network]
+        raise InputError(f"timm/{name} needs timm: pip install 'dcasefast[backbones]' ({error})") from error
+    # timm also takes addresses and folders, which a run must not be able to name.
+    if not re.fullmatch(r"\w+(\.[\w-]+)?", name) or not timm.is_model(name):
+        similar = difflib.get_close_matches(name, timm.list_models()) or ["timm.list_models()"]
+        raise UnknownModel(f"timm has no model {name!r}; try {' or '.join(similar)}")
+    if "." in name and name not in (tagged := timm.list_pretrained(name.partition(".")[0])):
+        raise UnknownModel(
+            f"timm has no weights {name!r}; it has {', '.join(tagged) or 'none for that model'}"
+        )
     try:
         return timm.create_model(name, imagenet, in_chans=in_channels, num_classes=0, global_pool="")
     except Exception as error:  # the hub's client and its HTTP library have no base class in common
-        if not imagenet:
-            raise
         cause = (str(error).splitlines() or [type(error).__name__])[0]
-        raise InputError(f"imagenet: the weights timm/{name} cannot be downloaded: {cause}") from error
+        if imagenet:
+            raise InputError(f"imagenet: the weights timm/{name} cannot be downloaded: {cause}") from error
+        raise InputError(f"timm/{name} cannot be made without its pooling and classifier: {cause}") from error

@@ -23,6 +23,8 @@ class Model(nn.Module):
     context_frames: int | None = None
     # Whether the silence that fills a short clip stays out of the clip logits.
     masks_padding = True
+    # The fewest mel bands that it takes. None is as many as the frames that it pools.
+    min_mels: int | None = None
 
     def __init__(self, *, head: str, mel_pool: str, fused: bool) -> None:
         super().__init__()
@@ -47,14 +49,11 @@ class Model(nn.Module):
 
     def embed(self, features: Tensor) -> Tensor:
         """(batch, channels, frames, mels) -> (batch, frames // frames_per_step, width)."""
-        if (
-            features.ndim != 4
-            or features.shape[2] < self.frames_per_step
-            or features.shape[3] < self.pooled_frames
-        ):
+        min_mels = self.min_mels or self.pooled_frames
+        if features.ndim != 4 or features.shape[2] < self.frames_per_step or features.shape[3] < min_mels:
             raise InputError(
                 f"the model takes (batch, channels, frames, mels) with at least {self.frames_per_step} "
-                f"frames and {self.pooled_frames} mels, got {tuple(features.shape)}"
+                f"frames and {min_mels} mels, got {tuple(features.shape)}"
             )
         if self.unfolding is None:
             return self._embed(features)

@@ -1,59 +1,111 @@
-"""Models by name."""
+"""Models by name. A run stores such a name, and only the user's own imports decide what it stands for."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+import difflib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
-from ..errors import InputError
-from .backbones import FULL_STRIDE, Backbone, Tagger
+from torch import nn
+
+from ..errors import InputError, UnknownModel, option
+from .backbones import Tagger, timm_network
 from .base import Model
-from .cnn import CNN
-from .crnn import CRNN, DesedCRNN
-from .directions import AccdoaCNN, AngleCNN
-from .panns import Panns
-from .trunks import CnnTrunk, DesedTrunk, SmallTrunk, Trunk
+from .crnn import CRNN
+from .measured import MeasuredTrunk, built_on_cpu
+from .trunks import Trunk
 
-_WIDTHS = (64, 128, 256, 512, 1024, 2048)
-_LAYOUTS: dict[str, dict[str, Any]] = {
-    "cnn5": {"widths": _WIDTHS[:4], "kernel_size": 5, "units_per_block": 1},
-    "cnn9": {"widths": _WIDTHS[:4], "kernel_size": 3, "units_per_block": 2},
-    "cnn13": {"widths": _WIDTHS, "kernel_size": 3, "units_per_block": 2},
-}
-_CNNS: dict[str, dict[str, Any]] = {
-    f"{name}-{pool}": layout | {"pool": pool} for name, layout in _LAYOUTS.items() for pool in ("avg", "max")
-}
-_PANNS: dict[str, dict[str, Any]] = {
-    "panns-cnn6": _CNNS["cnn5-avg"] | {"pools_last": True, "decision_level": False},
-    "panns-cnn10": _CNNS["cnn9-avg"] | {"pools_last": True, "decision_level": False},
-    "panns-cnn14": _CNNS["cnn13-avg"] | {"decision_level": False},
-    "panns-cnn14-decision": _CNNS["cnn13-avg"] | {"decision_level": True},
-}
-_CNN_HEADS: dict[str, type[CNN]] = {"clip": CNN, "frame": CNN, "doa": AngleCNN, "accdoa": AccdoaCNN}
+Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
+_CRNN_PREFIX, _TIMM_PREFIX = "crnn-", "timm/"
+_USUAL_HEADS = ("clip", "frame")
 
 
-class _OnTrunk(NamedTuple):
-    model: Callable[..., Model]
-    trunk: Callable[..., Trunk]
-    options: dict[str, Any]
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    build: Callable[..., nn.Module]
+    under: Callable[..., Model] | None  # what adds the heads; None if `build` makes the whole model
+    heads: Sequence[str] = _USUAL_HEADS
+    module: str | None = None  # where a user registered it
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in inspect.signature(self.build).parameters
 
 
-_ON_TRUNKS = {
-    **{
-        f"crnn-{name}{suffix}": _OnTrunk(CRNN, trunk, options | {"frames_per_step": frames_per_step})
-        for name, trunk, options in (
-            ("resnet50", Backbone, dict[str, Any](network="resnet50")),
-            ("xception", Backbone, {"network": "xception"}),
-            ("small", SmallTrunk, {"widths": (32, 32, 64, 64, 128)}),
+_MODELS: dict[str, _Entry] = {}
+
+
+def register_model(
+    name: str, *, under: Callable[..., Model] | None = None, heads: Sequence[str] | None = None
+) -> Callable[[Builder], Builder]:
+    """A decorator that makes a trunk of your own a model, as `name`, and under a GRU as "crnn-" + `name`.
+
+    The function, or class, takes `in_channels` and returns a module from (batch, channels, frames, mels) to
+    (batch, width, fewer frames, fewer mels). Its width and time stride are measured, it goes through `fuse`,
+    and the heads are added. The function is also given `n_mels`, `imagenet` and `fused` if it has parameters
+    of those names. It is called again whenever a run is loaded, since a run stores only the name and weights.
+
+    Args:
+        name: Letters, digits and any of `_.+-`.
+        under: The one `Model` class to put the trunk under, as `name` alone.
+        heads: For a function that makes a whole `Model`, the heads that it offers, such as ("clip", "frame").
+            It then also takes `num_classes`, `head` and `mel_pool`.
+
+    Returns:
+        The decorator, which leaves the function as it is.
+
+    Example:
+        >>> @dcasefast.register_model("mine")
+        ... def mine(in_channels):
+        ...     return nn.Sequential(nn.Conv2d(in_channels, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU())
+        >>> dcasefast.train("recordings", "labels.csv", "run", model="mine")
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
+        raise InputError(
+            f'register_model takes a name of letters, digits and _.+-, as in @register_model("mine"), '
+            f"got {name!r:.60}"
         )
-        for suffix, frames_per_step in (("", 2), ("-fine", 1))
-    },
-    **{f"crnn-{name}": _OnTrunk(CRNN, CnnTrunk, layout) for name, layout in _CNNS.items()},
-    "crnn-desed": _OnTrunk(DesedCRNN, DesedTrunk, {}),
-    "resnext101": _OnTrunk(Tagger, Backbone, {"network": "resnext101", "frames_per_step": FULL_STRIDE}),
-}
+    module = _importable_name(sys._getframe(1).f_globals)
+
+    def register(build: Builder) -> Builder:
+        if isinstance(build, nn.Module) or not callable(build):
+            raise InputError(f"register a function that makes a new {name} from in_channels, not an instance")
+        if heads is not None:
+            entries = {name: _Entry(build, None, heads, module)}
+        elif under is not None:
+            entries = {name: _Entry(build, under, module=module)}
+        else:
+            entries = {
+                name: _Entry(build, Tagger, module=module),
+                _CRNN_PREFIX + name: _Entry(build, CRNN, module=module),
+            }
+        # A module may register a name again, as a notebook does when a cell is rerun.
+        for taken in entries:
+            if taken in _MODELS and (owner := _MODELS[taken].module) != module:
+                raise InputError(f"{owner or 'dcasefast'} has a model called {taken}; choose another name")
+        _MODELS.update(entries)
+        return build
+
+    return register
+
+
+def _importable_name(variables: dict[str, Any]) -> str | None:
+    """Of the module that has these globals. None for this package's."""
+    module = variables.get("__name__", "__main__")
+    if module.partition(".")[0] == "dcasefast":
+        return None
+    if module in ("__main__", "__mp_main__"):
+        if spec := variables.get("__spec__"):
+            return spec.name
+        return Path(variables.get("__file__") or "__main__").stem
+    return module
 
 
 def list_models() -> list[str]:
-    """Lists the models that `create_model` and `train` know.
+    """Lists the registered models. `create_model` and `train` also take "timm/NAME" and "crnn-timm/NAME".
 
     Returns:
         Their names.
@@ -62,7 +114,29 @@ def list_models() -> list[str]:
         >>> "cnn9-avg" in list_models()
         True
     """
-    return [*_CNNS, *_ON_TRUNKS, *_PANNS]
+    return list(_MODELS)
+
+
+def is_model(name: str) -> bool:
+    return name in _MODELS or name.removeprefix(_CRNN_PREFIX).startswith(_TIMM_PREFIX)
+
+
+def registering_module(name: str) -> str | None:
+    """What to import for a user's model."""
+    return _MODELS[name].module if name in _MODELS else None
+
+
+def _find(name: str) -> _Entry:
+    if not isinstance(name, str) or not is_model(name):
+        known = difflib.get_close_matches(str(name), _MODELS, len(_MODELS), cutoff=0)
+        raise UnknownModel(
+            f"unknown model {name!r}; a model of your own needs its module imported first (--import in a "
+            f"command). Otherwise choose timm/NAME or one of {', '.join(known)}"
+        )
+    if name in _MODELS:
+        return _MODELS[name]
+    build = functools.partial(timm_network, name.partition(_TIMM_PREFIX)[2])
+    return _Entry(build, CRNN if name.startswith(_CRNN_PREFIX) else Tagger)
 
 
 def create_model(
@@ -70,6 +144,7 @@ def create_model(
     num_classes: int,
     *,
     in_channels: int = 1,
+    n_mels: int = 64,
     head: str = "clip",
     mel_pool: str = "avg",
     fused: bool = True,
@@ -79,12 +154,13 @@ def create_model(
     """Builds a new model that takes log-mel features of shape (batch, channels, frames, mels).
 
     Args:
-        name: One of `list_models()`.
+        name: One of `list_models()`, or "timm/NAME" or "crnn-timm/NAME" for a convolutional network of timm.
         num_classes: How many classes it scores.
         in_channels: The features' channels.
+        n_mels: The features' mel bands. Only a trunk of your own may depend on them.
         head: With "clip", the clip logits come from pooling over time: each feature's maximum in a CNN,
-            attention in a CRNN. With "frame", they are the peak of the frame logits. "doa" and "accdoa" are
-            frame heads of the CNNs that also give directions.
+            attention in a CRNN, and otherwise the mean. With "frame", they are the peak of the frame logits.
+            "doa" and "accdoa" are frame heads of the CNNs that also give directions.
         mel_pool: How the mel axis is removed: "avg" or "max".
         fused: Whether to run on our kernels. Stock layers have the same state dict and initial weights.
         imagenet: Whether a backbone from timm starts from its ImageNet weights, which timm downloads.
@@ -98,30 +174,40 @@ def create_model(
         >>> model(torch.randn(2, 1, 640, 64)).clip_logits.shape
         torch.Size([2, 10])
     """
+    entry = _find(name)
     for setting, value, choices in (
-        ("model", name, list_models()),
-        (f"head for {name}:", head, list(_CNN_HEADS) if name in list(_CNNS) else ["clip", "frame"]),
+        (f"head for {name}:", head, entry.heads),
         ("mel_pool", mel_pool, ["avg", "max"]),
     ):
         if value not in choices:
             raise InputError(f"unknown {setting} {value!r}; choose from {', '.join(choices)}")
     if num_classes < 1 or in_channels < 1:
         raise InputError(f"num_classes and in_channels must be at least 1, got {num_classes}, {in_channels}")
-    backbones = [other for other, entry in _ON_TRUNKS.items() if entry.trunk is Backbone]
-    if imagenet and name not in backbones:
-        raise InputError(f"{name} has no imagenet weights; these do: {', '.join(backbones)}")
-    shared: dict[str, Any] = {"head": head, "mel_pool": mel_pool, "fused": fused}
-    model: Model
-    if name in _CNNS:
-        model = _CNN_HEADS[head](num_classes, **_CNNS[name], in_channels=in_channels, **shared)
-    elif name in _PANNS:
-        model = Panns(num_classes, **_PANNS[name], in_channels=in_channels, **shared)
+    if imagenet and not entry.takes("imagenet"):
+        others = [other for other in _MODELS if _MODELS[other].takes("imagenet")]
+        raise InputError(
+            f"{name} has no imagenet weights; {option('imagenet', True)} suits timm/NAME, {', '.join(others)}"
+        )
+    offered = {"n_mels": n_mels, "imagenet": imagenet, "fused": fused}
+    keywords = {keyword: value for keyword, value in offered.items() if entry.takes(keyword)}
+    with built_on_cpu(is_ours=entry.module is None and name in _MODELS):
+        if entry.under is None:
+            whole = {"num_classes": num_classes, "head": head, "mel_pool": mel_pool}
+            built = entry.build(in_channels, **keywords, **whole)
+        else:
+            built = entry.build(in_channels, **keywords)
+            if not isinstance(built, Trunk):
+                built = MeasuredTrunk(name, built, in_channels, n_mels, fused)
+    if entry.under is not None:
+        model = entry.under(num_classes, built, head=head, mel_pool=mel_pool, fused=fused)
+        if isinstance(built, MeasuredTrunk):
+            model.min_mels = 1  # it has shown that it takes these
+    elif isinstance(built, Model):
+        model = built
     else:
-        build, trunk, options = _ON_TRUNKS[name]
-        weights = {"imagenet": True} if imagenet else {}
-        model = build(num_classes, trunk(in_channels, fused, **options, **weights), **shared)
+        raise InputError(f"{name} is registered with heads, so it must be a dcasefast.models.Model")
     if frames_per_step is not None:
-        if head not in ("clip", "frame"):
+        if head not in _USUAL_HEADS:
             raise InputError(f"the {head} head has no frames_per_step to choose")
         model.unfold(frames_per_step)
     return model

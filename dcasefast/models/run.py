@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,11 +17,11 @@ from .._core.files import PathLike, atomic_write
 from .._core.formats import Format, interpreting
 from ..data.audio.reader import check_channel
 from ..decoding.settings import Decoding
-from ..errors import DamagedFile, InputError, NotFinite
+from ..errors import DamagedFile, InputError, NotFinite, UnknownModel
 from ..features import LogMelSettings
 from ..features.foa import count_maps
 from .base import Model
-from .registry import create_model
+from .registry import create_model, is_model, registering_module
 
 SETTINGS_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
 _CHECKSUM_KEY = "crc32"
@@ -109,6 +110,10 @@ def save_tensors(
 ) -> None:
     """A safetensors file, with a checksum of the tensors and `metadata`."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    if len({tensor.untyped_storage().data_ptr() for tensor in on_host.values()}) < len(on_host):
+        on_host = {
+            name: tensor.clone() for name, tensor in on_host.items()
+        }  # safetensors refuses tied weights
     metadata = metadata or {}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(on_host, metadata | {_CHECKSUM_KEY: _checksum(on_host, metadata)}))
@@ -146,9 +151,11 @@ def save_run(run: Run, folder: PathLike) -> None:
 def run_settings(run: Run) -> dict[str, Any]:
     """The content of run.json."""
     steps = {"frames_per_step": run.model.frames_per_step} if run.model.unfolding else {}
+    module = registering_module(run.model_name)
     channel = {} if run.channel is None else {"channel": int(run.channel)}
     settings = {
         "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool, **steps},
+        **({"model_module": module} if module else {}),
         "classes": run.classes,
         "single_label": run.single_label,
         "scoring": {
@@ -177,6 +184,10 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
         )
     settings = FORMAT.read(path)
     with interpreting(path):
+        name = str(settings["model"]["name"])
+    if not is_model(name):
+        raise UnknownModel(f"{folder} needs the model {name!r:.80}: {_how_to_register(settings)}")
+    with interpreting(path):
         run = _from_settings(settings, fused)
         run.collar = settings["collar"] if "collar" in settings else _collar_of_version_2(Path(folder))
         if run.collar is not None and not run.collar > 0:
@@ -184,8 +195,11 @@ def load_run(folder: PathLike, fused: bool = True) -> Run:
     run.origin = f"the run {folder}"
     weights, _ = load_tensors(Path(folder, WEIGHTS_FILE))
     require_finite(weights, Path(folder, WEIGHTS_FILE))
+    for layer in run.model.modules():
+        if any(own.is_meta for own in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))):
+            layer.to_empty(device="cpu", recurse=False)
     try:
-        run.model.to_empty(device="cpu").eval().load_state_dict(weights)
+        run.model.eval().load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"{Path(folder, WEIGHTS_FILE)} does not hold the model of {path}") from error
     return run
@@ -200,6 +214,14 @@ def _collar_of_version_2(folder: Path) -> float | None:
         return None
 
 
+def _how_to_register(settings: dict[str, Any]) -> str:
+    """The module's name is only ever shown."""
+    module = str(settings.get("model_module"))
+    if "model_module" not in settings or module == "__main__" or not re.fullmatch(r"[\w.-]{1,200}", module):
+        return "run its register_model first, or give a command --import with the module that does"
+    return f"import {module} first, which registers it, or give a command --import {module}"
+
+
 def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
     front_end = LogMelSettings.from_dict(settings["front_end"])
     classes = [str(name) for name in settings["classes"]]
@@ -207,7 +229,13 @@ def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
     channels, intensity = int(audio["channels"]), bool(audio["intensity"])
     maps = count_maps(front_end, channels, intensity)
     with torch.device("meta"):  # no random weights: they cost time and move the caller's generator
-        model = create_model(**settings["model"], num_classes=len(classes), in_channels=maps, fused=fused)
+        model = create_model(
+            **settings["model"],
+            num_classes=len(classes),
+            in_channels=maps,
+            n_mels=front_end.n_mels,
+            fused=fused,
+        )
     return Run(
         model_name=settings["model"]["name"],
         model=model,

@@ -14,7 +14,7 @@ from .._core.outputs import OutputFolder
 from .._core.progress import StageProgress, staged
 from .._core.settings import settings_of
 from ..errors import InputError
-from ..models import list_models
+from ..models.registry import is_model, list_models
 from ..training.run_folder import FEATURES_FOLDER
 from . import published
 from .comparison_report import CHART_FILE, FIGURES_FILE, TABLES_FILE, Line, Table, write_report
@@ -59,7 +59,7 @@ def compare_tasks(
         >>> compare_tasks({"dcase2019-task2": "FSDKaggle2019"}, "comparison", ["cnn5-avg", "cnn9-avg"])
     """
     folder, models, overrides = Path(out), list(dict.fromkeys(models)), overrides or {}
-    if not roots or not models or not set(models) <= set(list_models()) or "model" in overrides:
+    if not roots or not models or not all(map(is_model, models)) or "model" in overrides:
         raise InputError(f"a comparison needs a task, and a list of models from {', '.join(list_models())}")
     entries = [_plan(recipe, Path(root), models, overrides) for recipe, root in roots.items()]
     if len({entry.table.recipe for entry in entries}) < len(entries):

@@ -10,12 +10,13 @@ import torch
 from ..data.clips import ClipTable
 from ..data.splits import TUNING_FOLDS, count_groups
 from ..features import LogMelSettings
+from ..features.foa import count_maps
 from ..inference.thresholds import default_collar
 from ..models import create_model
 from .batches.pools import step_count
 from .data import TrainingData
 from .recipe import Recipe
-from .settings import LONGEST_DEFAULT_CROP_SECONDS
+from .settings import LONGEST_DEFAULT_CROP_SECONDS, MOST_FRAMES_PER_STEP
 
 _STEPS_PER_COLLAR = 3
 _HOPS_PER_WINDOW = 4
@@ -45,9 +46,10 @@ def event_defaults(
         framing = _hop_below(longest_step / (recipe.frames_per_step or 1), front_end, recipe)
     hop = 1 / dataclasses.replace(front_end, **framing).frame_rate
     with torch.device("meta"):
-        frames = create_model(recipe.model, 1).frames_per_step
-    while frames > 1 and frames * hop > min(longest_step, typical):
-        frames //= 2
+        maps = count_maps(front_end, recipe.audio_channels, recipe.intensity)
+        frames = create_model(recipe.model, 1, in_channels=maps, n_mels=front_end.n_mels).frames_per_step
+    while frames > 1 and (frames * hop > min(longest_step, typical) or frames > MOST_FRAMES_PER_STEP):
+        frames = 1 if frames % 2 else frames // 2
 
     steps_for_events = math.ceil(_EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size)
     defaults = {

@@ -17,6 +17,7 @@ CHECKPOINT_SECONDS = 30.0
 DEMO_STEPS = 200
 DEFAULT_CROP_SECONDS = 2.0
 LONGEST_DEFAULT_CROP_SECONDS = 10.0
+MOST_FRAMES_PER_STEP = 32
 _WARM_UP_SHARE = 0.1
 _STAIR_STEPS, _STAIR_FACTOR = 200, 0.9
 _SHARE = (0, 1)
@@ -70,7 +71,10 @@ class ModelSettings(InputSettings):
     )
     mel_pool: str = setting("avg", "How the mel axis is pooled.", choices=("avg", "max", "max-except-cnn5"))
     frames_per_step: int | None = setting(
-        None, "Input frames for each output frame.", within=(1, 32), default_text="the model's; by the events"
+        None,
+        "Input frames for each output frame.",
+        within=(1, MOST_FRAMES_PER_STEP),
+        default_text="the model's; by the events",
     )
     fused: bool = setting(True, "Use our kernels rather than stock layers.", flag=True)
 

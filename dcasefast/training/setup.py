@@ -38,14 +38,15 @@ def seeded_model(settings: ModelSettings, objective: str, num_classes: int) -> M
             settings.model,
             num_classes,
             in_channels=settings.input_maps,
+            n_mels=settings.front_end.n_mels,
             head=_HEADS[objective],
             mel_pool=mel_pool,
             fused=settings.fused,
             imagenet=settings.imagenet,
             frames_per_step=settings.frames_per_step,
         )
-    if settings.front_end.n_mels < model.pooled_frames:
-        raise InputError(f"{settings.model} needs n_mels of at least {model.pooled_frames}")
+    if settings.front_end.n_mels < (min_mels := model.min_mels or model.pooled_frames):
+        raise InputError(f"{settings.model} needs n_mels of at least {min_mels}")
     return model
 
 

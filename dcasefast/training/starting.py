@@ -86,7 +86,11 @@ class Start:
         run = self.run
         with torch.device("meta"):
             larger = create_model(
-                run.model_name, len(run.classes) + 1, in_channels=len(run.mean), head=run.model.head
+                run.model_name,
+                len(run.classes) + 1,
+                in_channels=len(run.mean),
+                n_mels=run.front_end.n_mels,
+                head=run.model.head,
             )
         own = run.model.state_dict()
         return {key for key, tensor in larger.state_dict().items() if tensor.shape != own[key].shape}

@@ -47,6 +47,7 @@ def save_random_run(folder, name="cnn5-avg", head="clip", front_end=FRONT_END, c
         name,
         len(classes),
         in_channels=len(mean),
+        n_mels=front_end.n_mels,
         head=head,
         fused=False,
         frames_per_step=fields.pop("frames_per_step", None),

@@ -17,7 +17,7 @@ from dcasefast.data.labels import read_labels
 from dcasefast.data.store import FeatureStore
 from dcasefast.decoding.settings import Decoding
 from dcasefast.inference.streaming import scoring
-from dcasefast.models import registry
+from dcasefast.models import builtin
 from dcasefast.models.run import load_run
 from dcasefast.ops.mixup_batch import Bank
 from dcasefast.training import threshold_search as tuning
@@ -36,7 +36,7 @@ SMALL = Recipe(sample_rate=RATE, n_mels=8, batch_size=8, mel_mask=0)
 @pytest.fixture(scope="module", autouse=True)
 def thin():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(registry._CNNS, "cnn9-avg", registry._CNNS["cnn9-avg"] | {"widths": (16, 16, 32, 32)})
+        patch.setitem(builtin._CNNS, "cnn9-avg", builtin._CNNS["cnn9-avg"] | {"widths": (16, 16, 32, 32)})
         yield
 
 
