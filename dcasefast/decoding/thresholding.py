@@ -21,6 +21,7 @@ class EventDecoder:
         self._kept, self._decided = self._outside, 0
         self._stretches = np.empty(0, STRETCH)
         self._count = 0
+        self._latest = np.full(len(self._reaches), -1)  # the row of each class's last stretch
 
     def push(self, scores: np.ndarray) -> None:
         """The next (steps, classes) scores."""
@@ -58,10 +59,22 @@ class EventDecoder:
     def _keep(self, found: np.ndarray) -> None:
         for edge in ("begin", "end"):
             found[edge] += self._decided
+        found = self._without_continued(found)
         first, self._count = self._count, self._count + len(found)
         if self._count > len(self._stretches):
             self._stretches = np.resize(self._stretches, 2 * self._count)
         self._stretches[first : self._count] = found
+        np.maximum.at(self._latest, found["track"], np.arange(first, self._count))
+
+    def _without_continued(self, found: np.ndarray) -> np.ndarray:
+        """Lengthens the stretches that go on from the piece before, so that a long one takes one row."""
+        rows = self._latest[found["track"]]
+        goes_on = rows >= 0
+        goes_on[goes_on] = self._stretches["end"][rows[goes_on]] == found["begin"][goes_on]
+        rows, rest = rows[goes_on], found[goes_on]
+        self._stretches["end"][rows] = rest["end"]
+        self._stretches["peak"][rows] = np.maximum(self._stretches["peak"][rows], rest["peak"])
+        return found[~goes_on]
 
 
 def filter_reach(median_seconds: np.ndarray, step_seconds: float) -> np.ndarray:
@@ -101,7 +114,6 @@ def join_stretches(
     durations: np.ndarray,
 ) -> Events:
     """Events of class 0, whose clip is their track. The last three arguments have an entry per track."""
-    stretches = _joined(stretches, 0.0, step_seconds)  # those that the end of a piece has cut
     if decoding.peak_threshold:
         stretches = stretches[stretches["peak"] > decoding.peak_threshold]
     events = _joined(stretches, decoding.max_gap_seconds, step_seconds)

@@ -100,3 +100,11 @@ def test_an_ensemble_folder_moves_with_its_members(tmp_path):
         (folder / "ensemble.json").write_text(json.dumps(content | change))
         with pytest.raises(InputError, match=cause):
             read_ensemble(folder)
+
+
+def test_a_long_event_takes_no_more_memory_than_a_short_one():
+    decoder = EventDecoder(Decoding.uniform(3), 0.1)
+    for _ in range(50):
+        decoder.push(np.full((2, 3), 0.75, np.float32))
+    assert len(decoder._stretches) <= 6
+    assert decoder.finish(10.0).offset.tolist() == [10.0] * 3

@@ -28,7 +28,7 @@ def find_root(given: Path, task: str, layouts: Sequence[Sequence[str]]) -> tuple
             return next(iter(found.items()))
     nearest = min(layouts, key=lambda layout: len(_lacks(given, layout)) / len(layout))
     lacking = _lacks(given, nearest)
-    entries = [path.name + "/" * path.is_dir() for path in _entries(given)]
+    entries = [f"{path.name}/" if path.is_dir() else path.name for path in _entries(given)]
     raise InputError(
         f"{given} is not a {task} data set: expected {_listing(nearest)}; "
         f"found {_listing(entries) or 'an empty folder'}"
