@@ -39,7 +39,7 @@ CALLS = {
     "power_to_db": lambda lib, x: lib.power_to_db(x.mels, ref=np.max),
     "amplitude_to_db": lambda lib, x: lib.amplitude_to_db(x.magnitudes),
     "delta": lambda lib, x: lib.feature.delta(x.mfccs),
-    "hpss": lambda lib, x: lib.decompose.hpss(x.magnitudes[:, :900])[0],
+    "hpss": lambda lib, x: lib.decompose.hpss(x.magnitudes)[0],
     "resample": lambda lib, x: lib.resample(x.y, orig_sr=22050, target_sr=16000),
 }
 
@@ -56,6 +56,8 @@ def versus(compare, case, peer, call, share=1e-4):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_librosa(compare, threads, name, seconds):
+    if name == "hpss" and seconds > 10:
+        pytest.skip("librosa takes seconds for each call")
     threads(1)
     versus(compare, f"{name}, {seconds} s", "librosa", lambda lib: CALLS[name](lib, inputs(seconds)))
 
