@@ -50,6 +50,7 @@ nav:
   - performance.md
   - Tutorials:
       - tutorials/first-detector.md
+      - tutorials/faster-script.md
   - Guides:
       - guides/features.md
       - guides/drop-ins.md

@@ -104,7 +104,17 @@ class _STFT(_FourierCheck, nn.Module):
 
 
 class Spectrogram(nn.Module):
-    """(batch, samples) to (batch, 1, frames, 1 + n_fft // 2)."""
+    """A spectrogram with librosa's framing: (batch, samples) to (batch, 1, frames, 1 + n_fft // 2).
+
+    Args:
+        power: The exponent of the magnitudes.
+        freeze_parameters: Has no effect, as in the original. Call `requires_grad_()` to train the filters.
+
+    Example:
+        ```python
+        powers = torchlibrosa.Spectrogram(n_fft=1024, hop_length=320)(waveforms)
+        ```
+    """
 
     def __init__(
         self,
@@ -118,7 +128,6 @@ class Spectrogram(nn.Module):
         freeze_parameters: bool = True,
     ) -> None:
         super().__init__()
-        # As in the original, `freeze_parameters` has no effect.
         if not power > 0:
             raise InputError(f"power must be positive, got {power}")
         self.power = power
@@ -169,7 +178,17 @@ def spectrogram_forward(self: Any, input: Tensor) -> Tensor:
 
 
 class LogmelFilterBank(nn.Module):
-    """(..., 1 + n_fft // 2) to (..., n_mels)."""
+    """librosa's mel filters and `power_to_db`, with their arguments: (..., 1 + n_fft // 2) to (..., n_mels).
+
+    Args:
+        is_log: Whether to convert to decibels.
+        freeze_parameters: False lets the filters be trained.
+
+    Example:
+        ```python
+        levels = torchlibrosa.LogmelFilterBank(sr=32000, n_fft=1024)(powers)
+        ```
+    """
 
     @torch.inference_mode(False)
     def __init__(

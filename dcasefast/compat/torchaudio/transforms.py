@@ -28,7 +28,23 @@ _NORMALIZATIONS = {False: "none", True: "window", "window": "window", "frame_len
 
 
 class Spectrogram(nn.Module):
-    """(..., time) to (..., freq, frames); complex if `power` is None."""
+    """A spectrogram: (..., time) to (..., freq, frames).
+
+    Args:
+        n_fft: The length of a frame.
+        win_length: The length of the window, which `window_fn` makes with `wkwargs`; by default `n_fft`.
+        hop_length: Samples between frames; by default half the window.
+        pad: Zeros to add at each end.
+        power: The exponent of the magnitudes. None keeps the complex bins.
+        normalized: "window" or True divides by the window's norm, "frame_length" by the root of `n_fft`.
+        center: Whether frames are centred, with the ends filled by `pad_mode`.
+        onesided: Whether to leave out the negative frequencies.
+
+    Example:
+        ```python
+        powers = torchaudio.transforms.Spectrogram(n_fft=512)(waveform)
+        ```
+    """
 
     __constants__ = ["n_fft", "win_length", "hop_length", "pad", "power"]  # noqa: RUF012
     window: Tensor
@@ -116,7 +132,20 @@ class Spectrogram(nn.Module):
 
 
 class MelScale(nn.Module):
-    """(..., freq, frames) to (..., n_mels, frames)."""
+    """Mel filters: (..., freq, frames) to (..., n_mels, frames).
+
+    Args:
+        n_mels: The number of filters, from `f_min` to `f_max` Hz.
+        sample_rate: The rate of the samples.
+        n_stft: The number of bins.
+        norm: "slaney" for equal areas, or None for peaks of 1.
+        mel_scale: "htk" or "slaney".
+
+    Example:
+        ```python
+        mels = torchaudio.transforms.MelScale(n_mels=64, n_stft=257)(powers)
+        ```
+    """
 
     fb: Tensor
 
@@ -144,7 +173,16 @@ class MelScale(nn.Module):
 
 
 class MelSpectrogram(nn.Module):
-    """(..., time) to (..., n_mels, frames)."""
+    """`Spectrogram` and `MelScale` in one kernel, with their arguments: (..., time) to (..., n_mels, frames).
+
+    Args:
+        sample_rate: The rate of the samples.
+
+    Example:
+        ```python
+        mels = torchaudio.transforms.MelSpectrogram(16000, n_mels=64)(waveform)
+        ```
+    """
 
     def __init__(
         self,
@@ -218,7 +256,17 @@ def _is_untouched(module: nn.Module, kind: type) -> bool:
 
 
 class AmplitudeToDB(nn.Module):
-    """Power or magnitude to decibels."""
+    """Converts a spectrogram to decibels.
+
+    Args:
+        stype: "power", or any other word for magnitudes.
+        top_db: How far below the peak of the last three axes a result may lie.
+
+    Example:
+        ```python
+        levels = torchaudio.transforms.AmplitudeToDB(top_db=80)(mels)
+        ```
+    """
 
     def __init__(self, stype: str = "power", top_db: float | None = None) -> None:
         super().__init__()
@@ -237,7 +285,20 @@ class AmplitudeToDB(nn.Module):
 
 
 class MFCC(nn.Module):
-    """(..., time) to (..., n_mfcc, frames)."""
+    """Mel-frequency cepstral coefficients: (..., time) to (..., n_mfcc, frames).
+
+    Args:
+        sample_rate: The rate of the samples.
+        n_mfcc: How many coefficients to keep.
+        norm: The scaling of the cosine transform, "ortho" or None.
+        log_mels: Whether to take the natural logarithm instead of decibels.
+        melkwargs: The arguments of `MelSpectrogram`.
+
+    Example:
+        ```python
+        coefficients = torchaudio.transforms.MFCC(16000, 13, melkwargs={"n_mels": 64})(waveform)
+        ```
+    """
 
     dct_mat: Tensor
 
@@ -293,7 +354,17 @@ class MFCC(nn.Module):
 
 
 class ComputeDeltas(nn.Module):
-    """The least-squares slope along the last axis."""
+    """The least-squares slope along the last axis.
+
+    Args:
+        win_length: The frames that each slope is fitted to.
+        mode: How `torch.nn.functional.pad` fills the ends.
+
+    Example:
+        ```python
+        slopes = torchaudio.transforms.ComputeDeltas()(coefficients)
+        ```
+    """
 
     def __init__(self, win_length: int = 5, mode: str = "replicate") -> None:
         super().__init__()
