@@ -163,10 +163,10 @@ def mfcc(
         dtype = np.result_type(S.dtype if S.dtype.kind in "fc" else np.float64, np.float32).type
     elif isinstance(ref, int | float):
         S, dtype = _mels(y, True, sr=sr, norm=mel_norm, **kwargs)
+        limit_range(S, top_db, axes)
         S = S.astype(dtype, copy=False)
         if ref != 1:
             S -= power_to_db(np.abs(ref, dtype=float), top_db=None)
-        limit_range(S, top_db, axes)
     else:
         mels, dtype = _mels(y, False, sr=sr, norm=mel_norm, **kwargs)
         S = np.asarray(power_to_db(mels.astype(dtype, copy=False), ref=ref, top_db=top_db, axes=axes))
