@@ -77,6 +77,8 @@ def _print_counts(report: "CheckReport") -> None:
             f"Recordings: {report.labelled} with labels, {report.negative} annotated as having none, "
             f"{report.not_annotated} not annotated"
         )
+    if report.reviewed:
+        print(f"Verdicts on detections: in {report.reviewed} of the recordings that are not annotated")
     if report.folds:
         print("Folds:", _printable(", ".join(f"{fold} ({count})" for fold, count in report.folds.items())))
     if report.classes:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from .label_options import AcceptGuesses, Columns, Encoding, Worksheet, parse_columns
+from .label_options import AcceptGuesses, Columns, Encoding, Unreviewed, Worksheet, parse_columns
 from .show import print_table
 
 if TYPE_CHECKING:
@@ -38,6 +38,10 @@ def evaluate(
         Path | None, Option(help="A table of clip lengths: gives PSDS over a folder of event tables.")
     ] = None,
     fold: Annotated[str | None, Option(help="Score only this fold of the label sheet.")] = None,
+    classes: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Score only these classes. False alarms on the others' recordings count."),
+    ] = None,
     extra_class: Annotated[
         list[str] | None,
         Option(help="A class that the system knows and the reference lacks. Repeat for more."),
@@ -56,6 +60,7 @@ def evaluate(
     encoding: Encoding = "utf-8",
     worksheet: Worksheet = None,
     accept_guesses: AcceptGuesses = False,
+    unreviewed: Unreviewed = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     official: Annotated[
         bool, Option("--official", help="Also print sed_eval's own report on events.")
@@ -72,6 +77,8 @@ def evaluate(
         segment=segment,
         durations=durations,
         fold=fold,
+        classes=classes or None,
+        unreviewed=unreviewed,  # type: ignore[arg-type]
         skip_missing=skip_missing,
         sed_eval=official,
         columns=parse_columns(columns),

@@ -36,6 +36,13 @@ Unlisted = Annotated[
         metavar="negative|unlabelled", help="What a recording is that the labels omit.  [default: unlabelled]"
     ),
 ]
+Unreviewed = Annotated[
+    str | None,
+    Option(
+        metavar="negative|unlabelled",
+        help="What the rest of a recording is, around its rows with verdicts.  [default: unlabelled]",
+    ),
+]
 Encoding = Annotated[str, Option(help="The label files' encoding, such as cp1252 or utf-16.")]
 Worksheet = Annotated[str | None, Option(help="The worksheet with the labels, in a workbook of several.")]
 AcceptGuesses = Annotated[
@@ -47,6 +54,7 @@ _FLAGS = {
     "group_by": (GroupBy, None),
     "blank_labels": (Blank, None),
     "unlisted": (Unlisted, None),
+    "unreviewed": (Unreviewed, None),
     "encoding": (Encoding, "utf-8"),
     "worksheet": (Worksheet, None),
     "accept_guesses": (AcceptGuesses, False),

@@ -40,6 +40,10 @@ def train(
     folds: Annotated[
         int | None, Option(help="How many folds to split labels into that have none.  [default: 5]")
     ] = None,
+    classes: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="The only classes to learn. The others' recordings stay, as background."),
+    ] = None,
     features: Annotated[Path | None, Option(help="A feature store to keep and share between runs.")] = None,
     *,
     label_options: dict[str, Any],
@@ -60,6 +64,7 @@ def train(
         "unlabelled": unlabelled,
         "valid_fold": valid_fold,
         "folds": folds,
+        "classes": classes or None,
     }
     data = {name: value for name, value in data.items() if value is not None} | label_options
     runtime: dict[str, Any] = {

@@ -54,6 +54,7 @@ class CheckReport:
     negative: int  # recordings that are annotated, and have none of the classes
     classes: dict[str, ClassCount]  # the most frequent first
     folds: dict[str, int]  # annotated recordings
+    reviewed: int = 0  # recordings that are not annotated, but have verdicts on detections
 
     @property
     def errors(self) -> list[Problem]:
@@ -87,6 +88,7 @@ class CheckReport:
             "labelled": self.labelled,
             "negative": self.negative,
             "not_annotated": self.not_annotated,
+            "reviewed": self.reviewed,
             "classes": {name: count._asdict() for name, count in self.classes.items()},
             "folds": self.folds,
             **listed,
@@ -154,9 +156,13 @@ def check(
     for sheet in by_models:
         problems += _pseudo_label_problems(sheet, recordings.root, tables, label_options)
     annotated, labelled = _annotated(sources)
+    reviewed = {name for table in tables.values() for name in table.select(table.reviewed).filenames}
+    reviewed -= annotated.keys()
     if sources and is_all_read and not by_models and label_options.unlisted is None:
         cause = "is not annotated, so it is left out; it is not taken for a recording without events"
-        unlisted = (recordings.root / name for name in surveys if name not in annotated)
+        unlisted = (
+            recordings.root / name for name in surveys if name not in annotated and name not in reviewed
+        )
         problems += (Problem("not annotated", path, None, cause, is_error=False) for path in unlisted)
     for source in sources:
         own = [surveys[name] for name in source.table.filenames]
@@ -180,6 +186,7 @@ def check(
         len(annotated) - len(labelled),
         classes,
         dict(sorted(collections.Counter(filter(None, annotated.values())).items())),
+        len(reviewed),
     )
 
 
@@ -238,11 +245,18 @@ def _nothing_to_learn(tables: Mapping[Path, ClipTable]) -> Iterator[Problem]:
     parts = []
     for table in tables.values():
         is_test = np.zeros(len(table), bool) if table.folds is None else np.isin(table.folds, TEST_FOLDS)
-        trained = table.with_classes(classes, path).select(table.annotated & ~is_test)
+        trained = table.with_classes(classes, path).select((table.annotated | table.reviewed) & ~is_test)
         parts.append(dataclasses.replace(trained, folds=None, groups=None))
     if not any(part.targets.any() for part in parts):
         if classes:
-            yield Problem("nothing to learn", path, None, "has labels only in its test fold")
+            yield Problem(
+                "nothing to learn",
+                path,
+                None,
+                "has labels only in its test fold"
+                if any(table.targets.any() for table in tables.values())
+                else "has no accepted detection",
+            )
     elif all(part.events is None for part in parts) and has_nothing_to_learn(joined := join_tables(parts)):
         # One clip's labels are being tried out, and are no data set yet.
         cause = "gives every training clip the same labels, so there is nothing to learn"
@@ -271,7 +285,9 @@ def _annotated(sources: list[Labels]) -> tuple[dict[str, str], set[str]]:
     for table, *_ in sources:
         for clip in np.flatnonzero(table.annotated).tolist():
             annotated[table.filenames[clip]] = "" if table.folds is None else str(table.folds[clip])
-        labelled.update(table.filenames[clip] for clip in np.flatnonzero(table.targets.any(1)).tolist())
+        labelled.update(
+            table.filenames[clip] for clip in np.flatnonzero(table.targets.any(1) & table.annotated).tolist()
+        )
     return annotated, labelled
 
 

@@ -59,7 +59,11 @@ class Events:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClipTable:
-    """One row per recording. An annotated clip without labels is a negative; any other is unlabelled."""
+    """One row per recording. An annotated clip without labels is a negative; any other is unlabelled.
+
+    A clip with reviewed detections is not annotated. All that is known of it is that its `events` hold their
+    class, and that its `rejected` stretches do not.
+    """
 
     filenames: list[str]
     classes: list[str]
@@ -71,9 +75,25 @@ class ClipTable:
     directions: np.ndarray | None = None  # (events, 2): azimuth and elevation in degrees
     bands: np.ndarray | None = None  # (events, 2): the lowest and highest frequency in Hz, or NaN
     groups_are_guessed: bool = False  # they come from a column such as 'site', which nobody asked for
+    rejected: Events | None = None  # None unless some labels are reviewed detections
 
     def __len__(self) -> int:
         return len(self.filenames)
+
+    @property
+    def reviewed(self) -> np.ndarray:
+        """Which clips have verdicts on some detections, and are otherwise unknown."""
+        has_verdicts = np.zeros(len(self), bool)
+        if self.events is not None and self.rejected is not None:
+            has_verdicts[np.r_[self.events.clip, self.rejected.clip]] = True
+        return has_verdicts & ~self.annotated
+
+    @property
+    def accepted(self) -> Events:
+        """The events of the reviewed clips."""
+        if self.events is None:
+            return Events.join([])
+        return self.events.select(~self.annotated[self.events.clip])
 
     @property
     def single_label(self) -> bool:
@@ -84,7 +104,7 @@ class ClipTable:
     def select(self, clips: ArrayLike) -> Self:
         """The table of the clips in a mask or a list of distinct rows. It keeps all the classes."""
         rows = np.arange(len(self))[np.asarray(clips) if np.size(clips) else slice(0)]
-        events, directions, bands = self.events, self.directions, self.bands
+        events, directions, bands, rejected = self.events, self.directions, self.bands, self.rejected
         if events is not None:
             new_row = np.full(len(self), -1)
             new_row[rows] = np.arange(len(rows))
@@ -92,6 +112,8 @@ class ClipTable:
             directions = None if directions is None else directions[events.clip >= 0]
             bands = None if bands is None else bands[events.clip >= 0]
             events = events.select(events.clip >= 0)
+            if rejected is not None:
+                rejected = rejected._replace(clip=new_row[rejected.clip]).select(new_row[rejected.clip] >= 0)
         return dataclasses.replace(
             self,
             filenames=[self.filenames[row] for row in rows],
@@ -100,6 +122,7 @@ class ClipTable:
             events=events,
             directions=directions,
             bands=bands,
+            rejected=rejected,
             folds=None if self.folds is None else self.folds[rows],
             groups=None if self.groups is None else self.groups[rows],
         )
@@ -126,14 +149,29 @@ class ClipTable:
         targets = np.zeros((len(self), len(classes)), np.float32)
         targets[:, columns] = self.targets
         events = self.events and self.events._replace(label=columns[self.events.label])
-        return dataclasses.replace(self, classes=list(classes), targets=targets, events=events)
-
-    def without_classes(self, classes: Sequence[str]) -> Self:
-        """The clips of a table without events, with the other classes only."""
-        assert self.events is None
-        kept = [index for index, name in enumerate(self.classes) if name not in classes]
+        rejected = self.rejected and self.rejected._replace(label=columns[self.rejected.label])
         return dataclasses.replace(
-            self, classes=[self.classes[i] for i in kept], targets=self.targets[:, kept]
+            self, classes=list(classes), targets=targets, events=events, rejected=rejected
+        )
+
+    def without_classes(self, classes: Collection[str]) -> Self:
+        """All the clips, with the other classes only. A clip that had only these becomes a negative."""
+        is_kept = np.array([name not in classes for name in self.classes], bool)
+        names = [name for name in self.classes if name not in classes]
+        table = dataclasses.replace(self, classes=names, targets=self.targets[:, is_kept])
+        if self.events is None:
+            return table
+
+        def kept(events: Events) -> Events:
+            return events._replace(label=(is_kept.cumsum() - 1)[events.label]).select(is_kept[events.label])
+
+        rows = is_kept[self.events.label]
+        return dataclasses.replace(
+            table,
+            events=kept(self.events),
+            rejected=self.rejected and kept(self.rejected),
+            directions=None if self.directions is None else self.directions[rows],
+            bands=None if self.bands is None else self.bands[rows],
         )
 
     def fold_mask(self, fold: int | str) -> np.ndarray:
@@ -155,11 +193,23 @@ def join_tables(tables: Sequence[ClipTable]) -> ClipTable:
         for table, first in zip(tables, firsts, strict=False)
         if table.events is not None
     ]
+    rejected = [
+        table.rejected._replace(clip=table.rejected.clip + first)
+        for table, first in zip(tables, firsts, strict=False)
+        if table.rejected is not None
+    ]
     columns = {
         name: np.concatenate([getattr(table, name) for table in tables])
-        for name in ("targets", "annotated", "folds", "groups", "directions")
+        for name in ("targets", "annotated", "directions")
         if getattr(tables[0], name) is not None
     }
+    for name in ("folds", "groups"):  # only some of the tables may have them
+        parts = [getattr(table, name) for table in tables]
+        if any(part is not None for part in parts):
+            filled = (
+                np.full(len(t), "") if own is None else own for t, own in zip(tables, parts, strict=True)
+            )
+            columns[name] = np.concatenate(list(filled))
     if any(table.bands is not None for table in tables):
         columns["bands"] = np.concatenate(
             [
@@ -173,6 +223,7 @@ def join_tables(tables: Sequence[ClipTable]) -> ClipTable:
         tables[0].classes,
         groups_are_guessed=all(table.groups_are_guessed for table in grouped) and bool(grouped),
         events=Events.join(events) if events else None,
+        rejected=Events.join(rejected) if rejected else None,
         **columns,
     )
 

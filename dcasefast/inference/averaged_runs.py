@@ -33,6 +33,7 @@ class AveragedRuns:
         finest = min(runs, key=step_length)
         self.classes, self.front_end = finest.classes, finest.front_end
         self.channel = finest.channel
+        self.has_background = any(run.has_background for run in runs)
         self.frames_per_step = finest.model.frames_per_step
         self.step_seconds = self.frames_per_step / self.front_end.frame_rate
         self.locates = all(isinstance(run.model, DirectionCNN) for run in runs)

@@ -8,8 +8,9 @@ import numpy as np
 
 from ..data.clips import ClipTable
 from ..decoding.settings import Decoding
-from ..metrics.events import COLLAR, event_scores
+from ..metrics.events import COLLAR
 from ..metrics.figures import ratio
+from ..metrics.verdicts import table_scores
 from .decoding import detect_all
 from .scores import RecordingScores
 
@@ -43,7 +44,7 @@ def precision_recall(
 ) -> Curves:
     """Decodes at rising thresholds, among them each class's own, and counts events, or tags without times.
 
-    `scores` has an entry for each row of `table`, all of which are annotated.
+    `scores` has an entry for each row of `table`, all of which are annotated or reviewed.
     """
     classes = len(table.classes)
     thresholds = np.sort(np.c_[decoding.thresholds, np.tile(CURVE_THRESHOLDS, (classes, 1))])
@@ -54,6 +55,6 @@ def precision_recall(
             counts[..., column] = (found & present).sum(0), present.sum(0), found.sum(0)
         else:
             detected = detect_all(scores, dataclasses.replace(decoding, thresholds=own))
-            result = event_scores(table.events, detected, classes, collar)
+            result = table_scores(table, detected, collar)
             counts[..., column] = result.hits, result.references, result.detections
     return Curves(thresholds, *counts)

@@ -56,6 +56,7 @@ class Run:
     segment_hop_frames: int = 0  # if not 0, windows are this far apart and go through the model one by one
     channel: int | None = None  # the one channel that is read in place of the mono mix
     collar: float | None = None  # in seconds, if it was trained for one
+    has_background: bool = False  # it was trained on some of its labels' classes, and knows the rest as none
     origin: str = "the model"  # what messages call it
 
     def __post_init__(self) -> None:
@@ -157,6 +158,7 @@ def run_settings(run: Run) -> dict[str, Any]:
         "model": {"name": run.model_name, "head": run.model.head, "mel_pool": run.model.mel_pool, **steps},
         **({"model_module": module} if module else {}),
         "classes": run.classes,
+        **({"has_background": True} if run.has_background else {}),
         "single_label": run.single_label,
         "scoring": {
             "min_frames": run.min_frames,
@@ -243,6 +245,7 @@ def _from_settings(settings: dict[str, Any], fused: bool) -> Run:
         mean=np.array(settings["scaler"]["mean"], np.float32),
         std=np.array(settings["scaler"]["std"], np.float32),
         classes=classes,
+        has_background=bool(settings.get("has_background")),
         single_label=bool(settings["single_label"]),
         min_frames=int(scoring["min_frames"]),
         window_frames=int(scoring["window_frames"]),

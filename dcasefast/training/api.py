@@ -28,6 +28,7 @@ def train(
     unlabelled: PathLike | Iterable[PathLike] | None = None,
     valid_fold: int | str | None = None,
     folds: int | None = None,
+    classes: str | Iterable[str] | None = None,
     recipe: Recipe | PathLike | None = None,
     device: str | torch.device | None = None,
     features: PathLike | None = None,
@@ -40,11 +41,13 @@ def train(
 
     Args:
         audio: The folder of recordings.
-        labels: A label file or folder, or several: with times, with tags, or from `pseudo_label`.
+        labels: A label file or folder, or several: with times, with tags, with verdicts on detections, or
+            from `pseudo_label`.
         out: The run folder.
         unlabelled: A folder or list of further recordings, learnt from through a mean teacher.
         valid_fold: The fold to validate on and not train on.
         folds: How many folds to split labels into that have none. The default is 5.
+        classes: The only classes to learn. The recordings of the others stay, as background.
         recipe: A `Recipe`, or a TOML file of settings.
         device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
         features: A feature store to keep, and to share between runs.
@@ -65,7 +68,9 @@ def train(
     recipe = as_recipe(recipe, settings)
     runtime = Runtime.of(device, features, checkpoint_seconds, progress, report)
     history = distributed.on_leader(lambda: TrainingFolder(Path(out)).history(recipe.init))
-    data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, history, **label_options)
+    data = read_training_data(
+        Path(audio), labels, unlabelled, valid_fold, folds, history, classes, **label_options
+    )
     result = fit(data, recipe, Path(out), runtime)
     if report:
         prefix = path_prefix(data.root, audio)

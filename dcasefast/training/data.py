@@ -36,6 +36,7 @@ class TrainingData:
     known: KnownClips | None = None  # the labelled and held-out files by their content, once they are read
     origin: str | None = None  # a user's own label files, for messages
     held_out: str = ""  # what is held out and why, in words
+    has_background: bool = False  # the labels have more classes, whose sounds are learnt as none
 
     def __post_init__(self) -> None:
         in_order = sorted(self.pools, key=POOLS.index)
@@ -121,7 +122,8 @@ class TrainingData:
     def fingerprint(self, table: ClipTable) -> str:
         """Tells tables apart by their names, labels, sizes and a sample of each file; copies are equal."""
         digest = hashlib.sha256(json.dumps([table.filenames, table.classes]).encode())
-        for column in (table.targets, *(table.events or ()), table.directions):
+        verdicts = () if table.rejected is None else (table.annotated, *table.rejected)
+        for column in (table.targets, *(table.events or ()), table.directions, *verdicts):
             if column is not None:
                 for first in range(0, len(column), _ROWS_AT_ONCE):
                     digest.update(column[first : first + _ROWS_AT_ONCE].astype("<f8").tobytes())

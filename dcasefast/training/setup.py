@@ -22,6 +22,7 @@ from .starting import Start
 from .step import BatchSource, TrainingStep
 from .stores import Stores
 from .teacher import MeanTeacher
+from .verdicts import ignoring_unknown
 
 _WINDOW_SECONDS = 10.0
 _HEADS = {"class": "clip", "tag": "clip", "event": "frame", "doa": "doa", "accdoa": "accdoa"}
@@ -114,6 +115,8 @@ def prepare(
         rows = {name: own_count(count) for name, count in quotas(plan, data.pools).items()}
         teacher = MeanTeacher(run, plan, rows, device)
     loss = event_and_tag_loss if data.mixes_times_and_tags else LOSSES[plan.objective]
+    if data.training.rejected is not None:
+        loss = ignoring_unknown(loss)
     return run, TrainingStep(model, _batch_source(run, plan, data, stores, device), loss, plan, teacher)
 
 

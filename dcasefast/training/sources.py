@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 from .. import distributed
 from .._core.files import PathLike
 from ..data.audio.recordings import Recordings, find_recordings
-from ..data.clips import ClipTable, join_tables
+from ..data.clips import ClipTable, fold_name, join_tables
 from ..data.labels import read_labels
 from ..data.labels.agreement import conflicts, has_nothing_to_learn
 from ..data.labels.plausibility import refuse_unlisted_among, warn_of_split, warn_of_unlisted
@@ -22,11 +24,13 @@ from ..data.labels.pseudo_sheet import (
     refuse_as_only_labels,
     refuse_leaking_tagger,
 )
+from ..data.labels.reviews import as_annotated, beside_held_out, check_negatives, merge_reviews
 from ..data.labels.rows import LabelOptions
+from ..data.labels.subsets import other_classes
 from ..data.leaks import Groups, KnownClips, warn_of_copies
 from ..data.problems import raise_errors
-from ..data.splits import EarlierSplit, check_groups_apart, groups_from_names, hold_out, was_dealt
-from ..errors import InputError
+from ..data.splits import TEST_FOLDS, EarlierSplit, check_groups_apart, groups_from_names, hold_out, was_dealt
+from ..errors import InputError, InputWarning
 from .data import TrainingData, path_prefix, unlabelled_table
 
 
@@ -55,6 +59,7 @@ def read_training_data(
     valid_fold: int | str | None = None,
     folds: int | None = None,
     history: History = History(),
+    classes: str | Iterable[str] | None = None,
     **options: Any,
 ) -> TrainingData:
     """`options` are those of `read_labels`, and hold for the labels that people made."""
@@ -82,18 +87,31 @@ def read_training_data(
         audio = _common_root(audio, [folder for folder, _ in pseudo.values()])
         human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
     raise_errors(list(conflicts(human)))
-    classes = sorted({name for table in human.values() for name in table.classes})
-    human = {path: table.with_classes(classes, path) for path, table in human.items()}
-    group_by = options.get("group_by")
-    held = _hold_out(audio, list(human.values()), valid_fold, folds, group_by, origin, history)
-
+    names = sorted({name for table in human.values() for name in table.classes})
+    human = {path: table.with_classes(names, path) for path, table in human.items()}
+    left_out, has_background = _left_out_classes(list(human.values()), classes, origin)
+    human, reviewed = _apart_from_reviews(human, origin)
+    group_by, dealt = options.get("group_by"), list(human.values())
     pools = _by_kind(human)
+    if reviewed is not None and not human:
+        dealt, pools = [as_annotated(reviewed)], {"strong": reviewed}
+    # With all the classes, so that the folds are those of any other run on these labels.
+    held = _hold_out(audio, dealt, valid_fold, folds, group_by, origin, history)
+
+    pools = {name: table.without_classes(left_out) for name, table in pools.items()}
     trained = {name: table.without_files(held.withheld) for name, table in pools.items()}
     checked = [
         table.select([name in held.validation for name in table.filenames]) for table in pools.values()
     ]
     validation = next((table for table in checked if len(table)), checked[0])
+    if reviewed is not None and human:
+        usable = _trainable(reviewed, held, trained.values(), valid_fold, group_by).without_classes(left_out)
+        if usable.reviewed.any():
+            timed = [trained.pop("strong")] if "strong" in trained else []
+            trained = {"strong": _join([*timed, usable.select(usable.reviewed)]), **trained}
     _check([table for table in trained.values() if len(table)], validation, valid_fold, held.others, origin)
+    if not any(table.annotated.any() for table in trained.values()):
+        check_negatives(trained["strong"], origin)
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
     named = _named_groups(audio, group_by, held.groups)
     known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(held.withheld), labelled, named))
@@ -101,14 +119,17 @@ def read_training_data(
         trained, known = _without_copies(trained, known, origin)
     trained = {name: table for name, table in trained.items() if len(table)}
     if is_by_people and not history.is_resumed:
-        if len(paths) == 1 and unlabelled is None and options.get("unlisted") is None:
+        if len(paths) == 1 and reviewed is None and unlabelled is None and options.get("unlisted") is None:
             warn_of_unlisted(human[paths[0]], audio)
         warn_of_split(list(trained.values()), validation, group_by)
         for sheet in by_models:
             refuse_leaking_tagger(sheet, Recordings(audio, validation.filenames))
 
     others = {
-        "pseudo": [(folder, table.with_classes(classes, path)) for path, (folder, table) in pseudo.items()],
+        "pseudo": [
+            (folder, table.with_classes(names, path).without_classes(left_out))
+            for path, (folder, table) in pseudo.items()
+        ],
         "unlabelled": [(pile.root, unlabelled_table(pile.filenames)) for pile in piles],
     }
     root = _common_root(audio, [folder for parts in others.values() for folder, _ in parts])
@@ -118,7 +139,9 @@ def read_training_data(
             pools[name] = _first_of_each([_under(root, *part) for part in parts])
     validation = _under(root, audio, validation)
     held_out = _describe(held, len(validation), sum(map(len, trained.values())))
-    return TrainingData(root, pools, validation, known=known, origin=origin, held_out=held_out)
+    return TrainingData(
+        root, pools, validation, known=known, origin=origin, held_out=held_out, has_background=has_background
+    )
 
 
 def take_label_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -128,19 +151,63 @@ def take_label_options(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _join(tables: Sequence[ClipTable]) -> ClipTable:
-    """`join_tables` for sheets of which only some have a column."""
-    blanks: dict[str, list[Any]] = {
-        name: [np.full(len(table), "") for table in tables]
-        for name in ("folds", "groups")
-        if any(getattr(table, name) is not None for table in tables)
-    }
-    filled = [
-        dataclasses.replace(
-            table, **{name: of[row] for name, of in blanks.items() if getattr(table, name) is None}
+    return join_tables(tables) if len(tables) > 1 else tables[0]
+
+
+def _apart_from_reviews(
+    tables: dict[Path, ClipTable], origin: str
+) -> tuple[dict[Path, ClipTable], ClipTable | None]:
+    """The tables without their reviewed clips, and those clips."""
+    whole = {}
+    for path, table in tables.items():
+        if table.rejected is None:
+            whole[path] = table
+        elif table.annotated.any():
+            whole[path] = dataclasses.replace(table.select(table.annotated), rejected=None)
+    timed = {name for table in whole.values() if table.events is not None for name in table.filenames}
+    reviewed = merge_reviews(list(tables.values()), timed, origin)
+    if not whole and reviewed is None:
+        raise InputError(f"{origin} has no row with a verdict")
+    return whole, reviewed
+
+
+def _trainable(
+    reviewed: ClipTable,
+    held: _HeldOut,
+    trained: Iterable[ClipTable],
+    valid_fold: object,
+    group_by: str | None,
+) -> ClipTable:
+    """Beside other labels, reviewed clips are never validated on. Those of held-out places are left out."""
+    is_held = np.array([name in held.withheld for name in reviewed.filenames])
+    if reviewed.folds is not None:
+        is_held |= np.isin(reviewed.folds, (*TEST_FOLDS, fold_name(str(valid_fold))))
+    if reviewed.groups is not None:
+        is_held |= np.isin(reviewed.groups, list(held.groups))
+    if group_by is None:
+        is_held |= beside_held_out(
+            reviewed, held.withheld, [name for own in trained for name in own.filenames]
         )
-        for row, table in enumerate(tables)
-    ]
-    return join_tables(filled) if len(filled) > 1 else filled[0]
+    if is_held.any():
+        message = (
+            f"{is_held.sum()} reviewed recordings, such as {reviewed.filenames[is_held.argmax()]}, belong "
+            "with held-out clips, so their verdicts are not trained on"
+        )
+        warnings.warn(message, InputWarning, stacklevel=2)
+    return reviewed.select(~is_held)
+
+
+def _left_out_classes(
+    tables: Sequence[ClipTable], asked: str | Iterable[str] | None, origin: str
+) -> tuple[set[str], bool]:
+    """Those that were only ever rejected, or not asked for; and whether any sound becomes background so."""
+    classes = tables[0].classes
+    heard = set(itertools.compress(classes, np.any([table.targets.any(0) for table in tables], 0)))
+    rejected = {
+        classes[label] for table in tables if table.rejected for label in table.rejected.label.tolist()
+    }
+    others = set() if asked is None else set(other_classes(asked, classes, origin))
+    return others | (rejected - heard), bool(others)
 
 
 def _hold_out(

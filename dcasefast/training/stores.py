@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core.progress import StageProgress, one_stage
-from ..data.clips import ClipTable
+from ..data.clips import ClipTable, Events
 from ..data.labels.plausibility import LATE_EVENT_SECONDS
 from ..data.store import FeatureStore
 from ..data.store.extraction import Report, extract
@@ -89,6 +89,8 @@ def check_events(table: ClipTable, clip_seconds: np.ndarray, remarks: dict[str, 
     """Times in milliseconds, in samples or by the clock would otherwise train a model on no events at all."""
     if (events := table.events) is None:
         return
+    if table.rejected is not None:
+        events = Events.join([events, table.rejected])
     durations = clip_seconds[events.clip]
     for late in np.flatnonzero(events.onset > durations + LATE_EVENT_SECONDS):
         if (filename := table.filenames[events.clip[late]]) not in remarks:

@@ -39,6 +39,7 @@ def tune_run(run: Run, plan: TrainingPlan, table: ClipTable | None, store: Featu
     """
     if table is None:
         return 0
+    table = table.select(table.annotated)  # a model has learnt its verdicts by heart
     order = np.random.default_rng(plan.seed).permutation(len(table))
     lengths = store.lengths(table.filenames)[order]
     most = min(_MOST_FRAMES, _MOST_SCORES // len(run.classes), plan.steps * plan.batch_size * run.min_frames)

@@ -120,6 +120,7 @@ def _train(
     run, step = prepare(model, plan, data, stores, runtime.device, start)
     if data.training.events is not None or "collar" not in folder.read_record()["decided"]:
         run.collar = plan.collar
+    run.has_background = data.has_background
     check = None
     if len(data.validation):
         check = functools.partial(

@@ -9,8 +9,9 @@ from ..data.clips import ClipTable, Events
 from ..data.store import FeatureStore
 from ..inference.streaming.event_finder import EventFinder, found_events
 from ..inference.streaming.scoring import frame_groups, score_into
-from ..metrics.events import COLLAR, DetectionScores, event_scores
+from ..metrics.events import COLLAR, DetectionScores
 from ..metrics.tagging import average_precision
+from ..metrics.verdicts import table_scores
 from ..models.run import Run
 from .batches.targets import event_frames
 
@@ -31,7 +32,10 @@ def evaluating(run: Run) -> Iterator[None]:
 def validate(
     run: Run, table: ClipTable, store: FeatureStore, precision: str, collar: float = COLLAR
 ) -> dict[str, float]:
-    """Accuracy for one class per clip; otherwise mean average precision, and for events two F1s too."""
+    """Accuracy for one class per clip; otherwise mean average precision, and for events two F1s too.
+
+    Reviewed clips have only the F1 of their verdicts.
+    """
     clip_scores = []
     # Hits, references and detections.
     of_frames, of_events = np.zeros((2, 3, len(table.classes)))
@@ -42,9 +46,11 @@ def validate(
             score_into(sinks, run, [store.verified(name) for name in part.filenames], precision)
         clip_scores += [sink.clip for sink in sinks]
         if part.events is not None:
-            found = event_scores(part.events, found_events(sinks), len(table.classes), collar)
+            found = table_scores(part, found_events(sinks), collar)
             of_events += found.hits, found.references, found.detections
 
+    if table.rejected is not None:
+        return {"verdict_f1": DetectionScores(*of_events).macro_f1} if of_events.any() else {}
     predicted, present = np.stack(clip_scores), table.targets > 0
     if run.single_label:
         return {"accuracy": float(present[np.arange(len(table)), predicted.argmax(1)].mean())}

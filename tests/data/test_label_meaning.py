@@ -216,8 +216,10 @@ def test_predicts_files_are_no_labels_wherever_they_lie(write, journal):
 def test_rows_that_a_reviewer_rejected_are_no_events(write, title, yes, no, accept_guesses):
     rows = f"1\t\t1\t1\t2\tWren\t0.9\t{yes}\n2\t\t1\t3\t4\tOwl\t0.4\t{no}\n"
     write({"a.BirdNET.selection.table.txt": f"{RAVEN}\tConfidence\t{title}\n{rows}"})
+    table = read_labels(".", accept_guesses=accept_guesses)
+    assert events_of(table) == [("a", 1, 2, "Wren")] and table.rejected.onset.tolist() == [3]
     with pytest.warns(InputWarning, match="a reviewer rejected 1 of its 2 rows"):
-        assert events_of(read_labels(".", accept_guesses=accept_guesses)) == [("a", 1, 2, "Wren")]
+        assert read_labels(".", unreviewed="negative").annotated.all()
 
 
 @pytest.mark.filterwarnings("ignore:.*a reviewer rejected")

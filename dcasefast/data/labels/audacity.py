@@ -7,7 +7,7 @@ from ..problems import FileError
 from ..sheets import Header, Sheet, with_stray_quotes_escaped
 from .cells import labels_in
 from .clip_sheet import labelled_rows
-from .guesses import Guesses, sign_of_origin
+from .guesses import Guesses, Verdicts, sign_of_origin
 from .rows import UNNAMED, LabelFile, LabelOptions, Row
 from .source import LabelSource
 from .times import TimeColumns
@@ -71,7 +71,9 @@ def read(source: LabelSource) -> LabelFile:
         raise Guesses(source.path, sign)
     labels = [labels_in(text, several=False) or (UNNAMED,) for text in texts]
     names = [""] * len(labels)
-    rows = labelled_rows(sheet, names, labels, TimeColumns(0, 1), (), _NO_OPTIONS, source.problems).rows
+    rows = labelled_rows(
+        sheet, names, labels, TimeColumns(0, 1), Verdicts(), _NO_OPTIONS, source.problems
+    ).rows
     return LabelFile(source.path, "Audacity", True, rows or [Row(source.path, None, "")])
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..clips import ClipTable
 from ..problems import FileError, Problem
 from ..sheets import Sheet, title_key
 from .cells import Numbers, labels_in
-from .guesses import Guesses, rejected_rows, sign_of_model
+from .guesses import Guesses, Review, Verdicts, sign_of_model
 from .rows import EVENT_TITLES, LabelFile, LabelOptions, Row
 from .source import LabelSource
 from .times import TimeColumns, event_times, time_columns
@@ -44,16 +44,17 @@ def read(source: LabelSource) -> LabelFile:
 def sheet_labels(sheet: Sheet, options: LabelOptions, problems: list[Problem]) -> LabelFile:
     """A sheet without a column of file names is about the recording that it is named after."""
     file, label = options.column(sheet, "file"), _label_column(sheet, options)
-    rejected = rejected_rows(sheet, label, options, problems)
+    review = Review(sheet, label, options)
     times = time_columns(sheet, file, options)
+    verdicts = review.verdicts(bool(times), problems)
     if file is None and times is None and options.title("onset") != "none":
         raise FileError(sheet.path, f"needs a 'filename' column, or times; it has {sheet.listed_titles}")
     labels = [labels_in(cell, several=not times) for cell in sheet.cells(label)]
-    found = labelled_rows(sheet, sheet.cells(file), labels, times, rejected, options, problems)
+    found = labelled_rows(sheet, sheet.cells(file), labels, times, verdicts, options, problems)
     rows = found.rows
-    if rejected and not times and options.blank_labels is None:
+    if verdicts.rejected and not times and options.blank_labels is None:
         # That a clip's label is wrong does not say what is right.
-        rows = [row for index, row in enumerate(rows) if index not in rejected]
+        rows = [row for index, row in enumerate(rows) if index not in verdicts.rejected]
     if file is not None and not all(row.name for row in rows):
         problems += (row.problem("missing audio", "the file name is empty") for row in rows if not row.name)
         rows = [row for row in rows if row.name]
@@ -85,12 +86,12 @@ def labelled_rows(
     names: Sequence[str],
     labels: Sequence[tuple[str, ...]],
     times: TimeColumns | None,
-    rejected: Collection[int],
+    verdicts: Verdicts,
     options: LabelOptions,
     problems: list[Problem],
 ) -> LabelFile:
     """A Row for each of the sheet's. One that was rejected, or has bad times, loses its labels."""
-    labels = list(labels)
+    labels, rejected = list(labels), verdicts.rejected
     onsets = offsets = lows = highs = [math.nan] * len(labels)
     if times:
         are_labelled = [bool(own) or row in rejected for row, own in enumerate(labels)]
@@ -104,13 +105,20 @@ def labelled_rows(
             lows, highs = (_frequencies(sheet, column, numbers, problems) for column in (low, high))
     elif (_NOTHING_FOUND,) in labels and sign_of_model(sheet, None):
         labels = [() if own == (_NOTHING_FOUND,) else own for own in labels]
+    absent = [""] * len(labels)
     for row in rejected:
+        if verdicts.on_detections and labels[row]:
+            absent[row] = labels[row][0]
+        labels[row] = verdicts.renamed.get(row, ())
+    for row in verdicts.open if verdicts.on_detections else ():
         labels[row] = ()
     fold, group = options.column(sheet, "fold"), options.column(sheet, "group")
     lines, folds, groups = [line for line, _ in sheet.rows], sheet.cells(fold), sheet.cells(group)
     columns = [sheet.path] * len(lines), lines, names, labels, onsets, offsets, lows, highs, folds, groups
-    rows = list(map(Row._make, zip(*columns, strict=True)))
-    return LabelFile(sheet.path, "sheet", bool(times), rows, fold is not None, group is not None)
+    rows = list(map(Row._make, zip(*columns, absent, strict=True)))
+    return LabelFile(
+        sheet.path, "sheet", bool(times), rows, fold is not None, group is not None, verdicts.on_detections
+    )
 
 
 def _frequencies(sheet: Sheet, column: int, numbers: Numbers, problems: list[Problem]) -> list[float]:
@@ -123,8 +131,22 @@ def _frequencies(sheet: Sheet, column: int, numbers: Numbers, problems: list[Pro
 
 
 def write_labels(path: PathLike, table: ClipTable) -> None:
-    """The annotated clips as a TSV sheet. Without times, a clip that has none of the classes gets a blank."""
-    write_table(Path(path), _sheet_rows(table.select(table.annotated)), "\t")
+    """The annotated clips as a TSV sheet. Without times, a clip that has none of the classes gets a blank.
+
+    A table that has only reviewed clips gives a sheet of verdicts.
+    """
+    if table.reviewed.any() and not table.annotated.any():
+        write_table(Path(path), _verdict_rows(table), "\t")
+    else:
+        write_table(Path(path), _sheet_rows(table.select(table.annotated)), "\t")
+
+
+def _verdict_rows(table: ClipTable) -> Iterator[Sequence[object]]:
+    assert table.rejected is not None
+    yield (*EVENT_TITLES, "verdict")
+    for verdict, events in (("accepted", table.accepted), ("rejected", table.rejected)):
+        for clip, onset, offset, label in zip(*(column.tolist() for column in events), strict=True):
+            yield path_cell(table.filenames[clip]), onset, offset, text_cell(table.classes[label]), verdict
 
 
 def tags_cell(labels: tuple[str, ...]) -> str:

@@ -1,14 +1,17 @@
 """Keeps a model's guesses, and the rows that a reviewer rejected, from becoming ground truth."""
 
+import dataclasses
 import enum
 import functools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import option
 from ..problems import FileError, Problem
 from ..sheets import Sheet, title_key
+from .cells import labels_in
 from .rows import COLUMNS, CORRECTED_COLUMNS, PREDICTED_COLUMNS, RAVEN_TITLES, LabelOptions
 
 _TOOL_FILE = re.compile(
@@ -34,6 +37,11 @@ _PROGRESS_TITLES = ("reviewed", "checked", "manuallyverified")
 # A model says this of its own detections too, so a "yes" accepts nothing.
 _PRESENCE_TITLES = ("present", "presence", "detected")
 _VERDICT_TITLES = {*COLUMNS["verdict"], *_NEGATED_TITLES, *_PROGRESS_TITLES, *_PRESENCE_TITLES}
+# Without a sign of a model, these are a second person's check of people's labels.
+_OWN_LABEL_TITLES = {
+    *("verified", "isverified", "validated", "confirmed", "approved", "keep", *_PROGRESS_TITLES),
+    *("exclude", "excluded", "discard", "discarded", "delete", "deleted", "ignore"),
+}
 _OTHER_ROLES = {
     *(key for role, keys in COLUMNS.items() if role not in ("verdict", "label") for key in keys),
     *(*RAVEN_TITLES, "view", "channel"),
@@ -46,7 +54,7 @@ _VAGUE_TITLE = re.compile(
 _VAGUE_NEGATED_TITLE = re.compile(r".*(reject|exclu|false|wrong|incorrect|misid).*|fp|error|bad")
 _SURE_NO = {
     *("rejected", "reject", "incorrect", "wrong", "falsepositive", "falsealarm", "misidentified"),
-    *("notpresent", "absent", "invalid", "discarded"),
+    *("notpresent", "absent", "invalid", "discarded", "renamed"),
 }
 _NO = {*_SURE_NO, "no", "n", "false", "f", "0", "-1", "fp", "neg", "negative", "bad", "✗", "✘"}
 _TICKS = {"yes", "y", "true", "t", "1", "✓", "✔"}
@@ -116,33 +124,99 @@ def sign_of_model(sheet: Sheet, label: int | None) -> str:
     return ""
 
 
-def rejected_rows(
-    sheet: Sheet, label: int | None, options: LabelOptions, problems: list[Problem]
-) -> set[int]:
-    """The positions of the rows that a reviewer rejected. Guesses that nobody accepted are refused."""
-    columns = _verdict_columns(sheet, label, options)
-    sign = "" if options.accept_guesses else sign_of_model(sheet, label)
-    if not columns:
-        if sign:
-            raise Guesses(sheet.path, sign)
-        return set()
-    rejected = []
-    for row, (line, cells) in enumerate(sheet.rows):
-        if label is not None and not cells[label] and not any(cells[column] for column in columns):
-            continue  # it only lists a recording
-        verdict = min(_verdict(sheet, line, column, cells[column]) for column in columns)
-        if verdict is Verdict.REJECTED:
-            rejected.append(row)
-        elif (verdict is Verdict.OPEN or (verdict is Verdict.NONE and sign)) and not options.accept_guesses:
-            cause = (
-                f"nobody has accepted or rejected this row under {sheet.titles[columns[0]]!r}; give it a "
-                f"verdict, or pass {option('accept_guesses', True)} to take such rows as true"
+@dataclasses.dataclass(frozen=True)
+class Verdicts:
+    """What a reviewer made of a sheet's rows, by their positions."""
+
+    rejected: set[int] = dataclasses.field(default_factory=set)
+    on_detections: bool = False  # the rest of their recordings is then unknown, and so are the `open` rows
+    open: set[int] = dataclasses.field(default_factory=set)
+    renamed: dict[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # rejected rows' new labels
+
+
+class Review:
+    """A sheet's columns of verdicts and corrections. A model's output that has none is refused."""
+
+    def __init__(self, sheet: Sheet, label: int | None, options: LabelOptions) -> None:
+        self._sheet, self._label, self._options = sheet, label, options
+        self._columns = _verdict_columns(sheet, label, options)
+        self._correction = _correction_column(sheet, label, options)
+        self._sign = "" if options.accept_guesses else sign_of_model(sheet, label)
+        if not self._columns:
+            self._refuse_correction()
+            if self._sign:
+                raise Guesses(sheet.path, self._sign)
+
+    def verdicts(self, has_times: bool, problems: list[Problem]) -> Verdicts:
+        sheet, found = self._sheet, Verdicts(on_detections=has_times and self._judges_detections())
+        if not found.on_detections:
+            self._refuse_correction()
+        for row, (line, cells) in enumerate(sheet.rows if self._columns else ()):
+            if self._label is not None and not any(cells[column] for column in (self._label, *self._columns)):
+                continue  # it only lists a recording
+            verdict = min(_verdict(sheet, line, column, cells[column]) for column in self._columns)
+            is_open = verdict is Verdict.OPEN or (verdict is Verdict.NONE and bool(self._sign))
+            if new_labels := self._new_labels(line, cells):
+                found.rejected.add(row)
+                found.renamed[row] = new_labels
+            elif verdict is Verdict.REJECTED:
+                found.rejected.add(row)
+            elif is_open and not self._options.accept_guesses:
+                found.open.add(row)
+                if not found.on_detections:
+                    problems.append(self._not_reviewed(line))
+        if found.rejected and not found.on_detections:
+            count = f"{len(found.rejected)} of its {len(sheet.rows)} rows"
+            cause = f"a reviewer rejected {count}, which give no labels"
+            problems.append(Problem("rejected rows", sheet.path, None, cause, is_error=False))
+        return found
+
+    def _judges_detections(self) -> bool:
+        """People also tick off their own labels, which then still cover the whole recording."""
+        sheet, options = self._sheet, self._options
+        if not self._columns and (self._label is None or not _is_correction(sheet, self._label)):
+            return False
+        if options.unreviewed is not None:
+            return options.unreviewed == "unlabelled"
+        titles = {title_key(sheet.titles[column]) for column in self._columns}
+        return bool(sign_of_model(sheet, None) or titles - _OWN_LABEL_TITLES)
+
+    def _new_labels(self, line: int, cells: Sequence[str]) -> tuple[str, ...]:
+        new = () if self._correction is None else labels_in(cells[self._correction], several=False)
+        if not new and any(_word(cells[column]) == "renamed" for column in self._columns):
+            raise self._sheet.error(line, "the row is renamed, but has no name under 'corrected_label'")
+        is_same = self._label is not None and new == labels_in(cells[self._label], several=False)
+        return () if is_same else new
+
+    def _not_reviewed(self, line: int) -> Problem:
+        cause = (
+            f"nobody has accepted or rejected this row under {self._sheet.titles[self._columns[0]]!r}; give "
+            f"it a verdict, or pass {option('accept_guesses', True)} to take such rows as true"
+        )
+        return Problem("not reviewed", self._sheet.path, line, cause)
+
+    def _refuse_correction(self) -> None:
+        if self._correction is not None:
+            title = self._sheet.titles[self._correction]
+            raise FileError(
+                self._sheet.path,
+                f"has labels, and others under {title!r}; say which are true, as in "
+                f"{option('columns', {'label': title})}",
             )
-            problems.append(Problem("not reviewed", sheet.path, line, cause))
-    if rejected:
-        cause = f"a reviewer rejected {len(rejected)} of its {len(sheet.rows)} rows, which give no labels"
-        problems.append(Problem("rejected rows", sheet.path, None, cause, is_error=False))
-    return set(rejected)
+
+
+def _is_correction(sheet: Sheet, column: int) -> bool:
+    return title_key(sheet.titles[column]) in CORRECTED_COLUMNS
+
+
+def _correction_column(sheet: Sheet, label: int | None, options: LabelOptions) -> int | None:
+    """A person's labels beside those in the column `label`, unless the user has chosen between them."""
+    named_keys = set(map(title_key, (options.columns or {}).values()))
+    for column, title in enumerate(() if options.title("label") else sheet.titles):
+        is_free = column != label and title_key(title) not in named_keys
+        if is_free and _is_correction(sheet, column) and any(sheet.cells(column)):
+            return column
+    return None
 
 
 @functools.lru_cache(1024)
@@ -171,7 +245,7 @@ def _verdict(sheet: Sheet, line: int, column: int, cell: str) -> Verdict:
 
 
 def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> list[int]:
-    """A column that may hold verdicts or corrections, but need not, is refused."""
+    """A column that may hold verdicts, but need not, is refused."""
     if options.title("verdict"):
         named = options.column(sheet, "verdict")
         return [] if named is None else [named]
@@ -185,12 +259,6 @@ def _verdict_columns(sheet: Sheet, label: int | None, options: LabelOptions) -> 
         words = {_word(cell) for cell in cells if len(cell) < 4 or (cell[0].isalpha() and cell[-1].isalpha())}
         is_vague = _VAGUE_TITLE.fullmatch(key)
         is_sure = bool(words & _SURE_NO) or words >= {"tp", "fp"}
-        if key in CORRECTED_COLUMNS and any(cells) and not options.title("label"):
-            raise FileError(
-                sheet.path,
-                f"has labels, and others under {title!r}; say which are true, as in "
-                f"{option('columns', {'label': title})}",
-            )
         if key in _VERDICT_TITLES or (is_vague and is_sure):
             if any(cells) or not sheet.rows:
                 columns.append(column)

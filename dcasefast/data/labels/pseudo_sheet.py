@@ -15,7 +15,7 @@ from ..leaks import KnownClips, refuse_trained_on
 from ..problems import FileError, Problem, raise_errors
 from ..sheets import FILE_COLUMNS, Sheet, find_header, parse_sheet, read_text
 from .clip_sheet import tags_cell
-from .guesses import rejected_rows
+from .guesses import Review
 from .reading import read_labels
 from .rows import LabelOptions
 
@@ -59,7 +59,7 @@ def refuse_as_only_labels(sheet: Sheet, options: LabelOptions) -> None:
     """With no labels by people beside it, the sheet would be the ground truth."""
     problems: list[Problem] = []
     reviewed = LabelOptions(accept_guesses=options.accept_guesses)
-    rejected_rows(sheet, reviewed.column(sheet, "label"), reviewed, problems)
+    Review(sheet, reviewed.column(sheet, "label"), reviewed).verdicts(False, problems)
     raise_errors(problems)
 
 

@@ -10,7 +10,7 @@ from ..problems import FileError, Problem
 from ..sheets import Sheet, parse_sheet, title_key, with_stray_quotes_escaped
 from .cells import Numbers, labels_in
 from .clip_sheet import labelled_rows
-from .guesses import rejected_rows
+from .guesses import Review
 from .rows import LABEL_COLUMNS, RAVEN_TITLES, UNNAMED, LabelFile, LabelOptions, Row
 from .source import LabelSource
 from .times import TimeColumns
@@ -37,8 +37,9 @@ def read(source: LabelSource) -> LabelFile:
         text = with_stray_quotes_escaped(text)
     sheet = parse_sheet(source.path, text, source.header, problems)
     if not sheet.rows:  # nobody adds a column of labels to a table without selections
-        rejected_rows(sheet, None, LabelOptions(accept_guesses=options.accept_guesses), problems)
-        return LabelFile(sheet.path, "Raven", True, [Row(sheet.path, None, "")])
+        plain = LabelOptions(accept_guesses=options.accept_guesses, unreviewed=options.unreviewed)
+        is_reviewed = Review(sheet, None, plain).verdicts(True, problems).on_detections
+        return LabelFile(sheet.path, "Raven", True, [Row(sheet.path, None, "")], is_reviewed=is_reviewed)
     begin, end = options.column(sheet, "onset"), options.column(sheet, "offset")
     is_duration = end is None
     if is_duration:
@@ -55,8 +56,9 @@ def read(source: LabelSource) -> LabelFile:
     for row, (_, cells) in enumerate(sheet.rows):
         if not (cells[begin] or cells[end] or (label is not None and cells[label])):
             labels[row] = ()
-    rejected, times = rejected_rows(sheet, label, options, problems), TimeColumns(begin, end, is_duration)
-    found = labelled_rows(sheet, sheet.cells(file), labels, times, rejected, options, problems)
+    verdicts = Review(sheet, label, options).verdicts(True, problems)
+    times = TimeColumns(begin, end, is_duration)
+    found = labelled_rows(sheet, sheet.cells(file), labels, times, verdicts, options, problems)
     sheet, rows = _once_each(sheet, found.rows, problems)
     if len(names := {row.name for row in rows}) > 1 and "" in names:
         raise sheet.error(next(row.line or 0 for row in rows if not row.name), "the file name is empty")
@@ -97,7 +99,7 @@ def _once_each(sheet: Sheet, rows: list[Row], problems: list[Problem]) -> tuple[
     numbers, views = (sheet.cells(sheet.column((title,))) for title in ("selection", "view"))
     kept: dict[object, tuple[int, Row]] = {}
     for index, (row, number, view) in enumerate(zip(rows, numbers, views, strict=True)):
-        key = number or row.labels, row.name, row.onset, row.offset
+        key = number or (row.labels, row.rejected), row.name, row.onset, row.offset
         first, known = kept.setdefault(key, (index, row))
         if known is row:
             continue
@@ -106,7 +108,8 @@ def _once_each(sheet: Sheet, rows: list[Row], problems: list[Problem]) -> tuple[
             problems.append(row.problem("two labels", f"selection {number} {cause}"))
         else:
             boxed = row if view.lower().startswith("spectro") else known
-            kept[key] = first, boxed._replace(labels=named.pop() if named else known.labels)
+            labels = named.pop() if named else known.labels or row.labels
+            kept[key] = first, boxed._replace(labels=labels, rejected=known.rejected or row.rejected)
     if len(kept) < len(rows):
         sheet = dataclasses.replace(sheet, rows=[sheet.rows[index] for index, _ in kept.values()])
     return sheet, [row for _, row in kept.values()]
@@ -134,9 +137,9 @@ def _in_their_files(sheet: Sheet, rows: list[Row], column: int, problems: list[P
         following = {}
     placed = []
     for row, offset, text in zip(rows, offsets, texts, strict=True):
-        if row.labels and math.isnan(offset):
+        if (row.labels or row.rejected) and math.isnan(offset):
             problems.append(row.problem("impossible time", numbers.why_no_event(text, text)))
-            row = row._replace(labels=())
+            row = row._replace(labels=(), rejected="")
         name, start, end = row.name, row.onset - offset, row.offset
         while later := following.get(name):
             if not start + _ROUNDING_SECONDS < starts[later] < end - _ROUNDING_SECONDS:

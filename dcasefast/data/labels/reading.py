@@ -21,6 +21,7 @@ from .cells import group_name, is_spreadsheet_error, label_key, why_no_class
 from .discovery import read_label_folder
 from .formats import read_label_file
 from .names import LabelNames
+from .reviews import ANNOTATION_STANDS
 from .rows import BlankLabels, LabelFile, LabelOptions, Row
 from .source import LabelSource
 
@@ -57,10 +58,12 @@ def read_labels(
             `"none"`. `unlisted="negative"` says that recordings without labels have none of the classes.
             `encoding` is that of the files, if it is not UTF-8, and `worksheet` names one of a workbook's.
             `accept_guesses=True` takes a model's output as true, though nobody has reviewed it.
+            `unreviewed="negative"` says that a sheet with verdicts lists every event of its recordings.
 
     Returns:
         The clip table: `filenames`, `classes` and `targets`, and `events`, `folds` and `groups` where the
-            labels have them.
+            labels have them. Recordings with reviewed detections are `reviewed` and not `annotated`, and
+            also have `rejected` stretches.
 
     Raises:
         InputError: If a file or a row cannot be read. The message names the file, the line and the cause.
@@ -104,6 +107,9 @@ def assemble(
     has_times = _has_times(path, files)
     filenames, clip_rows, rows, clip_of_row = _clips(path, files, matcher, problems)
     listed = len(filenames)
+    annotated = np.ones(listed, bool)
+    if reviews := {file.path for file in files.values() if file.is_reviewed}:
+        annotated, rows, clip_of_row = _apart_from_reviews(reviews, rows, clip_of_row, listed, problems)
     if options.unlisted == "negative":
         if matcher is None:
             raise InputError("unlisted recordings can only be negatives where the audio folder is given")
@@ -111,7 +117,8 @@ def assemble(
         clip_rows += (Row(matcher.recordings.root / name, None, name) for name in unlisted)
         filenames += unlisted
 
-    first_rows = _classes(rows, problems)
+    rejections = [row._replace(labels=(row.rejected,)) for row in rows if row.rejected]
+    first_rows = _classes(rows + rejections, problems)
     classes = sorted(first_rows)
     if len(filenames) * len(classes) > MAX_TARGET_CELLS:
         raise FileError(path, f"{len(filenames)} clips of {len(classes)} classes are too many")
@@ -121,7 +128,7 @@ def assemble(
     targets = np.zeros((len(filenames), len(classes)), np.float32)
     targets[clip, label] = 1
 
-    annotated = np.ones(len(filenames), bool)
+    annotated = np.r_[annotated, np.ones(len(filenames) - listed, bool)]
     if not has_times:
         blank = np.flatnonzero(~targets[:listed].any(1))
         annotated[blank] = options.blank_labels == "negative"
@@ -142,7 +149,28 @@ def assemble(
     if has_times:
         event_rows = [row for row in rows if row.labels]
         table, event_rows = _with_events(table, clip, label, event_rows, len(files) > 1)
+    if reviews and has_times:
+        rejected = Events(
+            clip_of_row[np.array([bool(row.rejected) for row in rows], bool)],
+            np.array([row.onset for row in rejections]),
+            np.array([row.offset for row in rejections]),
+            np.array([position[row.rejected] for row in rejections], np.int64),
+        )
+        table = dataclasses.replace(table, rejected=rejected)
     return Labels(table, clip_rows, [first_rows[name] for name in classes], event_rows, list(files.values()))
+
+
+def _apart_from_reviews(
+    reviews: set[Path], rows: list[Row], clip_of_row: np.ndarray, clips: int, problems: list[Problem]
+) -> tuple[np.ndarray, list[Row], np.ndarray]:
+    """Which clips the other files annotate, and the rows and their clips without the verdicts on those."""
+    is_verdict = np.array([row.path in reviews for row in rows], bool)
+    annotated = np.isin(np.arange(clips), clip_of_row[~is_verdict])
+    is_kept = ~(is_verdict & annotated[clip_of_row])
+    for row in itertools.compress(rows, ~is_kept):
+        if row.labels or row.rejected:
+            problems.append(row.problem("unused verdict", ANNOTATION_STANDS, is_error=False))
+    return annotated, list(itertools.compress(rows, is_kept)), clip_of_row[is_kept]
 
 
 def _has_times(path: Path, files: Mapping[str, LabelFile]) -> bool:

@@ -72,9 +72,10 @@ class LabelOptions:
     encoding: str | None = "utf-8"  # None is UTF-8, for a file whose encoding no flag can name
     worksheet: str | None = None
     accept_guesses: bool = False
+    unreviewed: BlankLabels | None = None
 
     def __post_init__(self) -> None:
-        for name in ("blank_labels", "unlisted"):
+        for name in ("blank_labels", "unlisted", "unreviewed"):
             if (value := getattr(self, name)) not in (None, "negative", "unlabelled"):
                 raise InputError(f"{option(name)} must be 'negative' or 'unlabelled', got {value!r}")
         for role in self.columns or ():
@@ -125,6 +126,7 @@ class Row(NamedTuple):
     high: float = math.nan
     fold: str = ""
     group: str = ""
+    rejected: str = ""  # in a file of reviewed detections, a class that does not sound at these times
 
     def problem(self, kind: str, cause: str, is_error: bool = True) -> Problem:
         return Problem(kind, self.path, self.line, cause, is_error)
@@ -142,3 +144,4 @@ class LabelFile(NamedTuple):
     rows: list[Row]
     has_folds: bool = False
     has_groups: bool = False
+    is_reviewed: bool = False  # it judges some detections, and says nothing of the rest of their recordings

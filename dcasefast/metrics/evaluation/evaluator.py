@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._core.files import PathLike
 from ...data.labels.rows import BlankLabels, LabelOptions
+from ...data.labels.subsets import other_classes
 from ...errors import InputError, option
 from ..challenge import TASKS
 from ..events import COLLAR, SEGMENT
@@ -24,7 +25,7 @@ from .inputs import (
 )
 from .name_matching import with_classes
 from .run_collar import noted_collar
-from .scorers import score_events, score_psds, score_scenes, score_tags, score_urban_tags
+from .scorers import score_events, score_psds, score_scenes, score_tags, score_urban_tags, score_verdicts
 from .task_tables import read_durations, read_seld_events, read_seld_output
 
 
@@ -37,6 +38,7 @@ def evaluate(
     segment: float | None = None,
     durations: PathLike | None = None,
     fold: int | str | None = None,
+    classes: str | Sequence[str] | None = None,
     extra_classes: Sequence[str] = (),
     skip_missing: bool = False,
     blank_labels: BlankLabels | None = None,
@@ -45,6 +47,7 @@ def evaluate(
     encoding: str = "utf-8",
     worksheet: str | None = None,
     accept_guesses: bool = False,
+    unreviewed: BlankLabels | None = None,
     sed_eval: bool = False,
 ) -> Report:
     """Compares a system's output with the true labels.
@@ -61,6 +64,8 @@ def evaluate(
         durations: A table of the recordings' lengths. `predictions` is then a folder with the events at each
             threshold, and the result is PSDS.
         fold: The only fold of the reference that is scored.
+        classes: The only classes of the reference that are scored. The recordings of the others stay, and
+            false alarms on them count.
         extra_classes: Classes that the system knows and the reference lacks.
         skip_missing: Leaves out the reference's recordings that the system did not score.
         blank_labels: What an empty label in the reference means, as in `read_labels`.
@@ -69,6 +74,7 @@ def evaluate(
         encoding: That of the reference, if it is not UTF-8.
         worksheet: The reference's, if it is a workbook with several.
         accept_guesses: Takes a reference that a model wrote as true.
+        unreviewed: What lies around the reference's rows with verdicts, as in `read_labels`.
         sed_eval: Adds sed_eval's own report on the events.
 
     Returns:
@@ -85,24 +91,44 @@ def evaluate(
     scoring, official = TASKS.get(task or ""), task is not None
     reference, predictions = Path(reference), Path(predictions)
     options = LabelOptions(
-        blank_labels, columns=columns, encoding=encoding, worksheet=worksheet, accept_guesses=accept_guesses
+        blank_labels,
+        columns=columns,
+        encoding=encoding,
+        worksheet=worksheet,
+        accept_guesses=accept_guesses,
+        unreviewed=unreviewed,
     )
     their_options = output_options(prediction_columns)
     event_options = {"collar": collar, "segment": segment, "sed_eval": sed_eval or None}
 
     kind, labels = read_reference(reference, scoring.kind if scoring else None, options)
     if labels is None:
-        _refuse_given(event_options | {"durations": durations, "fold": fold}, "localisation")
+        _refuse_given(
+            event_options | {"durations": durations, "fold": fold, "classes": classes}, "localisation"
+        )
         return _named(task, _score_directions(reference, predictions, official))
-    table = labels.table
-    wanted = table.annotated if fold is None else table.annotated & table.fold_mask(fold)
+    table, notes = labels.table, labels.notes
+    if classes is not None:
+        if official:
+            raise InputError(f"{option('classes')} does not apply to a task, whose classes are fixed")
+        table = table.without_classes(other_classes(classes, table.classes, reference))
+        if kind == "scenes" and not table.single_label:
+            kind = "tags"
+    has_verdicts_only = table.reviewed.any() and not table.annotated.any()
+    wanted = table.reviewed if has_verdicts_only else table.annotated
+    notes = notes + note_on(table.filenames, table.reviewed & ~wanted, "Reviewed recordings were left out")
+    if fold is not None:
+        wanted = wanted & table.fold_mask(fold)
     if not wanted.any():
         raise InputError(f"{reference} has no labelled recording to score")
-    classes = with_classes(with_classes(table.classes, scoring.classes if scoring else ()), extra_classes)
-    truth = Truth(table, wanted, classes, skip_missing, labels.notes)
+    names = with_classes(with_classes(table.classes, scoring.classes if scoring else ()), extra_classes)
+    truth = Truth(table, wanted, names, skip_missing, notes)
     if kind != "events":
         _refuse_given(event_options | {"durations": durations}, f"{reference}, which has no event times")
 
+    if has_verdicts_only:
+        _refuse_given(event_options | {"durations": durations, "task": task}, "reviewed detections")
+        return score_verdicts(truth, read_output(predictions, kind, table.classes, their_options))
     if durations is not None:
         _refuse_given(event_options, "PSDS")
         outputs = [read_detections(path, their_options) for path in tables_in(predictions)]

@@ -14,6 +14,7 @@ from ..scenes import device_of, scene_report
 from ..sed_eval_report import sed_eval_report
 from ..sonyc import level_of, sonyc_report
 from ..tagging import tag_report
+from ..verdicts import verdict_report
 from .alignment import AlignedScores, Truth, align_choices, align_events, align_scores
 from .inputs import Labelled, Output
 from .name_matching import with_classes
@@ -115,6 +116,19 @@ def score_events(
         return report
     text = sed_eval_report(true, found, truth.classes, int(truth.wanted.sum()), collar, segment)
     return dataclasses.replace(report, sed_eval_report=text)
+
+
+def score_verdicts(truth: Truth, output: Output) -> Report:
+    """The reference is a sheet of reviewed detections, which need not have every class of the system."""
+    if output.labels is None:
+        raise InputError(f"{output.path} has no events to compare with the reviewed detections")
+    if output.scores:
+        truth, rows = truth.rows_of(output.scores.filenames, output.scores.path)
+        truth, _ = truth.narrowed_to(rows, output.scores.path)
+    truth = dataclasses.replace(truth, classes=with_classes(truth.classes, output.labels.table.classes))
+    truth, detections = align_events(truth, output.labels, output.scores.filenames if output.scores else ())
+    accepted, rejected, found = map(truth.on_wanted, (truth.table.events, truth.table.rejected, detections))
+    return _accounted(truth, verdict_report(accepted, rejected, found, truth.classes))
 
 
 def score_psds(truth: Truth, outputs: Sequence[Labelled], seconds: np.ndarray, official: bool) -> Report:

@@ -18,6 +18,7 @@ from ..settings import BatchSettings
 from .crops import is_large
 from .event_sampling import EventSampler, with_gaps
 from .feeding import Batches
+from .reviewed import ReviewedSampler, with_unknown_targets
 from .sampling import Sampler
 from .scaler import fit_scaler, scaler_rows
 from .targets import target_runs
@@ -79,6 +80,9 @@ def make_batches(
         names = [names[clip] for clip in clips.tolist()]
     is_masked = run.pad_with_silence and run.model.masks_padding
     unpadded = bank.locations()[:, 1] if is_masked else None
+    large = shards if is_large(bank, settings) else None
+    if table.rejected is not None and settings.crops == "random":
+        return Batches(bank, ReviewedSampler(bank, settings, frames, table), device, unpadded, large)
     seeks_events = (
         settings.event_share
         and settings.crops == "random"
@@ -90,10 +94,12 @@ def make_batches(
         if seeks_events
         else Sampler(bank, settings, frames, names)
     )
-    return Batches(bank, sampler, device, unpadded, shards if is_large(bank, settings) else None)
+    return Batches(bank, sampler, device, unpadded, large)
 
 
 def _with_targets(bank: Bank, table: ClipTable, settings: BatchSettings, objective: str) -> Bank:
+    if table.rejected is not None:
+        return with_unknown_targets(bank, table, settings, objective)
     of_clips = np.require(table.targets, np.float32, ["C", "W"])
     if objective not in ("class", "tag"):
         table = with_gaps(table, settings.target_gap_seconds)

@@ -66,14 +66,19 @@ class EventSampler(Sampler):
         self._others = ranked[begun == np.sort(self._ends).searchsorted(ranked - margin, "right")]
         self._other_share = len(self._others) / max(len(ranked), 1) / 2
 
-    def _place(
-        self, index: int, rng: np.random.Generator, wanted: np.ndarray, read_ahead: ReadAhead | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        count = self.steps_per_block * self.batch_size
+    def _backgrounds(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Rows of the bank for the crops that are not around an event."""
         rows = rng.integers(self._rows, size=count)
         is_other = rng.random(count) < self._other_share
         ranks = _RANK_OFFSET * ((1 + len(self._others) / _RANK_OFFSET) ** rng.random(is_other.sum()) - 1)
         rows[is_other] = self._others[np.minimum(ranks.astype(np.int64), len(self._others) - 1)]
+        return rows
+
+    def _place(
+        self, index: int, rng: np.random.Generator, wanted: np.ndarray, read_ahead: ReadAhead | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        count = self.steps_per_block * self.batch_size
+        rows = self._backgrounds(rng, count)
 
         turns = ((index * count + np.arange(count + 1)) * self._settings.event_share).astype(np.int64)
         is_event = np.diff(turns) > 0

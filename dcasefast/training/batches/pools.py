@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ...data.clips import ClipTable
 from ...errors import InputError
@@ -90,6 +91,8 @@ class Pools:
             for name, part in parts.items()
             if name != "unlabelled"
         ]
+        # Beside reviewed detections, whose targets have an unknown half, all of the others' are known.
+        tags = [F.pad(own, (0, tags[0].shape[1] - own.shape[1])) for own in tags]
         return Batch(
             torch.cat([part.inputs for part in parts.values()]),
             torch.cat(tags),
