@@ -9,10 +9,13 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.3.0"
 
 _HOME_OF = {
+    "FeatureDataset": "training.dataset",
     "InputError": "errors",
     "InputWarning": "errors",
     "LogMelStream": "_logmel",
     "Recipe": "training.recipe",
+    "augment": "training.augmenting",
+    "batches": "training.own_loop",
     "check": "data.checking",
     "create_model": "models",
     "export": "inference.export",

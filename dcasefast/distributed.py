@@ -112,6 +112,29 @@ def joined() -> Iterator[None]:
     dist.destroy_process_group(ranks)
 
 
+@contextlib.contextmanager
+def as_torch_ranks() -> Iterator[None]:
+    """For a user's own distributed program, however it was launched: its processes are this block's ranks."""
+    global _local_rank
+    import torch.distributed as dist
+
+    has_group = dist.is_available() and dist.is_initialized()
+    if not has_group and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("call torch.distributed.init_process_group first, or all ranks get the same batches")
+    if is_joined() or not has_group:
+        yield
+        return
+    ranks, before = dist.new_group(backend="gloo", timeout=_PATIENCE), _local_rank
+    _local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+    try:
+        with _acting_as(_Membership(dist.get_rank(), dist.get_world_size(), ranks)):
+            yield
+            barrier()
+    finally:
+        _local_rank = before
+    dist.destroy_process_group(ranks)
+
+
 def _share_cores() -> None:
     """torchrun gives each of several ranks one thread, however many cores there are."""
     import torch

@@ -1,7 +1,7 @@
 """`dcasefast train`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,8 +12,11 @@ from .flags import with_setting_flags
 from .label_options import LABELS_HELP, with_label_flags
 from .options import Device, Overrides, parse_overrides
 from .report import point_to_report
-from .show import figures_text, progress_bars, shown_log, warn_of_files
+from .show import figures_text, print_table, progress_bars, shown_log, warn_of_files
 from .tasks import train_with_task_recipe
+
+if TYPE_CHECKING:
+    from ..training.cross_validation import CrossValidationResult
 
 _POOL_NAMES = {"weak": "tagged", "pseudo": "pseudo-labelled", "unlabelled": "unlabelled"}
 
@@ -36,7 +39,9 @@ def train(
         str | None, Option(help="A name from `dcasefast recipes`, or a TOML file of settings.")
     ] = None,
     overrides: Overrides = None,
-    valid_fold: Annotated[str | None, Option(help="The fold to validate on and not train on.")] = None,
+    valid_fold: Annotated[
+        str | None, Option(help="The fold to validate on and not train on, or `all` to cross-validate.")
+    ] = None,
     folds: Annotated[
         int | None, Option(help="How many folds to split labels into that have none.  [default: 5]")
     ] = None,
@@ -50,6 +55,9 @@ def train(
     device: Device = None,
     report: Annotated[bool, Option(help="Write report.html, which holds excerpts of held-out audio.")] = True,
     checkpoint_seconds: Annotated[float, Option(help="The time between checkpoints.")] = CHECKPOINT_SECONDS,
+    tensorboard: Annotated[
+        bool, Option(help="Write the curves for TensorBoard into the run folder.")
+    ] = False,
     **flags: Any,
 ) -> None:
     """Train a classifier, tagger or event detector on labelled recordings, or on a DCASE data set.
@@ -74,19 +82,31 @@ def train(
         "checkpoint_seconds": checkpoint_seconds,
     }
     if recipe is not None and names_a_task(recipe):
+        if tensorboard:
+            raise InputError("--tensorboard is for training on your own labels")
         return train_with_task_recipe(audio, out, recipe, settings, data, runtime)
     if not labels:
         raise InputError("give --labels for your own recordings, or --recipe for a DCASE data set")
     own_recipe = as_recipe(recipe, settings)
 
     from ..training import api
+    from ..training.cross_validation import CrossValidationResult
 
     with progress_bars() as progress, shown_log():
-        result = api.train(audio, out=out, recipe=own_recipe, progress=progress, **data, **runtime)
+        result = api.train(
+            audio, out=out, recipe=own_recipe, progress=progress, tensorboard=tensorboard, **data, **runtime
+        )
+    if isinstance(result, CrossValidationResult):
+        return _print_folds(result)
     warn_of_files("warning", result.record["remarks"])
     used = result.record["recipe"]
     clips = {part: one["clips"] for part, one in result.record["data"].items()}
-    print(f"Trained {used['model']} on {clips['training']} clips for {used['steps']} steps: {out}")
+    done, kept = (result.record.get(name, used["steps"]) for name in ("steps_done", "kept_step"))
+    print(f"Trained {used['model']} on {clips['training']} clips for {done} steps: {out}")
+    if result.record.get("stopping"):
+        print(
+            f"Kept the weights of step {kept}, which did best on a tenth of those clips, held out for that."
+        )
     if others := [f"{clips[pool]} {kind}" for pool, kind in _POOL_NAMES.items() if pool in clips]:
         print(f"Each batch also drew on {' and '.join(others)} clips.")
     if valid_fold is None:
@@ -96,3 +116,20 @@ def train(
     if "event_f1" in result.metrics:
         print(f"Event F1 is the mean over classes, with a collar of {used['collar']:g} s.")
     point_to_report(out)
+
+
+def _print_folds(result: "CrossValidationResult") -> None:
+    records = [fold.record for fold in result.folds.values()]
+    warn_of_files("warning", {name: cause for record in records for name, cause in record["remarks"].items()})
+    names, used = list(result.metrics), records[0]["recipe"]
+
+    def cells(figures: dict[str, float]) -> list[str]:
+        return [f"{figures[name]:.3f}" if name in figures else "" for name in names]
+
+    rows = [[fold, str(own["clips"]), *cells(own["metrics"])] for fold, own in result.record["folds"].items()]
+    rows += [["mean", "", *cells(result.metrics)], ["standard deviation", "", *cells(result.spread)]]
+    print_table(["fold", "clips", *(name.replace("_", " ") for name in names)], rows)
+    if "event_f1" in names:
+        print(f"Event F1 is the mean over classes, with a collar of {used['collar']:g} s.")
+    print(f"Trained {used['model']} on {len(records)} folds: {result.run}")
+    print("Given this folder, predict averages the folds' runs.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import os
 import re
 import warnings
@@ -153,7 +154,7 @@ def hold_out(
     """
     folds = np.full(len(table), "") if table.folds is None else table.folds
     is_test, fold = np.isin(folds, TEST_FOLDS), fold_name(str(valid_fold))
-    if not fold.isdecimal() or not (is_test | np.isin(folds, ("", *TRAINING_FOLDS))).all():
+    if not fold.isdecimal() or _own_folds(table):
         if count is not None:
             raise InputError(
                 f"{option('folds')} needs a fold that is a number, and labels without folds of their own"
@@ -170,19 +171,41 @@ def hold_out(
     return Split(validation, is_test, reason)
 
 
+def _own_folds(table: ClipTable) -> list[str]:
+    """The labels' folds, but for a training and a test part. Numbers come first, in their order."""
+    names = set() if table.folds is None else set(table.folds.tolist()) - {"", *TRAINING_FOLDS, *TEST_FOLDS}
+    return sorted(names, key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
+
+
+def every_fold(table: ClipTable, count: int | None, group_by: str | None) -> list[str]:
+    """The folds that `hold_out` can give, for a cross-validation."""
+    if own := _own_folds(table):
+        return own
+    if table.folds is not None:
+        table = table.select(~np.isin(table.folds, TEST_FOLDS))
+    table, count, _ = _grouping(table, count, group_by, balances=True)
+    assign_folds(table, count)  # it refuses a count that cannot be filled
+    return [str(fold) for fold in range(1, count + 1)]
+
+
+def _grouping(
+    table: ClipTable, count: int | None, group_by: str | None, balances: bool
+) -> tuple[ClipTable, int, str]:
+    """The table with the groups that new folds keep whole, the number of folds, and how they are made."""
+    if table.groups is None and group_by is None and (sites := _sites(table, balances)) is not None:
+        table = dataclasses.replace(table, groups=sites)
+        count = min(DEFAULT_FOLDS, count_groups(table)) if count is None else count
+        return table, count, "keeping whole the folders, which look like sites"
+    manner = "file by file" if table.groups is None else "keeping each group whole"
+    return table, DEFAULT_FOLDS if count is None else count, manner
+
+
 def _new_fold(
     table: ClipTable, fold: int, count: int | None, group_by: str | None, balances: bool
 ) -> tuple[np.ndarray, str]:
     """A mask of the fold, and how it was made."""
-    manner = "file by file" if table.groups is None else "keeping each group whole"
     is_guess = group_by is None and (table.groups is None or table.groups_are_guessed)
-    if table.groups is None and is_guess and (sites := _sites(table, balances)) is not None:
-        table, manner = (
-            dataclasses.replace(table, groups=sites),
-            "keeping whole the folders, which look like sites",
-        )
-        count = min(DEFAULT_FOLDS, count_groups(table)) if count is None else count
-    count = DEFAULT_FOLDS if count is None else count
+    table, count, manner = _grouping(table, count, group_by, balances)
     folds = assign_folds(table, count).astype(int)
     if not 1 <= fold <= count:
         raise InputError(f"there is no fold {fold}: labels without folds are split into folds 1 to {count}")

@@ -76,8 +76,10 @@ def members_of(folder: PathLike) -> list[tuple[Path, Decoding | None]]:
 
 
 def _folds_of(folder: Path) -> list[Path]:
-    folds = [] if (folder / SETTINGS_FILE).exists() else sorted(folder.glob("fold[0-9]"))
-    return folds or [folder]
+    if (folder / SETTINGS_FILE).exists():
+        return [folder]
+    folds = {int(path.name[4:]): path for path in folder.glob("fold*") if path.name[4:].isdecimal()}
+    return [folds[number] for number in sorted(folds)] or [folder]
 
 
 class Predictor(AveragedRuns):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from .. import distributed
 from .._core.files import PathLike
-from .._core.outputs import OutputExists, OutputFolder
+from .._core.outputs import OutputExists
 from .._core.progress import StageProgress, one_stage
 from ..data.audio.recordings import Recordings
 from ..data.clips import join_tables
@@ -19,8 +18,8 @@ from ..inference import Predictor, load_model
 from ..inference.scores import RecordingScores
 from ..metrics import Report
 from ..training.data import TrainingData
+from ..training.folds import claimed_for_folds, fold_run
 from ..training.report import report_on_training
-from ..training.run_folder import FEATURES_FOLDER, RECORD_FILE, claimed_by_ranks
 from ..training.runtime import Runtime
 from ..training.settings import CHECKPOINT_SECONDS
 from ..training.trainer import fit
@@ -79,12 +78,9 @@ def train_task(
     _earlier_results(folder, recipe.task)
     if len(data.splits) == 1:
         return _train_and_score(recipe, data, dict.fromkeys(data.splits, folder), folder, runtime)
-    with claimed_by_ranks(OutputFolder(folder, ".dcasefast-folds", f"fold1/{RECORD_FILE}")):
-        runs = {fold: folder / f"fold{fold}" for fold in data.splits}
-        shared = dataclasses.replace(runtime, features=runtime.features or folder / FEATURES_FOLDER)
-        result = _train_and_score(recipe, data, runs, folder, shared)
-        distributed.on_leader(lambda: shutil.rmtree(folder / FEATURES_FOLDER, ignore_errors=True))
-    return result
+    with claimed_for_folds(folder, runtime) as shared:
+        runs = {fold: fold_run(folder, fold) for fold in data.splits}
+        return _train_and_score(recipe, data, runs, folder, shared)
 
 
 def _train_and_score(

@@ -12,8 +12,10 @@ from ..errors import DamagedFile, InputError, NotFinite
 from ..models.run import load_tensors, require_finite, save_tensors
 from ..ops.conv import kernel_choice
 from .step import TrainingStep
+from .stopping import Selection
 
-FORMAT = Format("dcasefast-checkpoint", 1)
+FORMAT = Format("dcasefast-checkpoint", 2, {1: lambda record: record | {"stopping": []}})
+_BEST = "best."
 
 
 @dataclasses.dataclass
@@ -23,6 +25,7 @@ class History:
     seconds: float = 0.0  # spent in the steps themselves
     waiting_seconds: float = 0.0  # the part of that spent waiting for batches
     validations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    selection: Selection = dataclasses.field(default_factory=Selection)
 
     def pace(self, batch_size: int) -> dict[str, float]:
         """The figures of the steps so far, all ranks together."""
@@ -35,11 +38,13 @@ def save_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
         "seconds": history.seconds,
         "waiting_seconds": history.waiting_seconds,
         "validations": history.validations,
+        "stopping": history.selection.checks,
         "kernel_choices": kernel_choice.choices(),
     }
+    best = {_BEST + name: tensor for name, tensor in history.selection.weights.items()}
     save_tensors(
         path,
-        step.state() | {"losses": history.losses[: history.done]},
+        step.state() | best | {"losses": history.losses[: history.done]},
         {FORMAT.kind: json.dumps(FORMAT.wrap(record))},
     )
 
@@ -58,6 +63,8 @@ def load_checkpoint(path: Path, step: TrainingStep, history: History) -> None:
         history.losses[: history.done] = tensors["losses"]
         history.seconds, history.validations = record["seconds"], record["validations"]
         history.waiting_seconds = record.get("waiting_seconds", 0.0)
+        best = {name.removeprefix(_BEST): own for name, own in tensors.items() if name.startswith(_BEST)}
+        history.selection = Selection(record["stopping"], best)
         kernel_choice.restore(record["kernel_choices"])
     except (KeyError, RuntimeError) as error:
         raise InputError(f"{path} does not belong to this run; delete it to start again") from error

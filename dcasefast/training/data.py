@@ -33,6 +33,7 @@ class TrainingData:
     validation: ClipTable  # scored during training
     reported: Mapping[str, ClipTable] = dataclasses.field(default_factory=dict)  # scored afterwards, by set
     searched: ClipTable | None = None  # thresholds are searched on these
+    stopping: ClipTable | None = None  # early stopping judges by these
     known: KnownClips | None = None  # the labelled and held-out files by their content, once they are read
     origin: str | None = None  # a user's own label files, for messages
     held_out: str = ""  # what is held out and why, in words

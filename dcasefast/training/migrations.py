@@ -24,5 +24,5 @@ def record_from_1(record: Content) -> Content:
 
 def record_from_2(record: Content) -> Content:
     """Its split did not balance guessed groups, follow a starting run, or look for every kind of copy."""
-    recipe = {"background_class": None} | record["recipe"]
+    recipe = {"background_class": None, "patience": None} | record["recipe"]
     return record | {"recipe": recipe, "decided": list(_DECIDED_BY_RULES), "old_split": True}

@@ -96,6 +96,9 @@ def _difference(stored: dict[str, Any], job: dict[str, Any]) -> str | None:
         both_left_it_open = theirs is None and name in job["decided"]
         if theirs != value and not both_left_it_open:
             return "another front end" if name == "front_end" else f"{name} {theirs}, not {value}"
+    for name in ("loss", "transform"):
+        if stored.get(name) != job.get(name):
+            return f"{name} {stored.get(name)}, not {job.get(name)}"
     if stored.get("start") != job.get("start"):
         return "other weights to start from"
     return None if stored["data"] == job["data"] else "other audio, labels or validation fold"

@@ -1,6 +1,7 @@
-"""Where and how a training runs. None of it changes what is learnt."""
+"""Where and how a training runs. None of it changes what is learnt, though a callback may stop it."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -8,7 +9,9 @@ import torch
 
 from .._core.files import PathLike
 from .._core.progress import StageProgress, staged
+from ..errors import InputError
 from ..inference.device import choose_device
+from .callbacks import Callback, require_tensorboard
 from .settings import CHECKPOINT_SECONDS
 
 
@@ -19,6 +22,8 @@ class Runtime:
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     progress: StageProgress | None = None
     report: bool = True  # whether the finished job gets a report.html
+    callbacks: tuple[Callback, ...] = ()
+    tensorboard: bool = False
 
     @classmethod
     def of(
@@ -28,10 +33,19 @@ class Runtime:
         checkpoint_seconds: float = CHECKPOINT_SECONDS,
         progress: StageProgress | None = None,
         report: bool = True,
+        callbacks: Callback | Iterable[Callback] = (),
+        tensorboard: bool = False,
     ) -> Self:
         """From the keywords that every way of training takes."""
         store = None if features is None else Path(features)
-        return cls(choose_device(device), store, checkpoint_seconds, progress, report)
+        called = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
+        if not all(map(callable, called)):
+            raise InputError(f"callbacks must be functions that take a TrainingState, got {callbacks!r:.80}")
+        if not isinstance(tensorboard, bool):
+            raise InputError("tensorboard must be True or False: the curves go into the run folder")
+        if tensorboard:
+            require_tensorboard()
+        return cls(choose_device(device), store, checkpoint_seconds, progress, report, called, tensorboard)
 
     def for_part(self, prefix: str, features: Path | None) -> Self:
         """For one run of a larger job, whose stages are shown after `prefix`."""

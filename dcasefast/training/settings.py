@@ -213,6 +213,14 @@ class StepSettings(ModelSettings):
         "bf16", "On a GPU. A CPU uses float32.", choices=("bf16", "fp16", "fp32"), flag=True
     )
     cuda_graph: bool = setting(True, "On a GPU, capture the step once and replay it.", flag=True)
+    patience: int | None = setting(
+        None,
+        "Check a held-out tenth of the training clips 20 times, stop after this many checks without a gain, "
+        "and keep the best weights.",
+        within=(1, 20),
+        default_text="none",
+        flag=True,
+    )
     deterministic: bool = setting(False, "Repeat bit for bit on a GPU too.", flag=True)
 
     def rate_at(self, step: int, steps: int) -> float:

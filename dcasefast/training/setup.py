@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ..decoding.settings import Decoding
-from ..errors import InputError
+from ..errors import InputError, option
 from ..models import Model, create_model
 from ..models.run import Run
 from .batches.banks import make_batches, store_scaler
@@ -13,6 +13,7 @@ from .batches.noise import WithNoise
 from .batches.pools import Pools, as_distributions, pool_settings, quotas
 from .batches.remix import Remix, unaugmented
 from .batches.waveforms import WaveformBatches
+from .custom import NOTHING_CUSTOM, Custom, refuse_verdicts
 from .data import LABELLED_POOLS, TrainingData
 from .losses import LOSSES, event_and_tag_loss
 from .memory import refuse_too_large
@@ -95,29 +96,45 @@ def prepare(
     stores: Stores,
     device: torch.device,
     start: Start | None = None,
+    custom: Custom = NOTHING_CUSTOM,
 ) -> tuple[Run, TrainingStep]:
     """The untrained run for this data, and the step that trains its model."""
     frames, classes = _crop_frames(model, plan, data, stores), data.training.classes
     if plan.batch_size == 1 and max(frames, plan.front_end.n_mels) < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
-    if plan.background_class not in (None, *classes):
-        raise InputError(
-            f"background_class {plan.background_class!r} is not one of {', '.join(classes):.200}"
-        )
     refuse_too_large(model, plan, frames, device)
     if start:
         start.copy_to(model, classes)
-        scaler = start.run.mean, start.run.std
-    else:
-        scaler = store_scaler(plan, data.training.filenames, stores.features, frames)
-    run, teacher = new_run(model, plan, classes, frames, scaler), None
+    run, teacher = untrained_run(model, plan, data, stores, start), None
     if "unlabelled" in data.pools:
         rows = {name: own_count(count) for name, count in quotas(plan, data.pools).items()}
         teacher = MeanTeacher(run, plan, rows, device)
     loss = event_and_tag_loss if data.mixes_times_and_tags else LOSSES[plan.objective]
+    loss = custom.loss_for(plan.objective, data.mixes_times_and_tags, device) or loss
     if data.training.rejected is not None:
+        if custom.transform:
+            refuse_verdicts(option("transform"))
         loss = ignoring_unknown(loss)
-    return run, TrainingStep(model, _batch_source(run, plan, data, stores, device), loss, plan, teacher)
+    source = custom.transformed(batch_source(run, plan, data, stores, device))
+    return run, TrainingStep(model, source, loss, plan, teacher)
+
+
+def untrained_run(
+    model: Model, plan: TrainingPlan, data: TrainingData, stores: Stores, start: Start | None
+) -> Run:
+    """With the crop length and the scaler of this data."""
+    frames, classes = _crop_frames(model, plan, data, stores), data.training.classes
+    if plan.background_class not in (None, *classes):
+        raise InputError(
+            f"background_class {plan.background_class!r} is not one of {', '.join(classes):.200}"
+        )
+    if start:
+        scaler = start.run.mean, start.run.std
+    else:
+        scaler = store_scaler(plan, data.training.filenames, stores.features, frames)
+    run = new_run(model, plan, classes, frames, scaler)
+    run.has_background = data.has_background
+    return run
 
 
 def _crop_frames(model: Model, plan: TrainingPlan, data: TrainingData, stores: Stores) -> int:
@@ -127,7 +144,7 @@ def _crop_frames(model: Model, plan: TrainingPlan, data: TrainingData, stores: S
     return plan.crop_frames(model.pooled_frames, stores.features.lengths(tagged.filenames))
 
 
-def _batch_source(
+def batch_source(
     run: Run, plan: TrainingPlan, data: TrainingData, stores: Stores, device: torch.device
 ) -> BatchSource:
     # A teacher scores the examples as they are, and then augments them for the student.

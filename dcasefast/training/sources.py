@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,16 @@ from ..data.labels.rows import LabelOptions
 from ..data.labels.subsets import other_classes
 from ..data.leaks import Groups, KnownClips, warn_of_copies
 from ..data.problems import raise_errors
-from ..data.splits import TEST_FOLDS, EarlierSplit, check_groups_apart, groups_from_names, hold_out, was_dealt
+from ..data.sheets import Sheet
+from ..data.splits import (
+    TEST_FOLDS,
+    EarlierSplit,
+    check_groups_apart,
+    every_fold,
+    groups_from_names,
+    hold_out,
+    was_dealt,
+)
 from ..errors import InputError, InputWarning
 from .data import TrainingData, path_prefix, unlabelled_table
 
@@ -52,6 +61,18 @@ class _HeldOut:
     others: str  # why files outside the validation fold are withheld, if any are
 
 
+class _Sheets(NamedTuple):
+    audio: Path  # the folder that the names in `human` start from
+    paths: list[Path]
+    human: dict[Path, ClipTable]
+    pseudo: dict[Path, tuple[Path, ClipTable]]
+    piles: list[Recordings]  # without labels
+    by_models: list[Sheet]  # the pseudo-label sheets as they were opened
+    classes: list[str]
+    origin: str
+    is_by_people: bool
+
+
 def read_training_data(
     audio: Path,
     labels: PathLike | Iterable[PathLike],
@@ -63,38 +84,15 @@ def read_training_data(
     **options: Any,
 ) -> TrainingData:
     """`options` are those of `read_labels`, and hold for the labels that people made."""
-    if not audio.is_dir():
-        raise InputError(f"{audio}: no such folder of recordings")
-    paths = [Path(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
-    if not paths:
-        raise InputError("training needs at least one label sheet")
-    refuse_unlisted_among(paths, options.get("unlisted"))
-    human: dict[Path, ClipTable] = {}
-    pseudo: dict[Path, tuple[Path, ClipTable]] = {}
-    piles, by_models = [] if unlabelled is None else [find_recordings(unlabelled)], []
-    for path in dict.fromkeys(paths):
-        if sheet := open_pseudo_labels(path, options.get("encoding")):
-            by_models.append(sheet)
-            pseudo[path] = read_pseudo_labels(
-                sheet, audio, options.get("encoding"), [pile.root for pile in piles]
-            )
-        else:
-            human[path] = read_labels(path, audio, **options)
-    origin, is_by_people = " and ".join(map(str, human or pseudo)), bool(human)
-    if not is_by_people:  # a model's labels then take their place
-        for sheet in by_models:
-            refuse_as_only_labels(sheet, LabelOptions(**options))
-        audio = _common_root(audio, [folder for folder, _ in pseudo.values()])
-        human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
-    raise_errors(list(conflicts(human)))
-    names = sorted({name for table in human.values() for name in table.classes})
-    human = {path: table.with_classes(names, path) for path, table in human.items()}
+    audio, paths, human, pseudo, piles, by_models, names, origin, is_by_people = _read_sheets(
+        audio, labels, unlabelled, options
+    )
     left_out, has_background = _left_out_classes(list(human.values()), classes, origin)
     human, reviewed = _apart_from_reviews(human, origin)
-    group_by, dealt = options.get("group_by"), list(human.values())
+    group_by, dealt = options.get("group_by"), _tables_to_split(human, reviewed)
     pools = _by_kind(human)
     if reviewed is not None and not human:
-        dealt, pools = [as_annotated(reviewed)], {"strong": reviewed}
+        pools = {"strong": reviewed}
     # With all the classes, so that the folds are those of any other run on these labels.
     held = _hold_out(audio, dealt, valid_fold, folds, group_by, origin, history)
 
@@ -144,6 +142,63 @@ def read_training_data(
     )
 
 
+def _read_sheets(
+    audio: Path,
+    labels: PathLike | Iterable[PathLike],
+    unlabelled: PathLike | Iterable[PathLike] | None,
+    options: dict[str, Any],
+) -> _Sheets:
+    if not audio.is_dir():
+        raise InputError(f"{audio}: no such folder of recordings")
+    paths = [Path(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
+    if not paths:
+        raise InputError("training needs at least one label sheet")
+    refuse_unlisted_among(paths, options.get("unlisted"))
+    human: dict[Path, ClipTable] = {}
+    pseudo: dict[Path, tuple[Path, ClipTable]] = {}
+    piles, by_models = [] if unlabelled is None else [find_recordings(unlabelled)], []
+    for path in dict.fromkeys(paths):
+        if sheet := open_pseudo_labels(path, options.get("encoding")):
+            by_models.append(sheet)
+            pseudo[path] = read_pseudo_labels(
+                sheet, audio, options.get("encoding"), [pile.root for pile in piles]
+            )
+        else:
+            human[path] = read_labels(path, audio, **options)
+    origin, is_by_people = " and ".join(map(str, human or pseudo)), bool(human)
+    if not is_by_people:  # a model's labels then take their place
+        for sheet in by_models:
+            refuse_as_only_labels(sheet, LabelOptions(**options))
+        audio = _common_root(audio, [folder for folder, _ in pseudo.values()])
+        human, pseudo = {path: _under(audio, *part) for path, part in pseudo.items()}, {}
+    raise_errors(list(conflicts(human)))
+    names = sorted({name for table in human.values() for name in table.classes})
+    human = {path: table.with_classes(names, path) for path, table in human.items()}
+    return _Sheets(audio, paths, human, pseudo, piles, by_models, names, origin, is_by_people)
+
+
+def is_every_fold(valid_fold: int | str | None) -> bool:
+    return str(valid_fold).casefold() == "all"
+
+
+def list_folds(
+    audio: Path,
+    labels: PathLike | Iterable[PathLike],
+    unlabelled: PathLike | Iterable[PathLike] | None,
+    folds: int | None,
+    **options: Any,
+) -> list[str]:
+    """Every `valid_fold` of a cross-validation."""
+    sheets = _read_sheets(audio, labels, unlabelled, options)
+    table = _join_without_times(_tables_to_split(*_apart_from_reviews(sheets.human, sheets.origin)))
+    names = every_fold(table, folds, options.get("group_by"))
+    if len(names) < 2:
+        raise InputError(
+            f"a cross-validation needs two folds or more, but {sheets.origin} has only {names[0]}"
+        )
+    return names
+
+
 def take_label_options(keywords: dict[str, Any]) -> dict[str, Any]:
     """Removes the keywords of `read_labels` from `keywords`, and returns those that have a value."""
     given = {field.name: keywords.pop(field.name, None) for field in dataclasses.fields(LabelOptions)}
@@ -169,6 +224,11 @@ def _apart_from_reviews(
     if not whole and reviewed is None:
         raise InputError(f"{origin} has no row with a verdict")
     return whole, reviewed
+
+
+def _tables_to_split(whole: dict[Path, ClipTable], reviewed: ClipTable | None) -> list[ClipTable]:
+    """Reviewed clips get folds only if there are no others."""
+    return [as_annotated(reviewed)] if reviewed is not None and not whole else list(whole.values())
 
 
 def _trainable(
@@ -210,6 +270,10 @@ def _left_out_classes(
     return others | (rejected - heard), bool(others)
 
 
+def _join_without_times(tables: Sequence[ClipTable]) -> ClipTable:
+    return _join([dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables])
+
+
 def _hold_out(
     audio: Path,
     tables: Sequence[ClipTable],
@@ -220,7 +284,7 @@ def _hold_out(
     history: History,
 ) -> _HeldOut:
     """The sheets are split as one, so that a clip or a group that is in two of them lands on one side."""
-    table = _join([dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables])
+    table = _join_without_times(tables)
     names, earlier = np.array(table.filenames, object), None
     if history.start and not history.began_with_old_split:
         earlier = distributed.on_leader(

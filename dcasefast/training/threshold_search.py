@@ -25,11 +25,16 @@ def with_searched_clips(data: TrainingData, tune_on: str) -> TrainingData:
         return dataclasses.replace(data, searched=table if tune_on == "training" else None)
     if (groups := count_groups(table)) < TUNING_FOLDS:
         raise InputError(f"tune_on 'held-out' needs {TUNING_FOLDS} recordings or groups, got {groups}")
+    held_out = spare_tenth(table)
+    return dataclasses.replace(data.with_training(table.select(~held_out)), searched=table.select(held_out))
+
+
+def spare_tenth(table: ClipTable) -> np.ndarray:
+    """A mask of about a tenth of the clips, in whole groups. The table has at least two."""
     totals, folds = table.targets.sum(0).clip(min=1), tenths(table)
     # A class that few recordings have must not leave the training with them. Ties go by the folds' names.
-    by_name = [folds[index] for index in sorted(range(TUNING_FOLDS), key=lambda index: str(index + 1))]
-    held_out = min(by_name, key=lambda own: (own @ table.targets / totals).max())
-    return dataclasses.replace(data.with_training(table.select(~held_out)), searched=table.select(held_out))
+    by_name = [folds[index] for index in sorted(range(len(folds)), key=lambda index: str(index + 1))]
+    return min(by_name, key=lambda own: (own @ table.targets / totals).max())
 
 
 def tune_run(run: Run, plan: TrainingPlan, table: ClipTable | None, store: FeatureStore) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import distributed
 from .._core.outputs import State
+from .._core.progress import StageProgress
 from ..data.labels.clip_sheet import write_labels
 from ..data.labels.plausibility import warn_of_band
 from ..data.leaks import same_audio, warn_of_copies
@@ -16,6 +17,7 @@ from ..errors import InputError
 from ..models import Model
 from ..models.run import save_run
 from .curves import draw_curves, loss_curve
+from .custom import NOTHING_CUSTOM, Custom
 from .data import TrainingData
 from .loop import run_steps
 from .plan import TrainingPlan, make_plan
@@ -24,7 +26,8 @@ from .run_folder import RECORD, TrainingFolder
 from .runtime import Runtime
 from .setup import prepare, seeded_model
 from .starting import Start
-from .stores import fill_stores
+from .stopping import with_stopping_clips
+from .stores import Stores, fill_stores
 from .threshold_search import tune_run, with_searched_clips
 from .validation import validate
 
@@ -37,7 +40,7 @@ class TrainingResult:
 
     Attributes:
         run: The run folder.
-        metrics: The figures on the validation fold, at the last step.
+        metrics: The figures on the validation fold, of the weights that were kept.
         record: The content of the run's training.json.
     """
 
@@ -49,11 +52,13 @@ class TrainingResult:
         return str(self.run)
 
 
-def fit(data: TrainingData, recipe: Recipe, out: Path, runtime: Runtime) -> TrainingResult:
+def fit(
+    data: TrainingData, recipe: Recipe, out: Path, runtime: Runtime, custom: Custom = NOTHING_CUSTOM
+) -> TrainingResult:
     """Trains the run `out`, or resumes it. Every rank of a job makes this call, and the first writes."""
-    summary = sorted(recipe.asked.items()), len(data.training), len(data.validation)
-    if len(set(distributed.gather(repr(summary)))) > 1:
-        raise InputError("the ranks were given different settings or labels; give each the same command")
+    refuse_unlike_ranks(recipe, data)
+    if custom.fingerprints:  # a graph would replay one call's Python, random draws and all
+        recipe = recipe.with_defaults(cuda_graph=False)
     folder, start = TrainingFolder(out), Start.of(recipe)
     if data.known is None:
         data = distributed.on_leader(data.with_known)
@@ -62,15 +67,21 @@ def fit(data: TrainingData, recipe: Recipe, out: Path, runtime: Runtime) -> Trai
     plan, job = distributed.on_leader(lambda: _plan_job(data, recipe, start, folder, runtime))
     model = seeded_model(plan, plan.objective, len(data.training.classes))
     warn_of_band(data.training, plan.front_end)
-    with folder.claim(job) as state:
+    with folder.claim(job | custom.fingerprints) as state:
         if state is not State.FINISHED:
             if data.held_out:
                 _LOG.info(data.held_out)
-            _train(model, data, plan, start, folder, runtime, history.began_with_old_split)
+            _train(model, data, plan, start, folder, runtime, history.began_with_old_split, custom)
         distributed.on_leader(folder.tidy)
         record = distributed.on_leader(folder.read_record)
     last = record["validations"][-1] if record["validations"] else {}
     return TrainingResult(folder.path, {name: last[name] for name in last if name != "step"}, record)
+
+
+def refuse_unlike_ranks(recipe: Recipe, data: TrainingData) -> None:
+    summary = sorted(recipe.asked.items()), len(data.training), len(data.validation)
+    if len(set(distributed.gather(repr(summary)))) > 1:
+        raise InputError("the ranks were given different settings or labels; give each the same command")
 
 
 def _plan_job(
@@ -92,6 +103,8 @@ def _without_same_audio(data: TrainingData, store: FeatureStore) -> TrainingData
     held_out = list(data.validation.filenames)
     if data.searched is not None and data.searched is not data.training:
         held_out += data.searched.filenames
+    if data.stopping is not None:
+        held_out += data.stopping.filenames
     copies = {name for table in data.labelled for name in same_audio(store, table.filenames, held_out)}
     if not copies:
         return data
@@ -104,6 +117,23 @@ def _without_same_audio(data: TrainingData, store: FeatureStore) -> TrainingData
     return dataclasses.replace(kept, searched=kept.training) if data.searched is data.training else kept
 
 
+def load_clips(
+    data: TrainingData,
+    plan: TrainingPlan,
+    store: Path,
+    progress: StageProgress | None,
+    keeps_copies: bool = False,
+) -> tuple[TrainingData, Stores]:
+    """Extracts the features, and gives each clip its final role."""
+    data, stores = fill_stores(data, plan, store, progress)
+    data = with_searched_clips(data, plan.tune_on)
+    if plan.patience:
+        data = with_stopping_clips(data)
+    if not keeps_copies:
+        data = distributed.on_leader(lambda: _without_same_audio(data, stores.features))
+    return data, stores
+
+
 def _train(
     model: Model,
     data: TrainingData,
@@ -112,27 +142,27 @@ def _train(
     folder: TrainingFolder,
     runtime: Runtime,
     keeps_copies: bool,
+    custom: Custom,
 ) -> None:
-    data, stores = fill_stores(data, plan, runtime.features or folder.features, runtime.progress)
-    data = with_searched_clips(data, plan.tune_on)
-    if not keeps_copies:
-        data = distributed.on_leader(lambda: _without_same_audio(data, stores.features))
-    run, step = prepare(model, plan, data, stores, runtime.device, start)
+    data, stores = load_clips(data, plan, runtime.features or folder.features, runtime.progress, keeps_copies)
+    run, step = prepare(model, plan, data, stores, runtime.device, start, custom)
     if data.training.events is not None or "collar" not in folder.read_record()["decided"]:
         run.collar = plan.collar
-    run.has_background = data.has_background
-    check = None
-    if len(data.validation):
-        check = functools.partial(
-            validate, run, data.validation, stores.features, plan.precision, plan.collar
-        )
-    history = run_steps(step, plan, runtime, folder.checkpoint, check)
+    check, check_stopping = (
+        functools.partial(validate, run, table, stores.features, plan.precision, plan.collar)
+        if table
+        else None
+        for table in (data.validation, data.stopping)
+    )
+    history = run_steps(step, plan, runtime, folder, check, check_stopping)
     if not distributed.is_leader():
         return
     tuning_clips = tune_run(run, plan, data.searched, stores.features)
-    if tuning_clips and check:
-        history.validations[-1] = {"step": plan.steps, **check()}
-    losses, pace = history.losses.cpu().numpy(), history.pace(plan.batch_size)
+    kept_step = history.selection.best_step if check_stopping else history.done
+    if check and (tuning_clips or kept_step < plan.steps):
+        earlier = [one for one in history.validations if one["step"] < kept_step]
+        history.validations = [*earlier, {"step": kept_step, **check()}]
+    losses, pace = history.losses[: history.done].cpu().numpy(), history.pace(plan.batch_size)
     results = {
         "device": str(runtime.device),
         "ranks": distributed.world_size(),
@@ -142,6 +172,9 @@ def _train(
         "tuning_clips": tuning_clips,
         "held_out": data.held_out,
         "remarks": stores.remarks,
+        "steps_done": history.done,
+        "kept_step": kept_step,
+        "stopping": history.selection.checks,
         "validations": history.validations,
         "curve": loss_curve(losses),
     }

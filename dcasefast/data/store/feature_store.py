@@ -30,7 +30,7 @@ _MAPPED_SHARDS_LIMIT = 256
 _LARGEST_COPY = 1 << 16
 
 
-class Bank(NamedTuple):
+class Joined(NamedTuple):
     """Clip i is features[starts[i] : starts[i] + lengths[i]]."""
 
     features: np.ndarray  # float32 (frames, channels, mels), contiguous
@@ -97,11 +97,12 @@ class FeatureStore:
     def __contains__(self, filename: str) -> bool:
         return filename in self._catalog.row_of
 
-    def __getitem__(self, filename: str) -> np.ndarray:
-        """A (frames, channels, mels) array that is read from disk as it is used.
+    def __getitem__(self, key: str | int) -> np.ndarray:
+        """A (frames, channels, mels) array that is read from disk as it is used, by name or by number.
 
         It is the caller's own: editing it changes neither the store nor what a later call returns.
         """
+        filename = self.filenames[key] if isinstance(key, int | np.integer) else key
         row = self._row(filename)
         view, path = self._view(row), self._shards[self._catalog.shard_of_row[row]]
         if view.nbytes > _LARGEST_COPY:
@@ -192,7 +193,7 @@ class FeatureStore:
         whole = ShardMap([self._shards[shard] for shard in used], sizes[used].tolist(), frame_bytes)
         return Mapped(whole, whole.starts[used.searchsorted(shards)] + offsets, lengths, shape)
 
-    def bank(self, filenames: Iterable[str], frames: int | None = None, padding: ArrayLike = 0) -> Bank:
+    def bank(self, filenames: Iterable[str], frames: int | None = None, padding: ArrayLike = 0) -> Joined:
         """Copies recordings' features into one array, end to end.
 
         Args:
@@ -217,7 +218,7 @@ class FeatureStore:
             features[start : start + len(own)] = own
             if len(own) < length:
                 features[start + len(own) : start + length] = padding
-        return Bank(features, starts, lengths)
+        return Joined(features, starts, lengths)
 
     def _allocate(self, shape: tuple[int, int, int]) -> np.ndarray:
         size = math.prod(shape) * FEATURE_TYPE.itemsize

@@ -33,11 +33,12 @@ class Remix:
         self._count, self._first_mixed = count, count - mixed
         starts = torch.arange(self._count, device=scaler.device) * self._frames
         self._spans = torch.stack([starts, torch.full_like(starts, self._frames)], 1)
+        self._rank = distributed.rank()
         self._plan = plan_tensor(self.examples(0)).to(scaler.device)
 
     def examples(self, step: int) -> np.ndarray:
         settings, examples = self._settings, np.zeros(self._count, EXAMPLE)
-        rng = np.random.default_rng([settings.seed, _REMIX_STREAM, step, distributed.rank()])
+        rng = np.random.default_rng([settings.seed, _REMIX_STREAM, step, self._rank])
         examples["clips"], examples["weight"] = np.arange(self._count)[:, None], 1
         augment(rng, examples, settings, self._frames, self._mels)
         mixed = examples[self._first_mixed :]
