@@ -48,16 +48,20 @@ def resample(waveform: ArrayLike, orig_sr: float, target_sr: float) -> NDArray[A
     return out.astype(np.float16) if getattr(waveform, "dtype", None) == np.float16 else out
 
 
-def resample_array(samples: NDArray[Any], orig_sr: float, target_sr: float) -> NDArray[Any]:
-    """The same for an array that `as_waveform` gave, of any shape."""
+def resample_array(
+    samples: NDArray[Any], orig_sr: float, target_sr: float, sinc: Sinc | None = None
+) -> NDArray[Any]:
+    """The same for an array that `as_waveform` gave, of any shape. With `sinc`, torchaudio's samples."""
     check_rates(orig_sr, target_sr)
     dtype = np.float64 if samples.dtype == np.float64 else np.float32
     if orig_sr == target_sr:
         return _as_rows(samples).reshape(samples.shape) if samples.dtype == np.int16 else samples
     rows = _as_rows(samples)
-    out = np.empty((len(rows), resampled_length(rows.shape[1], orig_sr, target_sr)), np.float32)
-    if found := fast_filter(orig_sr, target_sr):
+    out = np.empty((len(rows), resampled_length(rows.shape[1], orig_sr, target_sr, sinc)), np.float32)
+    if found := find_filter(orig_sr, target_sr, sinc) if sinc else fast_filter(orig_sr, target_sr):
         found.fill(out, rows)
+    elif sinc:
+        raise InputError(f"the ratio of {orig_sr} to {target_sr} Hz needs too large a filter")
     elif out.size:
         import soxr
 

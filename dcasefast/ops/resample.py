@@ -38,18 +38,18 @@ def resample(waveform: Tensor, orig_sr: float, target_sr: float, sinc: Sinc | No
     if orig_sr == target_sr:
         return waveform.to(dtype)
     is_recorded = is_traced(waveform) or (waveform.requires_grad and torch.is_grad_enabled())
-    if sinc is None and waveform.is_cpu and not is_recorded:
-        return _through_numpy(waveform, orig_sr, target_sr).to(dtype)
+    if waveform.is_cpu and not is_recorded:
+        return _through_numpy(waveform, orig_sr, target_sr, sinc).to(dtype)
 
     options = tuple(sinc or ())
     key = _prepare(waveform.device, is_compiling, orig_sr, target_sr, *options)
-    if key is None and (sinc or is_recorded):
+    if key is None and is_recorded:
         raise InputError(
-            f"the ratio of {orig_sr} to {target_sr} Hz is too large or too fine for a gradient, a traced "
-            "graph or torchaudio's filter: choose rates whose ratio is a simpler fraction"
+            f"the ratio of {orig_sr} to {target_sr} Hz is too large or too fine for a gradient or a traced "
+            "graph: choose rates whose ratio is a simpler fraction"
         )
     if key is None:
-        return _through_numpy(waveform.cpu(), orig_sr, target_sr).to(waveform.device, dtype)
+        return _through_numpy(waveform, orig_sr, target_sr, sinc).to(waveform.device, dtype)
     if sinc:
         length = _sinc_length(guard_scalar(waveform.shape[-1]), orig_sr, target_sr)
     else:
@@ -80,8 +80,8 @@ def resample_plain(waveform: Tensor, fir: Filter, length: int) -> Tensor:
         return out + torch.nn.functional.pad(first, (0, length - first.shape[-1]))
 
 
-def _through_numpy(waveform: Tensor, orig_sr: float, target_sr: float) -> Tensor:
-    return torch.from_numpy(resample_array(waveform.numpy(force=True), orig_sr, target_sr))
+def _through_numpy(waveform: Tensor, orig_sr: float, target_sr: float, sinc: Sinc | None) -> Tensor:
+    return torch.from_numpy(resample_array(waveform.numpy(force=True), orig_sr, target_sr, sinc))
 
 
 @assume_constant_result

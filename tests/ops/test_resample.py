@@ -138,7 +138,8 @@ def test_a_ratio_without_a_filter_has_values_but_refuses_a_gradient():
     assert torch.equal(dcasefast.resample(x, 44101, 16000), by_soxr(x, 44101, 16000))
     with pytest.raises(InputError, match="44101 to 16000 Hz"):
         dcasefast.resample(x.requires_grad_(), 44101, 16000)
-    assert find_filter(9_999_991, 9_999_973, Sinc()) is None
+    with pytest.raises(InputError, match="too large a filter"):
+        resample(x.detach(), 9_999_991, 9_999_973, Sinc())
 
 
 def test_only_a_few_filters_are_kept():
