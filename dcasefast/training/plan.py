@@ -71,7 +71,7 @@ def make_plan(
 def _following_the_data(recipe: Recipe, data: TrainingData, features: Path | None) -> dict[str, Any]:
     """The front end follows the audio's rate, and a detector's settings follow its events.
 
-    Naming a store that holds a front end on the way is a way to choose that one.
+    Naming a store that holds a front end on the way is a way to choose that one, unless it lacks ultrasound.
     """
     rate, stored, band = recorded_rate(data.root, data.labelled), _stored_front_end(features), {}
     asked = {
@@ -79,7 +79,7 @@ def _following_the_data(recipe: Recipe, data: TrainingData, features: Path | Non
         for name, value in recipe.asked.items()
         if name in FRONT_END_SETTINGS or name == "front_end"
     }
-    if not _is_front_end_of(stored, recipe):
+    if (rate or 0) > HIGHEST_USUAL_RATE or not _is_front_end_of(stored, recipe):
         band = band_settings(rate, asked)
     front_end = recipe.with_defaults(**band).front_end
     if (

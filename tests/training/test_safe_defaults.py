@@ -55,10 +55,11 @@ def test_the_front_end_follows_the_audio_unless_it_is_set(rates, settings, expec
     assert (found.sample_rate, found.n_fft, found.hop_length, found.highest_frequency) == expected
 
 
-@given(st.integers(1000, 1000000))
+@given(st.integers(100, 1000000))
 def test_every_rate_has_a_front_end_up_to_its_nyquist_frequency(rate):
     front_end = front_end_from(**band_settings(rate, {}))
     assert front_end.highest_frequency == (rate / 2 if rate > 50000 else min(rate / 2, 14000))
+    assert front_end.fmin == pytest.approx(min(50, rate / 160))
 
 
 def test_a_named_store_or_preset_chooses_the_front_end(tmp_path):
@@ -67,6 +68,7 @@ def test_a_named_store_or_preset_chooses_the_front_end(tmp_path):
     plan_for_rates(tmp_path, (8000, 8000))
     dcasefast.extract(tmp_path, tmp_path / "store")
     assert plan_for_rates(tmp_path, (8000, 8000), tmp_path / "store").front_end == front_end_from()
+    assert plan_for_rates(tmp_path, (256000, 256000), tmp_path / "store").front_end.fmax == 128000
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,9 @@ HIGHEST_USUAL_RATE = 50000
 _FILES_PER_CLASS, _MOST_FILES = 9, 2000
 _FRAMES_PER_SECOND, _WINDOW_SECONDS = 64, 0.032
 _ULTRASONIC_FFT, _ULTRASONIC_HOP = 2048, 1000
-# Above this rate, mel bands that start at 50 Hz would be narrower than the FFT's bins.
-_HIGHEST_RATE_WITH_BASS = 100000
+# Below this rate, the lowest band falls with the rate: such recordings are made for infrasound.
+_TELEPHONE_RATE = 8000
+_FFT_DOUBLINGS = 8
 _IN_SAMPLES = {"n_fft", "hop_length", "win_length", "window"}
 
 
@@ -56,7 +57,8 @@ def band_settings(rate: int | None, asked: Mapping[str, Any]) -> dict[str, Any]:
             return {}
         n_fft = 2 ** round(math.log2(max(_WINDOW_SECONDS * rate, 2)))
         hop = max(1, rate // _FRAMES_PER_SECOND)
-        return _fitting({"sample_rate": rate, "n_fft": n_fft, "hop_length": hop}, asked)
+        fmin = front_end_from().fmin * min(1, rate / _TELEPHONE_RATE)
+        return _fitting({"sample_rate": rate, "n_fft": n_fft, "hop_length": hop, "fmin": fmin}, asked)
     if (asked.get("fmax") or math.inf) <= DEFAULT_SAMPLE_RATE / 2:
         return {}
     settings = {
@@ -65,16 +67,14 @@ def band_settings(rate: int | None, asked: Mapping[str, Any]) -> dict[str, Any]:
         "hop_length": _ULTRASONIC_HOP,
         "fmax": rate / 2,
     }
-    if rate > _HIGHEST_RATE_WITH_BASS:
-        settings["fmin"] = 8 * rate / _ULTRASONIC_FFT
     return _fitting(settings, asked)
 
 
 def _fitting(settings: dict[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, with a longer FFT if the mel bands need one. Nothing if they conflict with `asked`."""
     n_fft = settings.get("n_fft", 1024)
-    for factor in (1, 2, 4, 8):
-        candidate = settings | {"n_fft": n_fft * factor}
+    for doublings in range(_FFT_DOUBLINGS):
+        candidate = settings | {"n_fft": n_fft << doublings}
         with contextlib.suppress(InputError):
             front_end_from(**candidate | dict(asked))
             return candidate
