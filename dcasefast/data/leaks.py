@@ -82,15 +82,20 @@ class KnownClips:
         return self._copies_of(self.held_out, recordings)
 
     def _copies_of(self, digests: dict[str, int], recordings: Recordings) -> list[str]:
-        originals = collections.defaultdict(list)
+        """A file that was given new metadata, or converted to another format, is known by its place."""
+        originals, places = collections.defaultdict(list), set()
         for name, content in digests.items():
             if content != -1:
-                originals[content].append(os.path.join(self.root, name))
-        paths = {filename: os.path.join(recordings.root, filename) for filename in recordings.filenames}
+                path = os.path.join(self.root, name)
+                originals[content].append(path)
+                places.add(path if os.path.exists(path) else os.path.splitext(path)[0])
+        root = os.path.realpath(recordings.root)
+        paths = {filename: os.path.join(root, filename) for filename in recordings.filenames}
         return [
             filename
             for filename, path in paths.items()
-            if any(_is_copy(path, original) for original in originals.get(digest(path), ()))
+            if not places.isdisjoint((path, os.path.splitext(path)[0]))
+            or any(_is_copy(path, original) for original in originals.get(digest(path), ()))
         ]
 
     def copies_of_held_out(self) -> list[str]:

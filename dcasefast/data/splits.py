@@ -250,6 +250,10 @@ def _keeping_earlier(
     table: ClipTable, is_test: np.ndarray, earlier: EarlierSplit, fold: int, count: int, group_by: str | None
 ) -> Split:
     """What was held out stays so, with its groups. Clips of new groups are split among themselves."""
+    has_no_groups = table.groups is None and group_by is None
+    sites = _sites(table, balances=True) if has_no_groups and earlier.held_out.any() else None
+    if sites is not None and set(sites[earlier.held_out]).isdisjoint(sites[earlier.trained]):
+        table = dataclasses.replace(table, groups=sites, groups_are_guessed=True)  # it kept them whole
     groups = np.array(_group_names(table), object)
 
     def with_groups(mask: np.ndarray) -> np.ndarray:
@@ -264,9 +268,9 @@ def _keeping_earlier(
     is_new = ~(validation | trained | is_test)
     new = table.select(is_new)
     if len(new) and new.groups is None and group_by is None:
-        new = dataclasses.replace(new, groups=_sites(new, balances=True))
+        new = dataclasses.replace(new, groups=_sites(new, balances=True), groups_are_guessed=True)
     if count_groups(new) >= count:
-        validation[is_new] = assign_folds(new, count) == str(fold)
+        validation[is_new], _ = _new_fold(new, fold, count, group_by, balances=True)
         reason += f", and fold {fold} of {count} of the new clips"
     return Split(validation, is_test, reason)
 

@@ -82,13 +82,9 @@ class TrainingData:
         return dataclasses.replace(self, known=KnownClips.of(self.root, held_out, labelled))
 
     def without_files(self, filenames: Collection[str]) -> Self:
-        """Without these clips in the labelled pools."""
+        """Without these clips in any pool."""
         assert self.known is not None
-        kept = {
-            name: table.without_files(filenames)
-            for name, table in self.pools.items()
-            if name in LABELLED_POOLS
-        }
+        kept = {name: table.without_files(filenames) for name, table in self.pools.items()}
         prefix = path_prefix(Path(os.path.realpath(self.root)), self.known.root)
         labelled = {name: own for name, own in self.known.labelled.items() if prefix + name not in filenames}
         return dataclasses.replace(

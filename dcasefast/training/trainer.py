@@ -105,7 +105,7 @@ def _without_same_audio(data: TrainingData, store: FeatureStore) -> TrainingData
         held_out += data.searched.filenames
     if data.stopping is not None:
         held_out += data.stopping.filenames
-    copies = {name for table in data.labelled for name in same_audio(store, table.filenames, held_out)}
+    copies = {name for table in data.pools.values() for name in same_audio(store, table.filenames, held_out)}
     if not copies:
         return data
     kept = data.without_files(copies)

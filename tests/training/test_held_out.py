@@ -55,6 +55,15 @@ def test_a_copy_of_a_held_out_clip_is_not_trained_on(name, tmp_path):
     assert sorted(KnownClips.load(result.run).labelled) == [f"{index:02d}.wav" for index in range(12)]
 
 
+def test_an_unlabelled_copy_in_another_format_is_not_trained_on(tmp_path):
+    audio, sheet = write_tones(tmp_path)
+    (pile := tmp_path / "more").mkdir()
+    soundfile.write(pile / "copy.flac", soundfile.read(audio / "13.wav", dtype="int16")[0], RATE)
+    soundfile.write(pile / "other.wav", tone("low", 1, 99), RATE)
+    with pytest.warns(InputWarning, match="1 recordings, such as more/copy.flac, are copies of held-out"):
+        dcasefast.train(audio, sheet, tmp_path / "run", valid_fold=3, unlabelled=pile, **BRIEF)
+
+
 def test_training_on_nothing_but_copies_is_refused(tmp_path):
     audio, sheet = write_tones(tmp_path)
     for index in range(12):
@@ -92,6 +101,44 @@ def test_what_the_starting_run_held_out_stays_held_out(added, newly_held_out, tm
     unvalidated = dcasefast.train(*given, tmp_path / "three", init=second, **BRIEF)
     assert set(KnownClips.load(unvalidated.run).held_out) == after
     assert unvalidated.record["data"]["training"]["clips"] == 20 + added - len(after)
+
+
+def started_from(given):
+    """The split of these clips, and the history of a run that starts from one with that split."""
+    data = read_training_data(*given, valid_fold=1)
+    return set(data.validation.filenames), History(start=[data.known])
+
+
+def test_new_clips_stay_on_the_side_of_their_site(tmp_path):
+    held_out, history = started_from(write_clips(tmp_path, in_folders(north=14, south=6)))
+    assert held_out == set(in_folders(south=6))
+    given = write_clips(
+        tmp_path, [f"{site}/{index}.wav" for site in ("north", "south") for index in (20, 21)]
+    )
+    data = read_training_data(*given, valid_fold=1, history=history)
+    assert set(data.validation.filenames) == held_out | {"south/20.wav", "south/21.wav"}
+
+
+@pytest.mark.filterwarnings("ignore:the folds were")
+def test_a_large_new_site_is_not_held_out_after_a_starting_run(tmp_path):
+    held_out, history = started_from(write_clips(tmp_path, in_folders(first=10)))
+    given = write_clips(tmp_path, in_folders(a=20, b=2, c=2, d=2, e=2))
+    data = read_training_data(*given, valid_fold=1, history=history)
+    assert len(data.validation) == len(held_out) + 2
+
+
+@pytest.mark.filterwarnings("ignore:the folds were")
+@pytest.mark.parametrize("suffix", [".wav", ".flac"])
+def test_held_out_files_that_were_saved_again_stay_held_out(suffix, tmp_path):
+    audio, sheet = write_clips(tmp_path, in_folders(first=20))
+    held_out, history = started_from((audio, sheet))
+    for path in list(audio.rglob("*.wav")):
+        samples, _ = soundfile.read(path)
+        path.unlink()
+        soundfile.write(path.with_suffix(suffix), samples, RATE, "PCM_24")
+    sheet.write_text(sheet.read_text().replace(".wav", suffix))
+    data = read_training_data(audio, sheet, valid_fold=2, history=history)
+    assert {name.replace(suffix, ".wav") for name in data.validation.filenames} == held_out
 
 
 def test_a_run_that_began_with_the_old_split_keeps_it(tmp_path):
