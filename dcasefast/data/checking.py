@@ -257,10 +257,9 @@ def _nothing_to_learn(tables: Mapping[Path, ClipTable]) -> Iterator[Problem]:
                 if any(table.targets.any() for table in tables.values())
                 else "has no accepted detection",
             )
-    elif all(part.events is None for part in parts) and has_nothing_to_learn(joined := join_tables(parts)):
-        # One clip's labels are being tried out, and are no data set yet.
+    elif all(part.events is None for part in parts) and has_nothing_to_learn(join_tables(parts)):
         cause = "gives every training clip the same labels, so there is nothing to learn"
-        yield Problem("nothing to learn", path, None, cause, is_error=len(joined) > 1)
+        yield Problem("nothing to learn", path, None, cause)
 
 
 def _pseudo_label_problems(

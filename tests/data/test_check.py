@@ -87,7 +87,7 @@ def test_one_report_has_every_fault_with_its_file_and_line(capsys):
 
 
 def test_the_exit_status_ignores_warnings_unless_strict():
-    Path("labels.csv").write_text("file,label\na,dog\n")
+    Path("labels.csv").write_text("file,onset,offset,label\na,0,1,dog\n")
     Path("more.csv").write_text("file,label\nb,cat\n")
     assert [run("--strict"), run("--labels", "labels.csv"), run("--labels", "labels.csv", "--strict")] == [
         0,
@@ -188,6 +188,7 @@ PSEUDO = "filename,label,score,source_model\nb.wav,{},0.9,run\n"
         (["file,label\na,dog", "file,label\nb,Dog"], "class name", "'Dog' is spelled 'dog'"),
         ([TAGS, "file,label\nb,cat"], "two sources", "'b.wav' is labelled in 0.csv and in 1.csv"),
         (["file,label\na,dog\nb,dog"], "nothing to learn", "nothing to learn"),
+        (["file,label\na,dog"], "nothing to learn", "nothing to learn"),
         (["file,label,split\na,dog,test\nb,cat,test"], "nothing to learn", "test fold"),
         ([PSEUDO.format("cat")], "model's guesses", "holds a model's guesses"),
         ([TAGS, PSEUDO.format("owl")], "pseudo-labels", "has the label 'owl'"),
