@@ -50,7 +50,7 @@ def load_model(
         raise InputError("load_model needs a run folder")
     chosen = choose_device(device)
     members = [member for folder in runs for member in members_of(folder)]
-    loaded = [_on_channel(load_run(folder, fused), channel) for folder, _ in members]
+    loaded = [_on_channel(run, channel) for folder in runs for run in _load_members(folder, fused)]
     decodings = [decoding or run.decoding for (_, decoding), run in zip(members, loaded, strict=True)]
     for (folder, _), run, decoding in zip(members, loaded, decodings, strict=True):
         for field in ("classes", "single_label", "audio_channels", "channel"):
@@ -62,6 +62,12 @@ def load_model(
     if len(runs) == 1 and (ensemble := read_ensemble(runs[0])):
         return Predictor(loaded, ensemble.decoding, ensemble.collar)
     return Predictor(loaded, Decoding.mean(decodings))
+
+
+def _load_members(folder: PathLike, fused: bool) -> list[Run]:
+    ensemble = read_ensemble(folder)
+    channel = ensemble.channel if ensemble else None
+    return [_on_channel(load_run(run, fused), channel) for run, _ in members_of(folder)]
 
 
 def _on_channel(run: Run, channel: int | None) -> Run:

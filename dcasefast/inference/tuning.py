@@ -96,7 +96,6 @@ def tune(
     collar = None if table.events is None else collar or predictor.collar or default_collar(table.events)
     decoding = search_decoding(predictor.decoding, table, scores, collar or COLLAR)
     with OutputFolder(out).claim("tuning"):
-        save_ensemble(
-            out, [member for folder in folders for member, _ in members_of(folder)], decoding, collar
-        )
+        members = [member for folder in folders for member, _ in members_of(folder)]
+        save_ensemble(out, members, decoding, collar, channel=predictor.channel)
     return Tuned(Path(out), predictor.classes, decoding, len(table), collar)

@@ -168,6 +168,13 @@ def test_a_run_keeps_the_channel_that_it_was_trained_on(folders):
         dcasefast.load_model("run", "right")
 
 
+def test_a_tuned_folder_keeps_the_channel_that_it_was_tuned_on(folders):
+    tuned = dcasefast.tune("run", "stereo", "labels.csv", "tuned", channel=1)
+    expected = dcasefast.load_model("run").predict("mono").scores
+    np.testing.assert_array_equal(dcasefast.load_model(tuned).predict("stereo").scores, expected)
+    assert dcasefast.load_model(tuned, channel=0).channel == 0
+
+
 @pytest.mark.parametrize(
     "command",
     [

@@ -92,7 +92,7 @@ def test_an_ensemble_folder_moves_with_its_members(tmp_path):
     decoding = Decoding.uniform(2, 0.3, 0.4)
     save_ensemble(tmp_path / "a" / "both", [tmp_path / "a" / "run"], decoding)
     folder = (tmp_path / "a").rename(tmp_path / "b") / "both"
-    members, stored, _ = read_ensemble(folder)
+    members, stored, *_ = read_ensemble(folder)
     assert members == [tmp_path / "b" / "run"] and stored.to_dict() == decoding.to_dict()
     assert read_ensemble(members[0]) is None
     content = json.loads((folder / "ensemble.json").read_text())

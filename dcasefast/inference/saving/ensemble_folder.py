@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..._core.files import PathLike
 from ..._core.formats import Format, interpreting
+from ...data.audio.reader import check_channel
 from ...decoding.settings import Decoding
 from ...errors import InputError
 
@@ -18,15 +19,22 @@ class SavedEnsemble(NamedTuple):
     members: list[Path]
     decoding: Decoding
     collar: float | None  # that of the search, in place of the members'
+    channel: int | None  # likewise
 
 
 def save_ensemble(
-    folder: PathLike, members: Sequence[PathLike], decoding: Decoding, collar: float | None = None
+    folder: PathLike,
+    members: Sequence[PathLike],
+    decoding: Decoding,
+    collar: float | None = None,
+    *,
+    channel: int | None = None,
 ) -> None:
     """Names the members by relative paths, so that they can be moved together with the folder."""
     paths = [os.path.relpath(Path(member).resolve(), Path(folder).resolve()) for member in members]
     _FORMAT.write(
-        Path(folder, ENSEMBLE_FILE), {"members": paths, "decoding": decoding.to_dict(), "collar": collar}
+        Path(folder, ENSEMBLE_FILE),
+        {"members": paths, "decoding": decoding.to_dict(), "collar": collar, "channel": channel},
     )
 
 
@@ -40,8 +48,10 @@ def read_ensemble(folder: PathLike) -> SavedEnsemble | None:
         members = [Path(folder, member).resolve() for member in content["members"]]
         decoding = Decoding.from_dict(content["decoding"])
         collar = None if content.get("collar") is None else float(content["collar"])
+        channel = content.get("channel")
+        check_channel(channel)
     if not members:
         raise InputError(f"{path} names no run")
     if missing := [member for member in members if not member.is_dir()]:
         raise InputError(f"{path} needs the run {missing[0]}, which is not there")
-    return SavedEnsemble(members, decoding, collar)
+    return SavedEnsemble(members, decoding, collar, channel)
