@@ -9,7 +9,7 @@ from .show import print_table
 
 
 def doctor() -> None:
-    """Say which back ends run and why, and check each kernel against its twin."""
+    """Say which back ends run and why, and check each kernel against its reference implementation."""
     import torch
 
     from ..diagnostics import check_kernels
@@ -38,7 +38,7 @@ def doctor() -> None:
         print_table([f"Error against float64, {device}", "values", "gradients", ""], rows)
     if failures:
         sys.exit(f"error: {failures} checks failed; do not trust this installation's results")
-    print("\nAll kernels agree with their twins.")
+    print("\nAll kernels agree with their reference implementations.")
 
 
 def describe_cpu() -> str:

@@ -78,7 +78,7 @@ def assign_folds(table: ClipTable, count: int = DEFAULT_FOLDS) -> np.ndarray:
     shuffled = sorted(set(names), key=lambda name: hashlib.sha256(os.fsencode(name)).digest())
     number = {name: index for index, name in enumerate(shuffled)}
     group_of_clip = np.array([number[name] for name in names], np.int64)
-    fold_of_group = _deal(*_contents(table, group_of_clip), len(shuffled), count)
+    fold_of_group = _balance(*_contents(table, group_of_clip), len(shuffled), count)
     return np.arange(1, count + 1).astype(f"U{len(str(count))}")[fold_of_group[group_of_clip]]
 
 
@@ -95,7 +95,7 @@ def _contents(table: ClipTable, group_of_clip: np.ndarray) -> tuple[np.ndarray, 
     return groups, kinds, counts / np.bincount(kinds, counts)[kinds]
 
 
-def _deal(groups: np.ndarray, kinds: np.ndarray, shares: np.ndarray, size: int, count: int) -> np.ndarray:
+def _balance(groups: np.ndarray, kinds: np.ndarray, shares: np.ndarray, size: int, count: int) -> np.ndarray:
     """Gives each group, the weightiest first, to the fold that has least of what it holds."""
     bounds = np.searchsorted(groups, np.arange(size + 1)).tolist()
     held = np.zeros((kinds.max() + 1, count))
@@ -275,7 +275,7 @@ def _keeping_earlier(
     return Split(validation, is_test, reason)
 
 
-def was_dealt(validation: ClipTable) -> bool:
+def is_automatic_fold(validation: ClipTable) -> bool:
     """Whether `hold_out` chose these clips, and not the labels' own folds."""
     has_own_fold = validation.folds is not None and not np.isin(validation.folds, ("", *TRAINING_FOLDS)).all()
     return bool(len(validation)) and not has_own_fold

@@ -37,7 +37,7 @@ from ..data.splits import (
     every_fold,
     groups_from_names,
     hold_out,
-    was_dealt,
+    is_automatic_fold,
 )
 from ..errors import InputError, InputWarning
 from .data import TrainingData, path_prefix, unlabelled_table
@@ -89,12 +89,12 @@ def read_training_data(
     )
     left_out, has_background = _left_out_classes(list(human.values()), classes, origin)
     human, reviewed = _apart_from_reviews(human, origin)
-    group_by, dealt = options.get("group_by"), _tables_to_split(human, reviewed)
+    group_by, to_split = options.get("group_by"), _tables_to_split(human, reviewed)
     pools = _by_kind(human)
     if reviewed is not None and not human:
         pools = {"strong": reviewed}
     # With all the classes, so that the folds are those of any other run on these labels.
-    held = _hold_out(audio, dealt, valid_fold, folds, group_by, origin, history)
+    held = _hold_out(audio, to_split, valid_fold, folds, group_by, origin, history)
 
     pools = {name: table.without_classes(left_out) for name, table in pools.items()}
     trained = {name: table.without_files(held.withheld) for name, table in pools.items()}
@@ -113,7 +113,7 @@ def read_training_data(
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
     named = _named_groups(audio, group_by, held.groups)
     known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(held.withheld), labelled, named))
-    if was_dealt(validation) or not history.began_with_old_split:
+    if is_automatic_fold(validation) or not history.began_with_old_split:
         trained, known = _without_copies(trained, known, origin)
     trained = {name: table for name, table in trained.items() if len(table)}
     if is_by_people and not history.is_resumed:
@@ -262,12 +262,12 @@ def _left_out_classes(
 ) -> tuple[set[str], bool]:
     """Those that were only ever rejected, or not asked for; and whether any sound becomes background so."""
     classes = tables[0].classes
-    heard = set(itertools.compress(classes, np.any([table.targets.any(0) for table in tables], 0)))
+    present = set(itertools.compress(classes, np.any([table.targets.any(0) for table in tables], 0)))
     rejected = {
         classes[label] for table in tables if table.rejected for label in table.rejected.label.tolist()
     }
     others = set() if asked is None else set(other_classes(asked, classes, origin))
-    return others | (rejected - heard), bool(others)
+    return others | (rejected - present), bool(others)
 
 
 def _join_without_times(tables: Sequence[ClipTable]) -> ClipTable:

@@ -16,7 +16,7 @@ def table_of(labels, groups=None):
     return ClipTable(names, classes, targets, np.ones(len(labels), bool), groups=groups)
 
 
-def test_each_class_is_dealt_out_evenly():
+def test_each_class_is_spread_evenly():
     table = table_of([0] * 100 + [1] * 10 + [2] * 5)
     folds = assign_folds(table, 5)
     assert [table.targets[folds == fold].sum(0).tolist() for fold in "12345"] == [[20, 2, 1]] * 5

@@ -60,8 +60,8 @@ def test_train_warns_before_it_starts(tones, tmp_path):
     assert [str(warning.message)[:56] for warning in caught] == [
         "14 of 18 recordings, such as 04.wav, are not annotated a",
         "the validation fold leaves no training clip for 'bat'",
-        "the folds were dealt file by file; if several files come",
-        "the model will not hear 1 of 3 labelled calls: 'owl' in ",
+        "the folds were made file by file; if several files come ",
+        "the model will miss 1 of 3 labelled calls: 'owl' in 01.w",
     ]
 
 
@@ -83,7 +83,7 @@ def test_sites_in_subfolders_stay_whole_by_default(tones):
     assert len(held_out_sites(1, group_by="none")) < 6
 
 
-def test_dealt_folds_keep_copies_apart_and_name_blank_groups(tones, tmp_path):
+def test_automatic_folds_keep_copies_apart_and_name_blank_groups(tones, tmp_path):
     audio, table = tones[0], read_labels(tones[1])
     rows = ["file,label,site"]
     for index, name in enumerate(table.filenames):

@@ -15,7 +15,7 @@ from ..audio.recordings import find_recordings
 from ..clips import ClipTable
 from ..leaks import KnownClips
 from ..problems import Problem
-from ..splits import TEST_FOLDS, TRAINING_FOLDS, groups_across, top_folders, was_dealt
+from ..splits import TEST_FOLDS, TRAINING_FOLDS, groups_across, is_automatic_fold, top_folders
 from .cells import label_key
 from .reading import Labels
 from .rows import UNNAMED, Row
@@ -93,7 +93,7 @@ def warn_of_band(table: ClipTable, front_end: LogMelSettings) -> None:
         event, cause = outside[0]
         label, filename = table.classes[table.events.label[event]], table.filenames[table.events.clip[event]]
         _warn(
-            f"the model will not hear {len(outside)} of {len(table.events.clip)} labelled calls: "
+            f"the model will miss {len(outside)} of {len(table.events.clip)} labelled calls: "
             f"{label!r} in {filename} {cause}"
         )
 
@@ -121,18 +121,18 @@ def warn_of_split(trained: Sequence[ClipTable], validation: ClipTable, group_by:
         others = f" (nor for {is_unseen.sum() - 1} more classes)" if is_unseen.sum() > 1 else ""
         message = f"the validation fold leaves no training clip for {validation.classes[label]!r}{others}"
         _warn(message)
-    if not was_dealt(validation):
+    if not is_automatic_fold(validation):
         return
     folders = top_folders([name for table in (validation, *trained) for name in table.filenames])
     shares_folders = np.isin(folders[: len(validation)], folders[len(validation) :]).any()
     if validation.groups is None and group_by is None and shares_folders:
         _warn(
-            "the folds were dealt file by file; if several files come from one recording or site, keep them "
+            "the folds were made file by file; if several files come from one recording or site, keep them "
             f"together with {option('group_by')}"
         )
     grouped = [table for table in (*trained, validation) if table.groups is not None]
     if loose := [table.filenames[row] for table in grouped for row in np.flatnonzero(table.groups == "")]:
-        _warn(f"{len(loose)} recordings, such as {min(loose)}, have no group and were dealt file by file")
+        _warn(f"{len(loose)} recordings, such as {min(loose)}, have no group and were split file by file")
 
 
 def _lookalikes(name: str) -> set[str]:
