@@ -63,6 +63,7 @@ nav:
       - guides/pretrained.md
       - guides/scale.md
       - guides/predict.md
+      - guides/scores.md
       - guides/evaluate.md
       - guides/report.md
       - guides/export.md

@@ -24,6 +24,7 @@ _HOME_OF = {
     "import_panns": "models.panns_import",
     "load_audio": "data.audio",
     "load_model": "inference",
+    "load_scores": "inference",
     "logmel": "_logmel",
     "pseudo_label": "inference.pseudo_labels",
     "register_model": "models",

@@ -11,6 +11,7 @@ from .. import __version__
 from ..errors import InputError, spelling_options
 from .bench import bench
 from .check import check
+from .decode import decode, export_scores
 from .demo import demo
 from .doctor import doctor
 from .evaluate import evaluate
@@ -40,6 +41,8 @@ for command in (
     train,
     tune,
     predict,
+    decode,
+    export_scores,
     embed,
     pseudo_label,
     evaluate,

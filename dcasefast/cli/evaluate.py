@@ -35,7 +35,7 @@ def evaluate(
     ] = None,
     segment: Annotated[float | None, Option(help="Seconds in a segment.  [default: 1]")] = None,
     durations: Annotated[
-        Path | None, Option(help="A table of clip lengths: gives PSDS over a folder of event tables.")
+        Path | None, Option(help="A table of clip lengths, for PSDS over a folder of score or event tables.")
     ] = None,
     fold: Annotated[str | None, Option(help="Score only this fold of the label sheet.")] = None,
     classes: Annotated[

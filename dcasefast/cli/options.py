@@ -10,6 +10,14 @@ from typer import Option
 from ..errors import InputError
 
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
+EventFormat = Annotated[
+    str,
+    Option(
+        "--format",
+        help="tsv; raven or audacity, which add a label file for each recording; or raven-folder, which adds "
+        "one Raven table for all.",
+    ),
+]
 Channel = Annotated[
     int | None, Option(help="Read this channel alone, counted from 0, and not the average of them all.")
 ]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Channel, Device
+from .options import Channel, Device, EventFormat
 from .show import counts_text, progress_bars, warn_of_files
 
 
@@ -15,9 +15,10 @@ def predict(
     audio: Annotated[Path, Argument(metavar="AUDIO", help="A folder, a recording or a list of paths.")],
     out: Annotated[Path, Option(help="The folder for scores.csv, events.tsv and failed.csv.")],
     threshold: Annotated[float | None, Option(help="The score that starts an event; else the run's.")] = None,
-    event_format: Annotated[
-        str, Option("--format", help="tsv; or raven or audacity, which add a label file for each recording.")
-    ] = "tsv",
+    event_format: EventFormat = "tsv",
+    keep_scores: Annotated[
+        bool, Option("--keep-scores", help="Also keep the scores over time, for decode and for PSDS.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace results that are there.")] = False,
     channel: Channel = None,
     device: Device = None,
@@ -30,7 +31,13 @@ def predict(
     with progress_bars() as progress:
         report = functools.partial(progress, "Scoring")
         done = predictor.predict_to(
-            audio, out, threshold=threshold, format=event_format.lower(), overwrite=overwrite, progress=report
+            audio,
+            out,
+            threshold=threshold,
+            format=event_format.lower(),
+            keep_scores=keep_scores,
+            overwrite=overwrite,
+            progress=report,
         )
     warn_of_files("warning", done.remarks, out / REMARKS_FILE)
     warn_of_files("failed", done.failed, out / FAILED_FILE)

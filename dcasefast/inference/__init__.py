@@ -1,7 +1,19 @@
-"""Scoring recordings with trained runs."""
+"""Scoring recordings with trained runs. Only the predictor imports torch."""
 
-from .predictor import Predictor, load_model
-from .results import Event, Predictions
-from .saving.prediction_folder import Summary
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Event", "Predictions", "Predictor", "Summary", "load_model"]
+from .frame_scores import FrameScores, load_scores
+from .results import Event, Predictions, Summary
+
+if TYPE_CHECKING:
+    from .predictor import Predictor, load_model
+
+__all__ = ["Event", "FrameScores", "Predictions", "Predictor", "Summary", "load_model", "load_scores"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Predictor", "load_model"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import predictor
+
+    return getattr(predictor, name)

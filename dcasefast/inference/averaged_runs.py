@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.audio.recordings import Recordings
 from ..data.clips import Events
+from ..decoding.kept_scores import KeptSteps, ScoreFile
 from ..decoding.settings import Decoding
 from ..errors import InputError
 from ..models import DirectionCNN
@@ -16,7 +17,7 @@ from ..models.run import Run, run_settings
 from .decoding import decode_events
 from .scores import Collector, RecordingScores
 from .streaming.ensemble import front_ends, mean_into, step_length
-from .streaming.event_finder import EventFinder
+from .streaming.event_finder import EventFinder, ScoreKeeper
 from .streaming.pipeline import Pipeline, plan_groups
 from .streaming.scoring import score_features
 
@@ -87,3 +88,8 @@ class AveragedRuns:
     def finder(self, decoding: Decoding | None) -> EventFinder:
         """A sink for one recording's scores."""
         return EventFinder(decoding, self.frames_per_step, self.front_end.frame_rate)
+
+    def keeper(self, file: ScoreFile, decoding: Decoding | None = None) -> ScoreKeeper:
+        """A sink that also writes them to `file`."""
+        steps = KeptSteps(file, len(self.classes))
+        return ScoreKeeper(steps, decoding, self.frames_per_step, self.front_end.frame_rate)

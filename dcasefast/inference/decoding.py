@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from ..data.clips import Events
+from ..decoding.decoders import new_decoder
 from ..decoding.settings import Decoding
-from ..decoding.thresholding import EventDecoder
 from .scores import RecordingScores
 
 
 def decode_events(scores: RecordingScores, decoding: Decoding) -> Events:
     """A whole recording's events, in order of onset."""
-    decoder = EventDecoder(decoding, scores.step_seconds)
+    decoder = new_decoder(decoding, scores.step_seconds)
     decoder.push(scores.steps)
     return decoder.finish(scores.duration)
 

@@ -10,16 +10,17 @@ import torch
 from .._core.files import PathLike
 from .._core.progress import Progress
 from ..data.audio.recordings import Recordings, find_recordings
-from ..decoding.settings import Decoding
+from ..decoding.settings import Decoding, check_threshold
 from ..errors import InputError, option
 from ..models.run import SETTINGS_FILE, Run, load_run
 from .averaged_runs import AveragedRuns
 from .device import choose_device
 from .embeddings import Embeddings, check_embeddings_file, embed_files, embed_waveforms
-from .results import Predictions, check_output_folder, nothing_readable
+from .results import Predictions, Summary, check_output_folder, nothing_readable
 from .saving.ensemble_folder import read_ensemble
 from .saving.group_results import GroupResults
-from .saving.prediction_folder import EVENT_FORMATS, Summary, predicted_into
+from .saving.label_folder import check_format
+from .saving.prediction_folder import predicted_into
 from .streaming.ensemble import Ensemble
 from .streaming.pipeline import Group, Pipeline, plan_groups
 from .streaming.sources import score_waveforms
@@ -106,6 +107,7 @@ class Predictor(AveragedRuns):
         sample_rate: int | None = None,
         threshold: float | None = None,
         format: str = "tsv",
+        keep_scores: bool = False,
         channel: int | None = None,
         overwrite: bool = False,
         progress: Progress | None = None,
@@ -118,7 +120,9 @@ class Predictor(AveragedRuns):
             out: A folder in which to save the results as well, as `predict_to` does.
             sample_rate: That of the waveforms, in Hz.
             threshold: The score that starts an event, in place of the run's own thresholds.
-            format: "tsv"; or "raven" or "audacity", which add a label file for each recording to `out`.
+            format: "tsv"; "raven" or "audacity", which add a label file for each recording to `out`; or
+                "raven-folder", which adds one Raven table for all of them.
+            keep_scores: Whether `out` also gets the scores over time, for `load_scores` and for PSDS.
             channel: The one channel of the recordings to read, counted from 0. By default, as in training.
             overwrite: Whether to replace earlier results in `out`.
             progress: Called with the number of recordings done and their total.
@@ -130,11 +134,14 @@ class Predictor(AveragedRuns):
             >>> found = model.predict(waveform, sample_rate=32000)
             >>> found.labels, found.events
         """
-        _check_options(threshold, format)
+        check_threshold(threshold)
+        check_format(format)
         predictor = self._reading(channel, audio)
         are_waveforms = isinstance(audio, np.ndarray | torch.Tensor)
         if format != "tsv" and (are_waveforms or out is None):
             raise InputError(f"the format {format!r} needs audio files and a folder `out`")
+        if keep_scores and (are_waveforms or out is None):
+            raise InputError(f"{option('keep_scores', True)} needs audio files and a folder `out`")
         decoding = self.decoding.with_threshold(threshold)
         if isinstance(audio, np.ndarray | torch.Tensor):
             if out is not None:
@@ -153,7 +160,9 @@ class Predictor(AveragedRuns):
         recordings = find_recordings(audio)
         if out is None:
             return predictor._from_files(recordings, decoding, progress)
-        with predicted_into(Path(out), predictor, recordings, format, threshold, overwrite, progress) as (
+        with predicted_into(
+            Path(out), predictor, recordings, format, threshold, keep_scores, overwrite, progress
+        ) as (
             job,
             _,
         ):
@@ -166,6 +175,7 @@ class Predictor(AveragedRuns):
         *,
         threshold: float | None = None,
         format: str = "tsv",
+        keep_scores: bool = False,
         channel: int | None = None,
         overwrite: bool = False,
         progress: Progress | None = None,
@@ -176,7 +186,9 @@ class Predictor(AveragedRuns):
             audio: A folder, a file or a list of files.
             out: The folder for scores.csv, events.tsv and failed.csv.
             threshold: The score that starts an event, in place of the run's own thresholds.
-            format: "tsv"; or "raven" or "audacity", which add a label file for each recording.
+            format: "tsv"; "raven" or "audacity", which add a label file for each recording to `out`; or
+                "raven-folder", which adds one Raven table for all of them.
+            keep_scores: Whether `out` also gets the scores over time, for `load_scores` and for PSDS.
             channel: The one channel of the recordings to read, counted from 0. By default, as in training.
             overwrite: Whether to replace finished results of another model, setting or set of recordings.
             progress: Called with the number of recordings done and their total.
@@ -187,9 +199,12 @@ class Predictor(AveragedRuns):
         Example:
             >>> model.predict_to("recordings", "results", format="raven").failed
         """
-        _check_options(threshold, format)
+        check_threshold(threshold)
+        check_format(format)
         predictor, recordings = self._reading(channel, audio), find_recordings(audio)
-        with predicted_into(Path(out), predictor, recordings, format, threshold, overwrite, progress) as done:
+        with predicted_into(
+            Path(out), predictor, recordings, format, threshold, keep_scores, overwrite, progress
+        ) as done:
             return done[1]
 
     def embed(
@@ -261,10 +276,3 @@ class Predictor(AveragedRuns):
         if not found.filenames:
             raise nothing_readable(recordings, found.failed)
         return found
-
-
-def _check_options(threshold: float | None, event_format: str) -> None:
-    if threshold is not None and not 0 < threshold <= 1:
-        raise InputError(f"threshold must be above 0 and at most 1, got {threshold}")
-    if event_format not in EVENT_FORMATS:
-        raise InputError(f"unknown format {event_format!r}; choose from {', '.join(EVENT_FORMATS)}")

@@ -13,6 +13,7 @@ from .._core.files import PathLike, file_checksum, write_json
 from .._core.outputs import OutputExists, OutputFolder, edited, not_ours, or_overwrite
 from .._core.tables import has_titles, path_cell, table_writer, text_cell, write_remarks
 from ..data.audio.recordings import Recordings
+from ..decoding.kept_scores import INDEX_FILE
 from ..errors import InputError
 from ..metrics.evaluation.run_collar import note_collar
 
@@ -52,8 +53,9 @@ class Event(_EventFields):
         event.score = score
         return event
 
-    def _replace(self, /, **fields: Any) -> Self:  # type: ignore[override]
-        return type(self)(**(self._asdict() | {"score": self.score} | fields))
+    def _replace(self, /, **fields: Any) -> Self:
+        merged: dict[str, Any] = {**self._asdict(), "score": self.score, **fields}
+        return type(self)(**merged)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, score={self.score:.4f})"
@@ -76,6 +78,7 @@ class Predictions:
         remarks: What is wrong with a recording that was scored all the same, by file name.
         directions: From a model that locates sounds, each event's azimuth and elevation in degrees.
         collar: The tolerance for event times that the model was trained or tuned for, in seconds.
+        durations: Each recording's length in seconds. It is NaN for work that version 0.2.1 began.
     """
 
     classes: list[str]
@@ -86,6 +89,7 @@ class Predictions:
     remarks: dict[str, str]
     directions: list[tuple[float, float]] | None = None
     collar: float | None = None
+    durations: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def labels(self) -> list[str]:
@@ -104,6 +108,7 @@ class Predictions:
             {filename: remark for part in parts for filename, remark in part.remarks.items()},
             [angles for part in parts for angles in part.directions or ()] if locates else None,
             collar,
+            [duration for part in parts for duration in part.durations],
         )
 
     def save(self, out: PathLike, overwrite: bool = False) -> None:
@@ -118,9 +123,33 @@ class Predictions:
         """
         check_output_folder(out, overwrite)
         with OutputFolder(Path(out, JOURNAL_FOLDER)).lock("predicting"):
-            Path(out, RECORD_FILE).unlink(missing_ok=True)
+            for name in (RECORD_FILE, INDEX_FILE):
+                Path(out, name).unlink(missing_ok=True)
             note_collar(Path(out), self.collar)
             write_tables(Path(out), self.classes, self.directions is not None, [self])
+
+
+@dataclasses.dataclass
+class Summary:
+    """What became of the recordings. Each is scored or failed."""
+
+    scored: int = 0
+    events: int = 0
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)  # the cause, by file name
+    remarks: dict[str, str] = dataclasses.field(default_factory=dict)  # faults in files that were scored
+    reused: int = 0  # how many of all the recordings an earlier call had finished
+
+    @property
+    def total(self) -> int:
+        return self.scored + len(self.failed)
+
+    def counting(self, parts: Iterable[Predictions]) -> Iterator[Predictions]:
+        for part in parts:
+            self.scored += len(part.filenames)
+            self.events += len(part.events)
+            self.failed |= part.failed
+            self.remarks |= part.remarks
+            yield part
 
 
 def write_tables(

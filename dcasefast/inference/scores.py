@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..data.directions import to_vectors
+
 
 @dataclasses.dataclass(eq=False)
 class RecordingScores:
@@ -54,3 +56,8 @@ class Collector(Sink):
         return RecordingScores(
             self.clip, steps[:, 0], step_seconds, self.duration, angles, self.filename, self.remark
         )
+
+
+def direction_vectors(steps: np.ndarray) -> np.ndarray:
+    """(steps, 3, classes): each direction, as long as its score."""
+    return to_vectors(steps[:, 1:], 1) * steps[:, :1]

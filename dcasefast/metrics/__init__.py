@@ -18,6 +18,7 @@ from .scenes import SCENE_CLASSES, device_of, scene_report
 from .seld import SELD_CLASSES, SeldEvents, seld_report
 from .sonyc import sonyc_report
 from .tagging import Lwlrap, average_precision, lwlrap, tag_report
+from .threshold_free import psds_from_scores
 
 __all__ = [
     "DESED_CLASSES",
@@ -41,6 +42,7 @@ __all__ = [
     "intersection_scores",
     "lwlrap",
     "psds",
+    "psds_from_scores",
     "psds_report",
     "read_durations",
     "read_seld_events",

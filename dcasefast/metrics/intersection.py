@@ -34,7 +34,7 @@ SCENARIO_2 = Scenario(dtc=0.1, gtc=0.1, alpha_ct=0.5)
 _F1_SHARE = 0.5
 
 
-def _disjoint(events: Events, num_classes: int, name: str) -> Events:
+def disjoint(events: Events, num_classes: int, name: str) -> Events:
     events = checked_events(events, num_classes, name)
     return merge_overlaps(events.select(events.offset > events.onset), num_classes)
 
@@ -84,8 +84,8 @@ def intersection_scores(
         intersection_scores(true, found, num_classes=10).macro_f1
         ```
     """
-    reference = _disjoint(reference, num_classes, "reference")
-    hits, false = _judge(reference, _disjoint(detections, num_classes, "detections"), num_classes, dtc, gtc)
+    reference = disjoint(reference, num_classes, "reference")
+    hits, false = _judge(reference, disjoint(detections, num_classes, "detections"), num_classes, dtc, gtc)
     references, false_alarms = (
         np.bincount(events.label, minlength=num_classes) for events in (reference, false)
     )
@@ -132,32 +132,42 @@ def psds(
         psds(true, [strict, lenient], num_classes=10, total_seconds=3600, scenario=SCENARIO_2)
         ```
     """
-    if not 0 < total_seconds < math.inf:
-        raise InputError(f"PSDS needs the total length of the audio, got {total_seconds:g} s")
-    reference = _disjoint(reference, num_classes, "reference")
+    check_seconds(total_seconds)
+    reference = disjoint(reference, num_classes, "reference")
     references = np.bincount(reference.label, minlength=num_classes)
     if not references.any():
         return math.nan
     recalls, rates = [np.zeros(num_classes)], [np.zeros(num_classes)]
     for detections in operating_points:
-        detections = _disjoint(detections, num_classes, "detections")
+        detections = disjoint(detections, num_classes, "detections")
         hits, false = _judge(reference, detections, num_classes, scenario.dtc, scenario.gtc)
         recalls.append(ratio(hits, references))
         rates.append(np.bincount(false.label, minlength=num_classes) * 3600 / total_seconds)
         if scenario.alpha_ct:
             cross_triggers = _cross_triggers_per_hour(reference, false, num_classes, scenario.cttc, official)
             rates[-1] += scenario.alpha_ct * cross_triggers
-    return _area(np.array(rates).T[references > 0], np.array(recalls).T[references > 0], scenario)
+    return area(list(np.array(rates).T[references > 0]), list(np.array(recalls).T[references > 0]), scenario)
 
 
-def _area(rates: np.ndarray, recalls: np.ndarray, scenario: Scenario) -> float:
-    """Each class's curve is the best recall at no more than each rate. Both arrays are (classes, points)."""
+def check_seconds(total_seconds: float) -> None:
+    if not 0 < total_seconds < math.inf:
+        raise InputError(f"PSDS needs the total length of the audio, got {total_seconds:g} s")
+
+
+def area(rates: Sequence[np.ndarray], recalls: Sequence[np.ndarray], scenario: Scenario) -> float:
+    """Each class's curve is the best recall at no more than each rate. There is an array for each class."""
     limit = scenario.max_false_per_hour
-    steps = np.unique(rates[rates < limit])
-    total, squares = np.zeros((2, len(steps)))
+    corners = []
     for rate, recall in zip(rates, recalls, strict=True):
-        order = np.argsort(rate)
-        curve = np.maximum.accumulate(recall[order])[np.searchsorted(rate[order], steps, "right") - 1]
+        order = np.flatnonzero(rate < limit)
+        order = order[np.argsort(rate[order])]
+        best = np.maximum.accumulate(recall[order])
+        rises = np.diff(best, prepend=-1) > 0
+        corners.append((rate[order][rises], best[rises]))
+    steps = np.unique(np.concatenate([rate for rate, _ in corners]))
+    total, squares = np.zeros((2, len(steps)))
+    for rate, best in corners:
+        curve = best[np.searchsorted(rate, steps, "right") - 1]
         total += curve
         squares += curve**2
     mean = total / len(rates)
@@ -165,9 +175,9 @@ def _area(rates: np.ndarray, recalls: np.ndarray, scenario: Scenario) -> float:
     return float(np.maximum(mean - scenario.alpha_st * spread, 0) @ np.diff(steps, append=limit) / limit)
 
 
-def _merge_notes(reference: Events, detections: Iterable[Events], num_classes: int) -> list[str]:
+def merge_notes(reference: Events, detections: Iterable[Events], num_classes: int) -> list[str]:
     true, *found = (
-        len(events.clip) - len(_disjoint(events, num_classes, "events").clip)
+        len(events.clip) - len(disjoint(events, num_classes, "events").clip)
         for events in (reference, *detections)
     )
     note = (
@@ -184,7 +194,7 @@ def intersection_report(reference: Events, detections: Events, classes: Sequence
         {"intersection_f1_macro": scores.macro_f1},
         by_class(classes, intersection_f1=scores.f1),
         {"intersection_share": _F1_SHARE},
-        _merge_notes(reference, [detections], len(classes)),
+        merge_notes(reference, [detections], len(classes)),
     )
 
 
@@ -228,7 +238,7 @@ def psds_report(
         notes=[
             f"PSDS is over a grid of {len(operating_points)} thresholds, not over all thresholds",
             f"PSDS 2 is {score(SCENARIO_2, not official):.4f} with cross-triggers averaged over {other_rule}",
-            *_merge_notes(reference, operating_points, len(classes)),
+            *merge_notes(reference, operating_points, len(classes)),
             *note_on(classes, absent, "Classes without reference events are left out of PSDS"),
         ],
     )

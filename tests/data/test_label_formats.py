@@ -14,7 +14,7 @@ from dcasefast.data.labels.pseudo_sheet import write_pseudo_labels
 from dcasefast.data.sheets import read_file_list
 from dcasefast.errors import InputWarning
 from dcasefast.inference.results import Event, Predictions
-from dcasefast.inference.saving.event_files import LABEL_FORMATS, label_files, label_paths
+from dcasefast.inference.saving.event_files import Source, label_files, label_paths
 from dcasefast.metrics import evaluate
 from tests.support.clip_tables import events_of
 
@@ -338,7 +338,7 @@ def test_one_selection_has_one_label_and_one_site_one_spelling(write):
     assert len(set(read_labels("a.csv").groups)) == 1
 
 
-@pytest.mark.parametrize("kind", LABEL_FORMATS)
+@pytest.mark.parametrize("kind", ["raven", "audacity"])
 def test_the_files_that_predict_writes_read_back(write, folder, kind):
     names = [
         "-a.wav",
@@ -360,7 +360,7 @@ def test_the_files_that_predict_writes_read_back(write, folder, kind):
         Event(name, 0.25, 86400.125, label, 1) for name, label in zip(names, labels, strict=True) if label
     ]
     found = Predictions([], names, np.zeros((len(names), 0)), events, {}, {})
-    for name, content in label_files(kind, lambda: [found], lambda _: (50, 14000)):
+    for name, content in label_files(kind, lambda: [found], Source(folder / "audio", (50, 14000))):
         path = folder / kind / label_paths(names, kind)[name]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

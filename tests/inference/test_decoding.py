@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dcasefast import InputError
 from dcasefast.decoding.settings import Decoding
-from dcasefast.decoding.thresholding import EventDecoder
+from dcasefast.decoding.thresholding import ThresholdDecoder
 from dcasefast.inference.saving.ensemble_folder import read_ensemble, save_ensemble
 from tests.support.decoded import decoded_rows, event_rows
 
@@ -45,7 +45,7 @@ def test_any_pieces_give_the_events_of_the_definition(seed, steps, cuts):
     others = rng.choice([0, 0.5]), rng.choice([0, 0.8]), rng.choice([0, 0.25])
     decoding = Decoding(rng.uniform(0.2, 0.7, 3), rng.choice([0, 0.75, 1, 2.25, 20], 3), *others)
     duration = (steps + rng.choice([-0.5, 0, 0.5])) * 0.25
-    decoder = EventDecoder(decoding, 0.25)
+    decoder = ThresholdDecoder(decoding, 0.25)
     for piece in np.split(scores, sorted(cuts)):
         decoder.push(piece)
     expected = by_the_book(scores, 0.25, duration, decoding)
@@ -62,7 +62,10 @@ def test_the_filter_is_scipys_median_and_moves_no_edge():
 
 
 def test_a_long_stream_keeps_no_scores_and_exact_times():
-    decoder, piece = EventDecoder(Decoding.uniform(2, median_seconds=0.1), 0.01), np.zeros((10000, 2), "f")
+    decoder, piece = (
+        ThresholdDecoder(Decoding.uniform(2, median_seconds=0.1), 0.01),
+        np.zeros((10000, 2), "f"),
+    )
     tracemalloc.start()
     for _ in range(864):
         decoder.push(piece)
@@ -103,7 +106,7 @@ def test_an_ensemble_folder_moves_with_its_members(tmp_path):
 
 
 def test_a_long_event_takes_no_more_memory_than_a_short_one():
-    decoder = EventDecoder(Decoding.uniform(3), 0.1)
+    decoder = ThresholdDecoder(Decoding.uniform(3), 0.1)
     for _ in range(50):
         decoder.push(np.full((2, 3), 0.75, np.float32))
     assert len(decoder._stretches) <= 6

@@ -218,7 +218,7 @@ def test_label_files_read_back_as_the_events_table(tmp_path, monkeypatch, kind):
 
 def test_a_format_that_cannot_be_written_is_refused_before_any_work(tmp_path):
     predict, path = Predictor([loudness_run()]).predict, write_calls(tmp_path / ("a" * 240 + ".wav"), 1)
-    with pytest.raises(InputError, match="choose from tsv, raven, audacity"):
+    with pytest.raises(InputError, match="choose from tsv, raven, raven-folder, audacity"):
         predict(path, tmp_path / "out", format="praat")
     with pytest.raises(InputError, match="needs audio files and a folder"):
         predict(path, format="raven")

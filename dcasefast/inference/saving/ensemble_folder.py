@@ -20,6 +20,7 @@ class SavedEnsemble(NamedTuple):
     decoding: Decoding
     collar: float | None  # that of the search, in place of the members'
     channel: int | None  # likewise
+    classes: list[str] | None
 
 
 def save_ensemble(
@@ -29,12 +30,19 @@ def save_ensemble(
     collar: float | None = None,
     *,
     channel: int | None = None,
+    classes: list[str] | None = None,
 ) -> None:
     """Names the members by relative paths, so that they can be moved together with the folder."""
     paths = [os.path.relpath(Path(member).resolve(), Path(folder).resolve()) for member in members]
     _FORMAT.write(
         Path(folder, ENSEMBLE_FILE),
-        {"members": paths, "decoding": decoding.to_dict(), "collar": collar, "channel": channel},
+        {
+            "members": paths,
+            "decoding": decoding.to_dict(),
+            "collar": collar,
+            "channel": channel,
+            "classes": classes,
+        },
     )
 
 
@@ -54,4 +62,4 @@ def read_ensemble(folder: PathLike) -> SavedEnsemble | None:
         raise InputError(f"{path} names no run")
     if missing := [member for member in members if not member.is_dir()]:
         raise InputError(f"{path} needs the run {missing[0]}, which is not there")
-    return SavedEnsemble(members, decoding, collar, channel)
+    return SavedEnsemble(members, decoding, collar, channel, content.get("classes"))

@@ -29,6 +29,7 @@ class GroupResults:
     remarks: dict[str, str]
     scores: np.ndarray  # (recordings, classes)
     events: Events  # by recording
+    durations: np.ndarray  # (recordings,) seconds, which are NaN in what version 0.2.1 wrote
 
     @classmethod
     def of(cls, finders: Sequence[EventFinder], failed: dict[str, str]) -> Self:
@@ -38,6 +39,7 @@ class GroupResults:
             {one.filename: one.remark for one in finders if one.remark},
             np.array([one.clip for one in finders], np.float32),
             found_events(finders),
+            np.array([one.duration for one in finders], np.float64),
         )
 
     def to_bytes(self) -> bytes:
@@ -47,6 +49,7 @@ class GroupResults:
             columns.append(self.events.direction)
         rows, counts = np.column_stack(columns), np.bincount(clip, minlength=len(self.filenames))
         arrays = {"text": text, "scores": self.scores, "events": rows, "counts": counts}
+        arrays["durations"] = self.durations
         if self.events.score is not None:
             arrays["event_scores"] = self.events.score
         return safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
@@ -69,14 +72,17 @@ class GroupResults:
                 arrays.get("event_scores"),
                 direction,
             )
-            return cls(filenames, failed, remarks, arrays["scores"], events)
+            durations = arrays.get("durations", np.full(len(filenames), np.nan))
+            return cls(filenames, failed, remarks, arrays["scores"], events, durations)
         except (safetensors.SafetensorError, KeyError, ValueError):
             return None
 
     def predictions(self, classes: list[str]) -> Iterator[Predictions]:
         """The recordings first, and then their events, a few thousand at a time."""
         scores = self.scores.reshape(-1, len(classes))
-        yield Predictions(classes, self.filenames, scores, [], self.failed, self.remarks)
+        yield Predictions(
+            classes, self.filenames, scores, [], self.failed, self.remarks, durations=self.durations.tolist()
+        )
         for first in range(0, len(self.events.clip), _EVENTS_AT_ONCE):
             part = self.events.select(slice(first, first + _EVENTS_AT_ONCE))
             own = [math.nan] * len(part.clip) if part.score is None else part.score.tolist()

@@ -1,21 +1,17 @@
 """The folder that `predict` writes: what may be replaced in it, and its files from a finished journal."""
 
 import contextlib
-import dataclasses
-import functools
 import os
-import warnings
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from ... import distributed
-from ..._core.files import atomic_write, file_checksum, write_json
 from ..._core.formats import Format
 from ..._core.outputs import OutputExists, or_overwrite
 from ..._core.progress import Progress
 from ...data.audio.recordings import Recordings
-from ...errors import DamagedFile, InputError, InputWarning
+from ...decoding.kept_scores import KEPT_FOLDER, KeptFolder, has_kept_scores
+from ...errors import DamagedFile, InputError
 from ...metrics.evaluation.run_collar import note_collar
 from ..averaged_runs import AveragedRuns
 from ..results import (
@@ -23,34 +19,18 @@ from ..results import (
     RECORD_FILE,
     SCORES_FILE,
     TABLES,
-    Predictions,
+    Summary,
     check_output_folder,
     listing_path,
-    read_listing,
     refuse_foreign_tables,
     write_tables,
 )
-from .event_files import LABEL_FORMATS, frequency_band, label_files, label_paths
+from .event_files import LABEL_FORMATS, Source, label_paths
 from .journal import JOB_FILE, Journal, keeping_finished_work
+from .label_folder import EVENT_FORMATS, write_labels
 
 _FORMAT = Format("dcasefast-predictions", 1, fields={"written": dict})
-EVENT_FORMATS = ("tsv", *LABEL_FORMATS)
 _LONGEST_NAME = 255  # bytes
-
-
-@dataclasses.dataclass
-class Summary:
-    """What became of the recordings. Each is scored or failed."""
-
-    scored: int = 0
-    events: int = 0
-    failed: dict[str, str] = dataclasses.field(default_factory=dict)  # the cause, by file name
-    remarks: dict[str, str] = dataclasses.field(default_factory=dict)  # faults in files that were scored
-    reused: int = 0  # how many of all the recordings an earlier call had finished
-
-    @property
-    def total(self) -> int:
-        return self.scored + len(self.failed)
 
 
 @contextlib.contextmanager
@@ -60,14 +40,23 @@ def predicted_into(
     recordings: Recordings,
     event_format: str,
     threshold: float | None,
+    keep_scores: bool,
     overwrite: bool,
     progress: Progress | None,
 ) -> Iterator[tuple[Journal, Summary]]:
     """Brings `out` to its finished state, and holds it for the block."""
     folder = _Folder(out, predictor, recordings, event_format, overwrite)
     discards = distributed.on_leader(folder.check_before_starting)
+    # Scores that an earlier call kept are never left behind out of date.
+    keeps = keep_scores or distributed.on_leader(lambda: has_kept_scores(out))
     with Journal(
-        predictor, recordings, out / JOURNAL_FOLDER, threshold=threshold, overwrite=discards, shown_as=out
+        predictor,
+        recordings,
+        out / JOURNAL_FOLDER,
+        threshold=threshold,
+        scores_folder=out / KEPT_FOLDER if keeps else None,
+        overwrite=discards,
+        shown_as=out,
     ) as journal:
         due = distributed.on_leader(lambda: folder.due_formats(journal))
         journal.score(progress)
@@ -136,7 +125,7 @@ class _Folder:
             if kind not in ("tsv", self._format) and not (present and kind in written):
                 continue
             if present and not self._overwrite and written.get(kind, "") is not None:
-                is_current = written.get(kind) == journal.digest and journal.reused == journal.total
+                is_current = written.get(kind) == journal.digest and not journal.has_new_results
                 if is_current and present == self._paths(kind):
                     continue
                 if is_current or kind not in written:
@@ -153,8 +142,12 @@ class _Folder:
     def write(self, journal: Journal, due: list[str]) -> Summary:
         """The tables come last, so a folder with scores.csv is complete."""
         summary, written = Summary(reused=journal.reused), self._read_record()
-        parts = _counted(journal.parts(), summary)
+        parts = summary.counting(journal.parts())
         note_collar(self._out, self._predictor.collar)
+        front_end = self._predictor.front_end
+        source = Source(self._recordings.root, (front_end.fmin, front_end.highest_frequency))
+        if journal.scores_folder:
+            self._index_scores(journal, source)
         if due:
             self._write_record(written | dict.fromkeys(due))
             if "tsv" in due:
@@ -165,49 +158,22 @@ class _Folder:
                         self._out, self._predictor.classes, self._predictor.locates, parts, sole_writer=True
                     )
                 else:
-                    self._write_labels(journal, kind)
+                    write_labels(self._out, kind, self._recordings.filenames, journal.parts, source)
             self._write_record(written | dict.fromkeys(due, journal.digest))
         for _ in parts:
             pass
         return summary
 
-    def _write_labels(self, journal: Journal, kind: str) -> None:
-        """Replaces only what an earlier call wrote. People review these files, in place or in a copy."""
-        folder, paths = self._out / kind, label_paths(self._recordings.filenames, kind)
-        for path, checksum in read_listing(self._out, kind).items():
-            is_inside = Path(os.path.normpath(folder / path)).is_relative_to(os.path.normpath(folder))
-            # Version 0.2.1 noted None until it had written them all.
-            if is_inside and (checksum is None or checksum == file_checksum(folder / path)):
-                (folder / path).unlink(missing_ok=True)
-
-        band_of = functools.cache(
-            functools.partial(frequency_band, self._recordings.root, self._predictor.front_end)
-        )
-        # The checksums are noted first, so that after a kill each file can be told from a person's.
-        checksums = {
-            paths[name]: zlib.crc32(content) for name, content in label_files(kind, journal.parts, band_of)
-        }
-        own = {path: crc for path, crc in checksums.items() if file_checksum(folder / path) in (-1, crc)}
-        write_json(listing_path(self._out, kind), own)
-        for filename, content in label_files(kind, journal.parts, band_of):
-            if paths[filename] in own:
-                # Waiting for the disk after each of 100,000 files would take longer than scoring them.
-                with atomic_write(folder / paths[filename], durable=False, sole_writer=True) as file:
-                    file.write(content)
-        if edited := [path for path in checksums if path not in own]:
-            others = f", as are {len(edited) - 1} more" if len(edited) > 1 else ""
-            warnings.warn(
-                f"{folder / edited[0]} was edited, and is left as it is{others}; to get the model's events "
-                "there, move it away and repeat the command",
-                InputWarning,
-                stacklevel=2,
-            )
-
-
-def _counted(parts: Iterator[Predictions], summary: Summary) -> Iterator[Predictions]:
-    for part in parts:
-        summary.scored += len(part.filenames)
-        summary.events += len(part.events)
-        summary.failed |= part.failed
-        summary.remarks |= part.remarks
-        yield part
+    def _index_scores(self, journal: Journal, source: Source) -> None:
+        assert journal.decoding
+        KeptFolder(
+            self._out,
+            self._predictor.classes,
+            self._predictor.frames_per_step,
+            self._predictor.front_end.frame_rate,
+            journal.decoding,
+            self._predictor.collar,
+            os.path.abspath(source.root),
+            source.band,
+            journal.score_parts(),
+        ).save()

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...data.directions import to_angles, to_vectors
+from ...data.directions import to_angles
 from ...features import LogMelSettings
 from ...models.run import Run
-from ..scores import Sink
+from ..scores import Sink, direction_vectors
 from .scoring import Batcher, Lanes, ScoreStream
 from .windows import Tape
 
@@ -117,8 +117,3 @@ def _mean(members: list[np.ndarray]) -> np.ndarray:
         return scores
     angles = to_angles(functools.reduce(np.add, map(direction_vectors, members)), 1)
     return np.concatenate([scores, angles], 1)
-
-
-def direction_vectors(steps: np.ndarray) -> np.ndarray:
-    """(steps, 3, classes): each direction, as long as its score."""
-    return to_vectors(steps[:, 1:], 1) * steps[:, :1]

@@ -1,21 +1,19 @@
 """Events from scores as they stream past, in memory that does not grow with the recording."""
 
 import collections
-import dataclasses
 import os
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...data.clips import Events
 from ...data.directions import to_angles
+from ...decoding.decoders import Decoder, new_decoder
+from ...decoding.kept_scores import KeptRecording, KeptSteps
 from ...decoding.settings import Decoding
-from ...decoding.thresholding import EventDecoder
-from ..scores import Sink
-from .ensemble import direction_vectors
+from ..scores import Sink, direction_vectors
 
 _SPOOLED_BYTES = 1 << 20
 _HELD_SCORES = 1 << 13
@@ -27,18 +25,18 @@ class EventFinder(Sink):
     def __init__(self, decoding: Decoding | None, frames_per_step: int, frame_rate: float) -> None:
         self.decoding, self.step_seconds = decoding, frames_per_step / frame_rate
         self._frames_per_step, self._frame_rate = frames_per_step, frame_rate
-        self._decoder: EventDecoder | None = None
+        self._decoder: Decoder | None = None
         self._directions: _DirectionSums | None = None
         self.held: np.ndarray | None = None  # a short recording's scores, to be decoded with others
 
     def push(self, steps: np.ndarray) -> None:
         if not self.decoding or not len(steps):
             return
-        size = (len(steps) + self.decoding.median_seconds.max() / self.step_seconds) * steps.shape[2]
+        size = (len(steps) + self.decoding.window_seconds.max() / self.step_seconds) * steps.shape[2]
         if not self._decoder and self.held is None and steps.shape[1] == 1 and size <= _HELD_SCORES:
             self.held = steps[:, 0]
             return
-        self._decoder = self._decoder or EventDecoder(self.decoding, self.step_seconds)
+        self._decoder = self._decoder or new_decoder(self.decoding, self.step_seconds)
         if self.held is not None:
             self._decoder.push(self.held)
             self.held = None
@@ -59,6 +57,29 @@ class EventFinder(Sink):
             steps = len(range(begin, max(end, begin + 1), self._frames_per_step))
             vector[:] = self._directions.total(begin // self._frames_per_step, steps)[:, label]
         return events._replace(direction=to_angles(vectors))
+
+
+class ScoreKeeper(EventFinder):
+    """Also writes the scores over time to a file."""
+
+    def __init__(
+        self, steps: KeptSteps, decoding: Decoding | None, frames_per_step: int, frame_rate: float
+    ) -> None:
+        super().__init__(decoding, frames_per_step, frame_rate)
+        self._steps = steps
+
+    def push(self, steps: np.ndarray) -> None:
+        super().push(steps)
+        self._steps.push(steps[:, 0])
+
+    def finish(self, clip: np.ndarray) -> None:
+        super().finish(clip)
+        self._steps.flush()
+
+    def kept(self) -> KeptRecording:
+        return KeptRecording(
+            self.filename, self.clip, self._steps, self.step_seconds, self.duration, self.remark
+        )
 
 
 class _DirectionSums:
@@ -102,17 +123,11 @@ def found_events(finders: Sequence[EventFinder]) -> Events:
     for (duration, _), held in alike.items():
         finder = finders[next(iter(held))]
         assert finder.decoding
-        decoder = EventDecoder(_repeated(finder.decoding, len(held)), finder.step_seconds)
+        repeated = finder.decoding.of_classes(np.tile(np.arange(len(finder.clip)), len(held)))
+        decoder = new_decoder(repeated, finder.step_seconds)
         decoder.push(np.concatenate(list(held.values()), 1))
         together = decoder.finish(duration)
         owners, labels = np.divmod(together.label, len(finder.clip))
         parts.append(together._replace(clip=np.array(list(held))[owners], label=labels))
     events = Events.join(parts)
     return events.select(np.argsort(events.clip, kind="stable"))
-
-
-def _repeated(decoding: Decoding, times: int) -> Decoding:
-    if times == 1:
-        return decoding
-    each: dict[str, Any] = {name: np.tile(own, times) for name, own in vars(decoding).items() if np.ndim(own)}
-    return dataclasses.replace(decoding, **each)

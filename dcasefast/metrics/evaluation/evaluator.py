@@ -9,12 +9,14 @@ import numpy as np
 from ..._core.files import PathLike
 from ...data.labels.rows import BlankLabels, LabelOptions
 from ...data.labels.subsets import other_classes
+from ...decoding.kept_scores import has_kept_scores
 from ...errors import InputError, option
 from ..challenge import TASKS
 from ..events import COLLAR, SEGMENT
 from ..figures import Report, note_on
 from ..seld import seld_report
 from .alignment import Truth, align_durations
+from .frame_scores import holds_frame_scores, score_frames
 from .inputs import (
     output_options,
     pair_direction_files,
@@ -25,7 +27,15 @@ from .inputs import (
 )
 from .name_matching import with_classes
 from .run_collar import noted_collar
-from .scorers import score_events, score_psds, score_scenes, score_tags, score_urban_tags, score_verdicts
+from .scorers import (
+    accounted,
+    score_events,
+    score_psds,
+    score_scenes,
+    score_tags,
+    score_urban_tags,
+    score_verdicts,
+)
 from .task_tables import read_durations, read_seld_events, read_seld_output
 
 
@@ -55,14 +65,15 @@ def evaluate(
     Args:
         reference: The true labels, in any format of `read_labels`, or the metadata of DCASE 2019 task 3 or 5.
         predictions: The folder that `predict` wrote, labels in any format, or a table with a column of
-            scores for each class. Task 3 has a file for each recording.
+            scores for each class. Task 3 has a file for each recording. Scores over time give PSDS over
+            all thresholds: those that `predict` kept, or a folder of tables in sed_scores_eval's layout.
         task: A DCASE task, such as `"dcase2019-task4"`. Its organisers' scorer is then copied, quirks and
             all. Without it, the plain definitions apply.
         collar: The seconds by which an onset may be off. The default is that of the run that wrote
             `predictions`. With `task`, or for other files, it is 0.2.
         segment: The seconds in a segment. The default is 1.
-        durations: A table of the recordings' lengths. `predictions` is then a folder with the events at each
-            threshold, and the result is PSDS.
+        durations: A table of the recordings' lengths. The result is then PSDS, and `predictions` holds
+            scores over time, or is a folder with the events at each threshold.
         fold: The only fold of the reference that is scored.
         classes: The only classes of the reference that are scored. The recordings of the others stay, and
             false alarms on them count.
@@ -129,6 +140,13 @@ def evaluate(
     if has_verdicts_only:
         _refuse_given(event_options | {"durations": durations, "task": task}, "reviewed detections")
         return score_verdicts(truth, read_output(predictions, kind, table.classes, their_options))
+    has_tables = kind == "events" and holds_frame_scores(predictions, truth.classes)
+    if has_tables or (durations is not None and has_kept_scores(predictions)):
+        _refuse_given(event_options | {"task": task}, "PSDS over all thresholds")
+        lengths = None
+        if durations is not None:
+            truth, lengths = align_durations(truth, read_durations(durations), Path(durations))
+        return accounted(*score_frames(truth, predictions, lengths))
     if durations is not None:
         _refuse_given(event_options, "PSDS")
         outputs = [read_detections(path, their_options) for path in tables_in(predictions)]
@@ -146,7 +164,10 @@ def evaluate(
     if collar is None and not official:
         collar = noted_collar(predictions)
     collar, segment = COLLAR if collar is None else collar, SEGMENT if segment is None else segment
-    return _named(task, score_events(truth, output, official, collar, segment, sed_eval))
+    report = score_events(truth, output, official, collar, segment, sed_eval)
+    if has_kept_scores(predictions) and not official:
+        report |= score_frames(truth, predictions)[1]
+    return _named(task, report)
 
 
 def _refuse_given(options: Mapping[str, object], subject: str) -> None:

@@ -21,7 +21,7 @@ from .name_matching import with_classes
 from .score_table import ScoreTable
 
 
-def _accounted(truth: Truth, report: Report) -> Report:
+def accounted(truth: Truth, report: Report) -> Report:
     """The report, with how many recordings it covers and what was left out."""
     return Report(report.rules, {}, {}, {"recordings": int(truth.wanted.sum())}, truth.notes) | report
 
@@ -41,7 +41,7 @@ def _complete_scores(truth: Truth, output: Output) -> AlignedScores:
 
 def score_tags(truth: Truth, output: Output, official: bool) -> Report:
     truth, classes, targets, scores = _complete_scores(truth, output)
-    return _accounted(truth, tag_report(targets, scores, classes, official))
+    return accounted(truth, tag_report(targets, scores, classes, official))
 
 
 def score_scenes(truth: Truth, output: Output, task: TaskScoring | None) -> Report:
@@ -57,7 +57,7 @@ def score_scenes(truth: Truth, output: Output, task: TaskScoring | None) -> Repo
     report = scene_report(true, chosen, devices, bool(task and task.open_set), official=bool(task))
     if output.scores and not task:
         report |= tag_report(targets, scores, classes)
-    return _accounted(truth, report)
+    return accounted(truth, report)
 
 
 def score_urban_tags(truth: Truth, output: Output, official: bool) -> Report:
@@ -75,7 +75,7 @@ def score_urban_tags(truth: Truth, output: Output, official: bool) -> Report:
     columns = np.flatnonzero(is_scored)
     scores = np.where(absent[columns], 0, scores[:, columns])
     scorer = sonyc_report if official else tag_report
-    return _accounted(truth, scorer(targets[:, columns], scores, [tags[index] for index in columns]))
+    return accounted(truth, scorer(targets[:, columns], scores, [tags[index] for index in columns]))
 
 
 def _detectors_tags(truth: Truth, table: ScoreTable, official: bool) -> tuple[Truth, Report]:
@@ -98,7 +98,7 @@ def score_events(
     if output.scores:
         truth, tags = _detectors_tags(truth, output.scores, official)
     if output.labels is None:
-        return _accounted(truth, tags)
+        return accounted(truth, tags)
     if truth.skip_missing and not output.scores and not output.labels.per_recording:
         raise InputError(
             f"{option('skip_missing', True)} needs predict's folder: {output.path} does not say which "
@@ -111,7 +111,7 @@ def score_events(
     if official and (collar, segment) != (COLLAR, SEGMENT):
         note = f"The challenge's collar is {COLLAR:g} s and its segments are {SEGMENT:g} s"
         report |= Report("official", {}, notes=[note])
-    report = _accounted(truth, report | tags)
+    report = accounted(truth, report | tags)
     if not sed_eval:
         return report
     text = sed_eval_report(true, found, truth.classes, int(truth.wanted.sum()), collar, segment)
@@ -128,7 +128,7 @@ def score_verdicts(truth: Truth, output: Output) -> Report:
     truth = dataclasses.replace(truth, classes=with_classes(truth.classes, output.labels.table.classes))
     truth, detections = align_events(truth, output.labels, output.scores.filenames if output.scores else ())
     accepted, rejected, found = map(truth.on_wanted, (truth.table.events, truth.table.rejected, detections))
-    return _accounted(truth, verdict_report(accepted, rejected, found, truth.classes))
+    return accounted(truth, verdict_report(accepted, rejected, found, truth.classes))
 
 
 def score_psds(truth: Truth, outputs: Sequence[Labelled], seconds: np.ndarray, official: bool) -> Report:
@@ -138,4 +138,4 @@ def score_psds(truth: Truth, outputs: Sequence[Labelled], seconds: np.ndarray, o
         truth, detections = align_events(truth, output)
         points.append(detections)
     true, found = truth.on_wanted(truth.table.events), list(map(truth.on_wanted, points))
-    return _accounted(truth, psds_report(true, found, truth.classes, seconds[truth.wanted], official))
+    return accounted(truth, psds_report(true, found, truth.classes, seconds[truth.wanted], official))
