@@ -51,6 +51,7 @@ nav:
   - Tutorials:
       - tutorials/first-detector.md
       - tutorials/faster-script.md
+      - tutorials/own-model-and-loop.md
   - Guides:
       - guides/features.md
       - guides/drop-ins.md
@@ -67,6 +68,8 @@ nav:
       - guides/evaluate.md
       - guides/report.md
       - guides/export.md
+      - guides/any-model.md
+      - guides/own-loop.md
       - guides/own-model.md
       - guides/dcase2019.md
       - guides/dcase2018.md

@@ -1,5 +1,6 @@
 """Image networks from timm, as trunks. Time is the image's height."""
 
+import contextlib
 import difflib
 import math
 import re
@@ -69,6 +70,15 @@ class Tagger(Model):
         return self.fc(without_padding(steps, padding, 0).sum(-2) / (~padding).sum(-2))
 
 
+class _LastMap(nn.Module):
+    def __init__(self, stages: nn.Module) -> None:
+        super().__init__()
+        self.stages = stages
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.stages(features)[-1]
+
+
 def _create(network: str, in_channels: int, imagenet: bool) -> Any:
     return timm_network(_TIMM_NAMES[network], in_channels, imagenet)
 
@@ -88,7 +98,11 @@ def timm_network(name: str, in_channels: int, imagenet: bool = False) -> Any:
             f"timm has no weights {name!r}; it has {', '.join(tagged) or 'none for that model'}"
         )
     try:
-        return timm.create_model(name, imagenet, in_chans=in_channels, num_classes=0, global_pool="")
+        # VGG's head resizes its input, and some others cannot do without their pooling.
+        if not name.startswith("vgg"):
+            with contextlib.suppress(AssertionError):
+                return timm.create_model(name, imagenet, in_chans=in_channels, num_classes=0, global_pool="")
+        return _LastMap(timm.create_model(name, imagenet, in_chans=in_channels, features_only=True))
     except Exception as error:  # the hub's client and its HTTP library have no base class in common
         cause = (str(error).splitlines() or [type(error).__name__])[0]
         if imagenet:

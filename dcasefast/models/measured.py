@@ -13,6 +13,7 @@ from .trunks import Trunk
 
 # Every usual stride divides their difference.
 _SHORT_FRAMES, _LONG_FRAMES = 192, 1152
+_LONGEST_STRIDE, _LONGEST_ROUNDED_STRIDE = 64, 16  # longer ones could not be told from their neighbours
 _CONTRACT = "a trunk maps (batch, channels, frames, mels) to (batch, width, fewer frames, fewer mels)"
 
 
@@ -53,6 +54,8 @@ class MeasuredTrunk(Trunk):
 
     def forward(self, features: Tensor) -> Tensor:
         steps = features.shape[2] // self.frames_per_step
+        # Networks that join maps of several scales take only whole output frames.
+        features = features.narrow(2, 0, steps * self.frames_per_step)
         maps = self.net(F.pad(features, self._padding) if any(self._padding) else features)
         return maps.narrow(2, self._first_step, steps)
 
@@ -82,9 +85,10 @@ def _stride(name: str, short: torch.Size, long: torch.Size) -> int:
     added_frames, added_steps = _LONG_FRAMES - _SHORT_FRAMES, long[2] - short[2]
     if (short[1], short[3]) == (long[1], long[3]) and 0 < added_steps <= added_frames:
         stride = round(added_frames / added_steps)
-        if abs(added_steps * stride - added_frames) < stride:
+        is_exact = added_steps * stride == added_frames
+        if stride <= (_LONGEST_STRIDE if is_exact else _LONGEST_ROUNDED_STRIDE):
             return stride
     raise InputError(
-        f"{name} has no time stride: it gives {tuple(short)} for {_SHORT_FRAMES} frames and {tuple(long)} "
-        f"for {_LONG_FRAMES}, but {_CONTRACT}"
+        f"{name} has no time stride of up to {_LONGEST_STRIDE} frames: it gives {tuple(short)} for "
+        f"{_SHORT_FRAMES} frames and {tuple(long)} for {_LONG_FRAMES}, but {_CONTRACT}"
     )

@@ -17,7 +17,7 @@ from .plan import TrainingPlan
 from .run_folder import TrainingFolder
 from .runtime import Runtime
 from .step import TrainingStep
-from .stopping import CHECKS
+from .stopping import check_steps
 from .waiting import WaitClock
 
 Check = Callable[[], dict[str, float]]
@@ -52,8 +52,8 @@ def run_steps(
         load_checkpoint(checkpoint, step, history)
     if len(set(distributed.gather(history.done))) > 1:
         raise InputError(f"the ranks do not see the same {checkpoint}; they need a shared file system")
-    validation_steps = _evenly(VALIDATIONS, steps)
-    stopping_steps = _evenly(CHECKS, steps) if check_stopping else set()
+    validation_steps = {math.ceil(steps * (part + 1) / VALIDATIONS) for part in range(VALIDATIONS)}
+    stopping_steps = check_steps(steps) if check_stopping else set()
     report(history.done, {})
     saved_at, is_over = time.monotonic(), history.done >= steps
     step.model.train()
@@ -96,10 +96,6 @@ def run_steps(
             history.selection.add(history.done, distributed.on_leader(check_stopping), step.model)
         step.model.load_state_dict(history.selection.weights)
     return history
-
-
-def _evenly(count: int, steps: int) -> set[int]:
-    return {math.ceil(steps * (part + 1) / count) for part in range(count)}
 
 
 @contextlib.contextmanager

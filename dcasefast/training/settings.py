@@ -215,8 +215,8 @@ class StepSettings(ModelSettings):
     cuda_graph: bool = setting(True, "On a GPU, capture the step once and replay it.", flag=True)
     patience: int | None = setting(
         None,
-        "Check a held-out tenth of the training clips 20 times, stop after this many checks without a gain, "
-        "and keep the best weights.",
+        "Stop after this many checks without a gain on a tenth of the training clips, and keep the best "
+        "weights. Checks are a twentieth of the steps apart.",
         within=(1, 20),
         default_text="none",
         flag=True,

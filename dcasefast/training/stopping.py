@@ -1,6 +1,7 @@
 """Early stopping. It judges by a part of the training clips, so the validation figures stay unbiased."""
 
 import dataclasses
+import math
 import statistics
 from typing import Any
 
@@ -12,9 +13,13 @@ from ..errors import InputError, option
 from .data import TrainingData
 from .threshold_search import spare_tenth
 
-CHECKS = 20
-# Until then the learning rate may still be rising, and batch norm's statistics lag behind the weights.
-_CHECKS_THAT_NEVER_COUNT = 2
+_PARTS = 20
+# While the learning rate rises, a model that has learnt nothing could win by luck.
+_UNCHECKED_PARTS = 2
+
+
+def check_steps(steps: int) -> set[int]:
+    return {math.ceil(steps * part / _PARTS) for part in range(_UNCHECKED_PARTS + 1, _PARTS + 1)}
 
 
 def with_stopping_clips(data: TrainingData) -> TrainingData:
@@ -58,8 +63,7 @@ class Selection:
 
     def has_run_out(self, patience: int) -> bool:
         scores = list(map(_score, self.checks))
-        last_gain = max(scores.index(max(scores)) + 1, _CHECKS_THAT_NEVER_COUNT)
-        return len(scores) - last_gain >= patience
+        return len(scores) - 1 - scores.index(max(scores)) >= patience
 
 
 def _score(check: dict[str, Any]) -> float:

@@ -50,6 +50,15 @@ def test_an_output_frame_lies_over_its_input_frames(kernel, padding):
     torch.testing.assert_close(create_model("mine", 2).trunk(features), features)
 
 
+def test_a_trunk_that_joins_scales_gets_whole_output_frames():
+    class TwoScales(nn.Module):
+        def forward(self, x):
+            return nn.functional.avg_pool2d(x, 2) + x[:, :, ::2, ::2]
+
+    register_model("mine")(lambda in_channels: TwoScales())
+    assert create_model("mine", 2)(torch.randn(1, 1, 11, 64)).frame_logits.shape == (1, 10, 2)
+
+
 def test_the_trunk_is_fused_and_measuring_leaves_its_statistics_alone():
     register_model("mine")(lambda in_channels: unit(in_channels, 16))
     models = []
@@ -118,6 +127,7 @@ def test_loading_says_what_to_import_and_imports_nothing(tmp_path, monkeypatch):
     [
         (nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), "before any global pooling"),
         (nn.AdaptiveAvgPool2d(1), "no time stride"),
+        (nn.AvgPool2d((128, 1)), "no time stride of up to 64"),
         (nn.Conv2d(3, 4, 3), r"fails on features of shape \(1, 1, 192, 64\)"),
         (nn.MaxPool2d(2, return_indices=True), "returns a tuple"),
         (None, "must return a torch.nn.Module"),
@@ -144,7 +154,9 @@ def test_bad_registrations_are_refused(name, build, cause):
         register_model(name)(build)
 
 
-@pytest.mark.parametrize("name", ["timm/test_efficientnet", "crnn-timm/test_resnet.r160_in1k"])
+@pytest.mark.parametrize(
+    "name", ["timm/test_efficientnet", "crnn-timm/test_resnet.r160_in1k", "timm/efficientvit_b0"]
+)
 def test_timm_networks_save_and_load(tmp_path, name):
     pytest.importorskip("timm")
     run = load_run(save_random_run(tmp_path, name, min_frames=64, window_frames=64))

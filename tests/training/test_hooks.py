@@ -126,7 +126,7 @@ def test_a_callback_stops_the_training_and_leaves_a_whole_run(tones, tmp_path):
 
 
 def test_early_stopping_keeps_the_best_weights_by_clips_of_its_own(tones, tmp_path, monkeypatch):
-    scores, step, judged, weights = [0.1, 0.5, 0.9, 0.6, 0.9, 0.7, 1.0], [0], set(), {}
+    scores, step, judged, weights = [1.0, 1.0, 0.9, 0.6, 0.9, 0.7, 1.0], [0], set(), {}
     validate, prepare = trainer.validate, trainer.prepare
 
     def scripted(run, table, *others):
