@@ -7,8 +7,7 @@ import functools
 import hashlib
 import itertools
 import os
-import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +15,7 @@ import numpy as np
 
 from .._core.files import whole_digest
 from .._core.formats import Format, interpreting
-from ..errors import InputError, InputWarning
+from ..errors import InputError
 from .audio import AudioError, AudioReader
 from .audio.recordings import Recordings
 from .splits import groups_from_names
@@ -158,11 +157,6 @@ def same_audio(store: FeatureStore, filenames: Sequence[str], held_out: Sequence
     has_their_length = np.isin(store.lengths(filenames), [length for length, _ in alike])
     candidates = ((name, glance(name)) for name in itertools.compress(filenames, has_their_length))
     return [name for name, key in candidates if key in alike and whole(name) in wholes(key)]
-
-
-def warn_of_copies(copies: Collection[str]) -> None:
-    message = f"{len(copies)} recordings, such as {min(copies)}, are copies of held-out ones and are left out"
-    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def _is_copy(path: str, original: str) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,7 @@ from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
 from ..data.leaks import KnownClips, screen
 from ..data.store.workers import digest as file_digest
-from ..errors import InputError
+from ..errors import InputError, InputWarning
 
 # In the order of their rows in a batch: with times, with tags, with a model's tags, and without labels.
 LABELLED_POOLS = ("strong", "weak")
@@ -81,15 +82,20 @@ class TrainingData:
         labelled = [name for table in self.labelled for name in table.filenames]
         return dataclasses.replace(self, known=KnownClips.of(self.root, held_out, labelled))
 
-    def without_files(self, filenames: Collection[str]) -> Self:
-        """Without these clips in any pool."""
+    def without_copies(self, copies: Collection[str]) -> Self:
+        """Without these copies of held-out clips, in any pool."""
+        if not copies:
+            return self
         assert self.known is not None
-        kept = {name: table.without_files(filenames) for name, table in self.pools.items()}
+        kept = self.with_pools(**{name: table.without_files(copies) for name, table in self.pools.items()})
+        example = f"such as {min(copies)}"
+        if not kept.training.targets.any():
+            raise InputError(f"every training clip with a label, {example}, is a copy of a held-out one")
+        message = f"{len(copies)} recordings, {example}, are copies of held-out ones and are left out"
+        warnings.warn(message, InputWarning, stacklevel=2)
         prefix = path_prefix(Path(os.path.realpath(self.root)), self.known.root)
-        labelled = {name: own for name, own in self.known.labelled.items() if prefix + name not in filenames}
-        return dataclasses.replace(
-            self.with_pools(**kept), known=dataclasses.replace(self.known, labelled=labelled)
-        )
+        labelled = {name: own for name, own in self.known.labelled.items() if prefix + name not in copies}
+        return dataclasses.replace(kept, known=dataclasses.replace(self.known, labelled=labelled))
 
     def screened(self, start: Iterable[KnownClips] = ()) -> Self:
         """Without those clips, in the pools that a model labels, that people labelled or held out.

@@ -27,7 +27,7 @@ from ..data.labels.pseudo_sheet import (
 from ..data.labels.reviews import as_annotated, beside_held_out, check_negatives, merge_reviews
 from ..data.labels.rows import LabelOptions
 from ..data.labels.subsets import other_classes
-from ..data.leaks import Groups, KnownClips, warn_of_copies
+from ..data.leaks import Groups, KnownClips
 from ..data.problems import raise_errors
 from ..data.sheets import Sheet
 from ..data.splits import (
@@ -107,19 +107,20 @@ def read_training_data(
         if usable.reviewed.any():
             timed = [trained.pop("strong")] if "strong" in trained else []
             trained = {"strong": _join([*timed, usable.select(usable.reviewed)]), **trained}
-    _check([table for table in trained.values() if len(table)], validation, valid_fold, held.others, origin)
+    trained = {name: table for name, table in trained.items() if len(table)}
+    _check(list(trained.values()), validation, valid_fold, held.others, origin)
     if not any(table.annotated.any() for table in trained.values()):
         check_negatives(trained["strong"], origin)
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
     named = _named_groups(audio, group_by, held.groups)
     known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(held.withheld), labelled, named))
+    data = TrainingData(audio, trained, validation, known=known, origin=origin, has_background=has_background)
     if is_automatic_fold(validation) or not history.began_with_old_split:
-        trained, known = _without_copies(trained, known, origin)
-    trained = {name: table for name, table in trained.items() if len(table)}
+        data = data.without_copies(set(distributed.on_leader(known.copies_of_held_out)))
     if is_by_people and not history.is_resumed:
         if len(paths) == 1 and reviewed is None and unlabelled is None and options.get("unlisted") is None:
             warn_of_unlisted(human[paths[0]], audio)
-        warn_of_split(list(trained.values()), validation, group_by)
+        warn_of_split(data.labelled, validation, group_by)
         for sheet in by_models:
             refuse_leaking_tagger(sheet, Recordings(audio, validation.filenames))
 
@@ -131,15 +132,13 @@ def read_training_data(
         "unlabelled": [(pile.root, unlabelled_table(pile.filenames)) for pile in piles],
     }
     root = _common_root(audio, [folder for parts in others.values() for folder, _ in parts])
-    pools = {name: _under(root, audio, table) for name, table in trained.items()}
+    pools = {name: _under(root, audio, table) for name, table in data.pools.items()}
     for name, parts in others.items():
         if parts:
             pools[name] = _first_of_each([_under(root, *part) for part in parts])
     validation = _under(root, audio, validation)
-    held_out = _describe(held, len(validation), sum(map(len, trained.values())))
-    return TrainingData(
-        root, pools, validation, known=known, origin=origin, held_out=held_out, has_background=has_background
-    )
+    held_out = _describe(held, len(validation), sum(map(len, data.labelled)))
+    return dataclasses.replace(data, root=root, pools=pools, validation=validation, held_out=held_out)
 
 
 def _read_sheets(
@@ -324,22 +323,6 @@ def _describe(held: _HeldOut, validated: int, trained: int) -> str:
     if held.others:
         sentences.append(f"Clips that are {held.others} are not trained on.")
     return " ".join(sentences)
-
-
-def _without_copies(
-    pools: dict[str, ClipTable], known: KnownClips, origin: str
-) -> tuple[dict[str, ClipTable], KnownClips]:
-    """Folds go by name, which a memory card that was copied twice would get round."""
-    if not (copies := set(distributed.on_leader(known.copies_of_held_out))):
-        return pools, known
-    kept = {name: table.without_files(copies) for name, table in pools.items()}
-    if not any(table.targets.any() for table in kept.values()):
-        raise InputError(
-            f"{origin}: every training clip with a label, such as {min(copies)}, is a copy of a held-out one"
-        )
-    warn_of_copies(copies)
-    labelled = {name: content for name, content in known.labelled.items() if name not in copies}
-    return kept, dataclasses.replace(known, labelled=labelled)
 
 
 def _by_kind(tables: dict[Path, ClipTable]) -> dict[str, ClipTable]:

@@ -11,7 +11,7 @@ from .._core.outputs import State
 from .._core.progress import StageProgress
 from ..data.labels.clip_sheet import write_labels
 from ..data.labels.plausibility import warn_of_band
-from ..data.leaks import same_audio, warn_of_copies
+from ..data.leaks import same_audio
 from ..data.store import FeatureStore
 from ..errors import InputError
 from ..models import Model
@@ -106,14 +106,7 @@ def _without_same_audio(data: TrainingData, store: FeatureStore) -> TrainingData
     if data.stopping is not None:
         held_out += data.stopping.filenames
     copies = {name for table in data.pools.values() for name in same_audio(store, table.filenames, held_out)}
-    if not copies:
-        return data
-    kept = data.without_files(copies)
-    if not kept.training.targets.any():
-        raise InputError(
-            f"every training clip with a label, such as {min(copies)}, is a copy of a held-out one"
-        )
-    warn_of_copies(copies)
+    kept = data.without_copies(copies)
     return dataclasses.replace(kept, searched=kept.training) if data.searched is data.training else kept
 
 
