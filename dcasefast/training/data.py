@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ import numpy as np
 from .._core.files import PathLike
 from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
-from ..data.leaks import KnownClips, screen
+from ..data.leaks import KnownClips, refuse_trained_on, screen
 from ..data.store.workers import digest as file_digest
 from ..errors import InputError, InputWarning
 
@@ -97,12 +97,13 @@ class TrainingData:
         labelled = {name: own for name, own in self.known.labelled.items() if prefix + name not in copies}
         return dataclasses.replace(kept, known=dataclasses.replace(self.known, labelled=labelled))
 
-    def screened(self, start: Iterable[KnownClips] = ()) -> Self:
+    def screened(self, start: Sequence[KnownClips] = ()) -> Self:
         """Without those clips, in the pools that a model labels, that people labelled or held out.
 
-        What the run that training starts from held out stays held out.
+        What the starting run held out stays held out, and what it learnt is not validated on.
         """
         assert self.known is not None
+        refuse_trained_on(Recordings(self.root, self.validation.filenames), start, "the starting run")
         known = [self.known, *(dataclasses.replace(clips, labelled={}) for clips in start)]
         kept = {}
         for name, table in self.pools.items():

@@ -102,8 +102,6 @@ def batches(
 
 
 def _plan(recipe: Recipe, data: TrainingData, start: Start | None, store: Path | None) -> TrainingPlan:
-    if start:
-        start.refuse_leak(data.root, data.validation)
     plan = make_plan(recipe, data, start, store)
     if plan.objective in ("doa", "accdoa"):
         raise InputError(f"batches has no targets for the objective {plan.objective!r}")

@@ -7,9 +7,6 @@ from typing import Any
 import torch
 
 from .._core.files import whole_digest
-from ..data.audio.recordings import Recordings
-from ..data.clips import ClipTable
-from ..data.leaks import clips_of_runs, refuse_trained_on
 from ..errors import InputError
 from ..models import Model, create_model
 from ..models.run import WEIGHTS_FILE, Run, load_run
@@ -33,9 +30,6 @@ class Start:
 
     def fingerprint(self) -> str:
         return whole_digest(self.folder / WEIGHTS_FILE)
-
-    def refuse_leak(self, root: Path, validation: ClipTable) -> None:
-        refuse_trained_on(Recordings(root, validation.filenames), clips_of_runs([self.folder]), self.folder)
 
     def settings_for(self, recipe: Recipe) -> dict[str, Any]:
         """This run's model and features, which `recipe` must not contradict: the weights need them."""

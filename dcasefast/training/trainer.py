@@ -88,8 +88,6 @@ def _plan_job(
     data: TrainingData, recipe: Recipe, start: Start | None, folder: TrainingFolder, runtime: Runtime
 ) -> tuple[TrainingPlan, dict[str, Any]]:
     """The plan, and the part of the training record that tells this job from any other."""
-    if start:
-        start.refuse_leak(data.root, data.validation)
     plan = make_plan(recipe, data, start, runtime.features, folder.decided_settings())
     decided = [name for name in SETTINGS if not recipe.asks_for(name)]
     job = {"recipe": plan.to_dict(), "decided": decided, "data": data.description()}
