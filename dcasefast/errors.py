@@ -1,6 +1,7 @@
 """The errors that users can fix themselves, and how their messages name an option."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 
 
@@ -22,6 +23,10 @@ class UnknownModel(InputError):
 
 class InputWarning(UserWarning):
     """Something in the user's data that is probably a mistake, but does not stop the job."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)
 
 
 Spelling = Callable[[str, object], str]

@@ -1,12 +1,11 @@
 """What is wrong with a data set, each thing with its place. `check` lists all; readers raise the first."""
 
 import collections
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._core.files import PathLike
-from ..errors import InputError, InputWarning
+from ..errors import InputError, warn
 
 
 class Problem(NamedTuple):
@@ -50,4 +49,4 @@ def raise_errors(problems: Sequence[Problem]) -> None:
 def raise_or_warn(problems: Sequence[Problem]) -> None:
     raise_errors(problems)
     for summary in summaries(problems):
-        warnings.warn(summary, InputWarning, stacklevel=3)
+        warn(summary)

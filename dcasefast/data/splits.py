@@ -5,13 +5,12 @@ import hashlib
 import math
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, InputWarning, option
+from ..errors import InputError, option, warn
 from .clips import ClipTable, fold_name
 
 DEFAULT_FOLDS = 5
@@ -295,18 +294,12 @@ def groups_across(groups: Sequence[str], sides: Sequence[object]) -> Iterator[tu
 def check_groups_apart(training: ClipTable, held_out: ClipTable, origin: object) -> None:
     """Refuses a group with clips on both sides, or only warns if the groups' column was guessed."""
     groups, names = _group_names(training) + _group_names(held_out), training.filenames + held_out.filenames
-    shared = list(groups_across(groups, [False] * len(training) + [True] * len(held_out)))
-    for trained, held in shared:
-        group, filename = groups[held], names[held]
-        if group.startswith("\0"):
-            raise InputError(
-                f"{origin}: {filename} would be both trained on and held out; keep it in one fold"
-            )
-        sides = f"trained on ({names[trained]}) and held out ({filename})"
-        cause = f"{origin}: the group {group!r} would be both {sides}"
-        if not training.groups_are_guessed:
-            raise InputError(f"{cause}; keep each group in one fold, or pass {option('group_by', 'none')}")
-        others = f", as would {len(shared) - 1} more" if len(shared) > 1 else ""
-        message = f"{cause}{others}; the labels' folds stand, but the validation figures may be too good"
-        warnings.warn(message, InputWarning, stacklevel=2)
-        break
+    if not (shared := list(groups_across(groups, [False] * len(training) + [True] * len(held_out)))):
+        return
+    trained, held = shared[0]
+    sides = f"trained on ({names[trained]}) and held out ({names[held]})"
+    cause = f"{origin}: the group {groups[held]!r} would be both {sides}"
+    if not training.groups_are_guessed:
+        raise InputError(f"{cause}; keep each group in one fold, or pass {option('group_by', 'none')}")
+    others = f", as would {len(shared) - 1} more" if len(shared) > 1 else ""
+    warn(f"{cause}{others}; the labels' folds stand, but the validation figures may be too good")

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +15,7 @@ from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
 from ..data.leaks import KnownClips, refuse_trained_on, screen
 from ..data.store.workers import digest as file_digest
-from ..errors import InputError, InputWarning
+from ..errors import InputError, warn
 
 # In the order of their rows in a batch: with times, with tags, with a model's tags, and without labels.
 LABELLED_POOLS = ("strong", "weak")
@@ -91,8 +90,7 @@ class TrainingData:
         example = f"such as {min(copies)}"
         if not kept.training.targets.any():
             raise InputError(f"every training clip with a label, {example}, is a copy of a held-out one")
-        message = f"{len(copies)} recordings, {example}, are copies of held-out ones and are left out"
-        warnings.warn(message, InputWarning, stacklevel=2)
+        warn(f"{len(copies)} recordings, {example}, are copies of held-out ones and are left out")
         prefix = path_prefix(Path(os.path.realpath(self.root)), self.known.root)
         labelled = {name: own for name, own in self.known.labelled.items() if prefix + name not in copies}
         return dataclasses.replace(kept, known=dataclasses.replace(self.known, labelled=labelled))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ from ..data.splits import (
     hold_out,
     is_automatic_fold,
 )
-from ..errors import InputError, InputWarning
+from ..errors import InputError, warn
 from .data import TrainingData, path_prefix, unlabelled_table
 
 
@@ -248,11 +247,10 @@ def _trainable(
             reviewed, held.withheld, [name for own in trained for name in own.filenames]
         )
     if is_held.any():
-        message = (
+        warn(
             f"{is_held.sum()} reviewed recordings, such as {reviewed.filenames[is_held.argmax()]}, belong "
             "with held-out clips, so their verdicts are not trained on"
         )
-        warnings.warn(message, InputWarning, stacklevel=2)
     return reviewed.select(~is_held)
 
 

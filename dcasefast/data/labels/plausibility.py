@@ -3,13 +3,12 @@
 import itertools
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError, InputWarning, option
+from ...errors import InputError, option, warn
 from ...features import LogMelSettings
 from ..audio.recordings import find_recordings
 from ..clips import ClipTable
@@ -26,10 +25,6 @@ _ROUNDING_SECONDS = 0.05
 # Shorter names, such as birds' four-letter codes, differ by one letter on purpose.
 _SHORTEST_MISSPELLED = 5
 _LONGEST_MISSPELLED = 100
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)
 
 
 def late_events(labels: Labels, seconds: np.ndarray, is_damaged: np.ndarray) -> Iterator[Problem]:
@@ -92,7 +87,7 @@ def warn_of_band(table: ClipTable, front_end: LogMelSettings) -> None:
     if table.events is not None and (outside := list(_outside_band(table, front_end))):
         event, cause = outside[0]
         label, filename = table.classes[table.events.label[event]], table.filenames[table.events.clip[event]]
-        _warn(
+        warn(
             f"the model will miss {len(outside)} of {len(table.events.clip)} labelled calls: "
             f"{label!r} in {filename} {cause}"
         )
@@ -108,7 +103,7 @@ def refuse_unlisted_among(sources: Sequence[Path], unlisted: str | None) -> None
 def warn_of_unlisted(table: ClipTable, audio: Path) -> None:
     filenames = find_recordings(audio).filenames
     if unlisted := sorted({*filenames} - {*table.filenames}):
-        _warn(
+        warn(
             f"{len(unlisted)} of {len(filenames)} recordings, such as {unlisted[0]}, are not annotated and "
             f"are left out; pass {option('unlisted', 'negative')} if they hold none of the classes"
         )
@@ -119,20 +114,19 @@ def warn_of_split(trained: Sequence[ClipTable], validation: ClipTable, group_by:
     is_unseen = validation.targets.any(0) & ~np.any([table.targets.any(0) for table in trained], 0)
     for label in np.flatnonzero(is_unseen)[:1].tolist():
         others = f" (nor for {is_unseen.sum() - 1} more classes)" if is_unseen.sum() > 1 else ""
-        message = f"the validation fold leaves no training clip for {validation.classes[label]!r}{others}"
-        _warn(message)
+        warn(f"the validation fold leaves no training clip for {validation.classes[label]!r}{others}")
     if not is_automatic_fold(validation):
         return
     folders = top_folders([name for table in (validation, *trained) for name in table.filenames])
     shares_folders = np.isin(folders[: len(validation)], folders[len(validation) :]).any()
     if validation.groups is None and group_by is None and shares_folders:
-        _warn(
+        warn(
             "the folds were made file by file; if several files come from one recording or site, keep them "
             f"together with {option('group_by')}"
         )
     grouped = [table for table in (*trained, validation) if table.groups is not None]
     if loose := [table.filenames[row] for table in grouped for row in np.flatnonzero(table.groups == "")]:
-        _warn(f"{len(loose)} recordings, such as {min(loose)}, have no group and were split file by file")
+        warn(f"{len(loose)} recordings, such as {min(loose)}, have no group and were split file by file")
 
 
 def _lookalikes(name: str) -> set[str]:

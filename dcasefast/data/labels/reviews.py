@@ -1,12 +1,11 @@
 """Sheets of reviewed detections beside each other, and beside labels that cover whole recordings."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ...errors import InputError, InputWarning, option
+from ...errors import InputError, option, warn
 from ..clips import ClipTable, Events
 
 ANNOTATION_STANDS = "the recording has labels with times, which stand; this verdict is left out"
@@ -19,11 +18,10 @@ def merge_reviews(tables: Sequence[ClipTable], annotated: Collection[str], origi
     """
     parts = [table.select(table.reviewed) for table in tables]
     if twice := {name for part in parts for name in part.filenames if name in annotated}:
-        message = (
+        warn(
             f"{len(twice)} reviewed recordings, such as {min(twice)}, also have labels with times. Those "
             "stand, and the verdicts are left out"
         )
-        warnings.warn(message, InputWarning, stacklevel=2)
     parts = [kept for part in parts if len(kept := part.without_files(twice))]
     if not parts:
         return None
@@ -90,11 +88,10 @@ def check_negatives(timed: ClipTable, origin: str) -> None:
             f"{origin} has reviewed detections only, and no rejected {timed.classes[label]!r} to train on, "
             f"so nothing says where that class is absent; {remedy}"
         )
-    message = (
+    warn(
         f"{origin} has reviewed detections only, so just those stretches are learnt from; to keep what the "
         f"model knows of all else, {remedy}"
     )
-    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def beside_held_out(reviewed: ClipTable, held_out: Collection[str], trained: Collection[str]) -> np.ndarray:
