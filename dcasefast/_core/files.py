@@ -7,12 +7,17 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 PathLike = str | os.PathLike[str]
 _SAMPLED_BYTES = 4096
+
+
+def as_paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    """For an argument that takes one path or several."""
+    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def sampled_digest(path: PathLike) -> int:

@@ -16,10 +16,21 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .. import _native
+from ..errors import InputError, option
 from .progress import Progress
 
+_MAX_WORKERS = 1024
 _PROGRESS_SECONDS = 0.1
 _LARGEST_BATCH = 16  # of a child process
+
+
+def worker_count(asked: int | None) -> int:
+    """By default, one for each core."""
+    count = _native.get_num_threads() if asked is None else asked
+    if not 1 <= count <= _MAX_WORKERS:
+        raise InputError(f"{option('workers')} must be between 1 and {_MAX_WORKERS}, got {count}")
+    return count
 
 
 class Worker:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _native
-from .._core.files import PathLike
-from ..errors import InputError, option
+from .._core.files import PathLike, as_paths
+from .._core.pool import worker_count
+from ..errors import InputError
 from ..features import LogMelSettings, front_end_from
 from .audio import AudioError, AudioReader
 from .audio.band import band_settings, recorded_rate
@@ -26,7 +26,6 @@ from .labels.rows import LabelOptions, Row
 from .problems import FileError, Problem
 from .sheets import Sheet
 from .splits import TEST_FOLDS
-from .store.extraction import MAX_WORKERS
 from .store.file_features import feature_blocks
 
 # 80 dB below full scale: about three steps of 16-bit audio.
@@ -129,11 +128,8 @@ def check(
         ```
     """
     label_options = LabelOptions(**options)
-    workers = _native.get_num_threads() if workers is None else workers
-    if not 1 <= workers <= MAX_WORKERS:
-        raise InputError(f"{option('workers')} must be between 1 and {MAX_WORKERS}, got {workers}")
-    given = [labels] if isinstance(labels, str | os.PathLike) else labels
-    paths = list(dict.fromkeys(map(Path, given)))
+    workers = worker_count(workers)
+    paths = list(dict.fromkeys(as_paths(labels)))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"{missing[0]}: no such file or folder")
     plausibility.refuse_unlisted_among(paths, label_options.unlisted)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import distributed
-from .._core.files import PathLike, whole_digest
+from .._core.files import PathLike, as_paths, whole_digest
 from .._core.outputs import OutputExists, check_output_file, or_overwrite
 from .._core.progress import Progress
 from .._core.tables import write_remarks
@@ -109,7 +109,7 @@ def pseudo_label(
         raise InputError(f"threshold must be above 0 and at most 1, got {threshold!r}")
     if not isinstance(max_labels, numbers.Integral) or max_labels < 1:
         raise InputError(f"max_labels must be a whole number from 1 up, got {max_labels!r}")
-    folders, excluded, sheet = _paths(runs), _paths(exclude), Path(out)
+    folders, excluded, sheet = as_paths(runs), as_paths(exclude), Path(out)
     predictor = load_model(*folders, device=device, channel=channel)
     work = sheet.with_name(f".{sheet.name}.work")
     distributed.on_leader(lambda: _check_output(sheet, overwrite))
@@ -143,10 +143,6 @@ def pseudo_label(
             result = distributed.on_leader(finish)
         distributed.on_leader(lambda: shutil.rmtree(work, ignore_errors=True))
     return dataclasses.replace(result, held_out=skipped[HELD_OUT], labelled=skipped[LABELLED])
-
-
-def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
-    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def _check_output(sheet: Path, overwrite: bool) -> None:

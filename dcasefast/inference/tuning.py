@@ -1,13 +1,12 @@
 """Thresholds and filters for runs that are already trained, from recordings with labels."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from .._core.files import PathLike
+from .._core.files import PathLike, as_paths
 from .._core.outputs import OutputFolder
 from .._core.progress import Progress
 from ..data.labels import read_labels
@@ -71,7 +70,7 @@ def tune(
     Example:
         >>> model = dcasefast.load_model(dcasefast.tune("run", "audio", "events.tsv", "tuned", fold=2))
     """
-    folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    folders = as_paths(runs)
     OutputFolder(out).check()
     if collar is not None and not 0 < collar <= 3600:
         raise InputError(f"collar must be above 0 and at most 3600 s, got {collar}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import distributed
-from .._core.files import PathLike
+from .._core.files import PathLike, as_paths
 from ..data.audio.recordings import Recordings, find_recordings
 from ..data.clips import ClipTable, fold_name, join_tables
 from ..data.labels import read_labels
@@ -148,8 +148,7 @@ def _read_sheets(
 ) -> _Sheets:
     if not audio.is_dir():
         raise InputError(f"{audio}: no such folder of recordings")
-    paths = [Path(path) for path in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
-    if not paths:
+    if not (paths := as_paths(labels)):
         raise InputError("training needs at least one label sheet")
     refuse_unlisted_among(paths, options.get("unlisted"))
     human: dict[Path, ClipTable] = {}

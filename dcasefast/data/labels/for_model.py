@@ -1,13 +1,11 @@
 """Labels to try or tune a trained model on."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
-from ..._core.files import PathLike
+from ..._core.files import PathLike, as_paths
 from ...errors import InputError
 from ..clips import ClipTable, join_tables
 from ..problems import raise_errors
@@ -35,8 +33,7 @@ def read_for_model(
     reviewed ones. A class that the model lacks is an error, unless it only has verdicts or the model
     `has_background` for it. `options` are those of `read_labels`.
     """
-    paths = [Path(labels)] if isinstance(labels, str | os.PathLike) else list(map(Path, labels))
-    if not paths:
+    if not (paths := as_paths(labels)):
         raise InputError("give at least one label sheet")
     tables = {path: read_labels(path, audio, **options) for path in paths}
     raise_errors(list(conflicts(tables)))

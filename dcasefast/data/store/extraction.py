@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ... import _native, distributed
+from ... import distributed
 from ..._core.files import PathLike
 from ..._core.outputs import OutputExists
-from ..._core.pool import run_workers
+from ..._core.pool import run_workers, worker_count
 from ..._core.progress import Progress
 from ...errors import InputError
 from ...features import LogMelSettings, front_end_from
@@ -24,7 +24,6 @@ from .preparation import discard_remedy, prepared_folder, replaceable_arrays, up
 from .workers import Batch, Outcome, Task, Worker, digest, stamp
 from .writers import WRITERS
 
-MAX_WORKERS = 1024
 # Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
 _FEWEST_FOR_PROCESSES, _FEWEST_SMALL_FOR_PROCESSES = 2000, 250
 _SMALL_FILE_BYTES = 1 << 19
@@ -108,9 +107,7 @@ def extract(
     settings = settings or front_end_from(**options)
     if layout not in WRITERS:
         raise InputError(f"the layout must be 'store', 'npy' or 'samples', got {layout!r}")
-    workers = _native.get_num_threads() if workers is None else workers
-    if not 1 <= workers <= MAX_WORKERS:
-        raise InputError(f"workers must be between 1 and {MAX_WORKERS}, got {workers}")
+    workers = worker_count(workers)
     folder, mono = Path(out), mono and not intensity
     description = {"layout": layout, "mono": bool(mono), "settings": settings.to_dict()}
     check_channel(channel, mono)

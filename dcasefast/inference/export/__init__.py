@@ -1,13 +1,12 @@
 """One ONNX file from a run: waveforms in, scores out."""
 
 from collections.abc import Iterable
-from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.files import atomic_write
+from ..._core.files import PathLike, as_paths, atomic_write
 from ..._core.outputs import check_output_file
 from ...errors import InputError
 from ..predictor import load_model
@@ -26,12 +25,7 @@ def _is_export(path: Path) -> bool:
         return b"\x12\x09dcasefast" in file.read(16)
 
 
-def export(
-    runs: str | PathLike[str] | Iterable[str | PathLike[str]],
-    out: str | PathLike[str],
-    *,
-    overwrite: bool = False,
-) -> Exported:
+def export(runs: PathLike | Iterable[PathLike], out: PathLike, *, overwrite: bool = False) -> Exported:
     """Writes an ONNX model, once ONNX Runtime has given Python's scores with it.
 
     Args:
@@ -54,7 +48,7 @@ def export(
         raise InputError(
             f"export needs onnx and onnxruntime: pip install onnx onnxruntime ({error})"
         ) from error
-    path, folders = Path(out), [runs] if isinstance(runs, str | PathLike) else list(runs)
+    path, folders = Path(out), as_paths(runs)
     check_output_file(path, overwrite, _is_export)
     content = to_onnx(load_model(*folders, device="cpu", fused=False)).SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -62,7 +56,7 @@ def export(
     difference = float(np.max([largest_difference(session, predictor, waves) for waves in probes(predictor)]))
     if not difference <= TOLERANCE:
         raise InputError(
-            f"{Path(folders[0])} was not exported: under ONNX Runtime its scores differ from Python's by "
+            f"{folders[0]} was not exported: under ONNX Runtime its scores differ from Python's by "
             f"{difference:.1e}, and {TOLERANCE:.0e} is allowed"
         )
     check_output_file(path, overwrite, _is_export)
