@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._core.progress import Progress
 from ..data.audio.recordings import Recordings
 from ..data.clips import Events
 from ..decoding.kept_scores import KeptSteps, ScoreFile
@@ -80,6 +81,19 @@ class AveragedRuns:
         for sinks, unread in pipeline.map_for_latency(lambda group: pipeline.score(group, Collector), groups):
             failed |= unread
             yield from (sink.scores(self.step_seconds) for sink in sinks)
+
+    def score_all(self, recordings: Recordings, progress: Progress | None) -> list[RecordingScores]:
+        """For a figure or a search that needs every recording, so one that cannot be read is an error."""
+        clips, failed = list[RecordingScores](), dict[str, str]()
+        for clip in self.score_files(*recordings, failed):
+            if failed:
+                break
+            clips.append(clip)
+            if progress:
+                progress(len(clips), len(recordings.filenames))
+        for filename, cause in failed.items():
+            raise InputError(f"{recordings.root / filename}: {cause}; nothing is lost: mend it and try again")
+        return clips
 
     def detect(self, scores: RecordingScores, threshold: float | None = None) -> Events:
         """A recording's events. `threshold` replaces both of the runs' thresholds."""

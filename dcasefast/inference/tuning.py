@@ -9,6 +9,7 @@ import torch
 from .._core.files import PathLike, as_paths
 from .._core.outputs import OutputFolder
 from .._core.progress import Progress
+from ..data.audio.recordings import Recordings
 from ..data.labels import read_labels
 from ..data.splits import hold_out
 from ..decoding.settings import Decoding
@@ -82,16 +83,7 @@ def tune(
         but = " outside its test fold, which is never searched on" if is_test.any() else ""
         raise InputError(f"{labels} has no clip with a label to search on{but}")
 
-    scores, failed = [], dict[str, str]()
-    for one in predictor.score_files(Path(audio), table.filenames, failed):
-        if failed:
-            break
-        scores.append(one)
-        if progress:
-            progress(len(scores), len(table))
-    if failed:
-        filename, cause = next(iter(failed.items()))
-        raise InputError(f"{Path(audio, filename)}: {cause}")
+    scores = predictor.score_all(Recordings(Path(audio), table.filenames), progress)
     collar = None if table.events is None else collar or predictor.collar or default_collar(table.events)
     decoding = search_decoding(predictor.decoding, table, scores, collar or COLLAR)
     with OutputFolder(out).claim("tuning"):

@@ -7,9 +7,6 @@ from typing import Any, Self
 
 from .._core.formats import Format
 from .._core.outputs import OutputFolder
-from .._core.progress import Progress
-from ..data.audio.recordings import Recordings
-from ..errors import InputError
 from ..inference.predictor import Predictor
 from ..inference.scores import RecordingScores
 from ..metrics import Report
@@ -80,23 +77,6 @@ def write_submission(
     with OutputFolder(folder).rewriting(stem, f"{stem}.csv", f"{stem}.tsv"):
         path = task.write(data, folder / stem, predictor, clips)
     return path.relative_to(folder).as_posix()
-
-
-def score_all(
-    predictor: Predictor, recordings: Recordings, progress: Progress | None
-) -> list[RecordingScores]:
-    """An official figure or a submission needs every clip, so one that cannot be read is an error."""
-    clips: list[RecordingScores] = []
-    failed: dict[str, str] = {}
-    for clip in predictor.score_files(*recordings, failed):
-        clips.append(clip)
-        if progress:
-            progress(len(clips), len(recordings.filenames))
-    for filename, cause in failed.items():
-        raise InputError(
-            f"{recordings.root / filename}: {cause}; training is kept: mend it and run the command again"
-        )
-    return clips
 
 
 def remarks_of(clips: Sequence[RecordingScores]) -> dict[str, str]:

@@ -23,15 +23,7 @@ from ..training.report import report_on_training
 from ..training.runtime import Runtime
 from ..training.settings import CHECKPOINT_SECONDS
 from ..training.trainer import fit
-from .results import (
-    TaskResult,
-    new_results,
-    read_results,
-    remarks_of,
-    score_all,
-    write_results,
-    write_submission,
-)
+from .results import TaskResult, new_results, read_results, remarks_of, write_results, write_submission
 from .task import DEVELOPMENT, DataSet, Task
 from .task_recipe import TaskRecipe, as_task_recipe
 from .wang.stages import run_chain
@@ -118,7 +110,7 @@ def score_runs(
             options = dataclasses.asdict(task)
             record = new_results(task, options, data, len(clips), remarks | remarks_of(clips), report)
         else:
-            clips = score_all(predictor, data.test_sets[name], one_stage(runtime.progress, name.title()))
+            clips = predictor.score_all(data.test_sets[name], one_stage(runtime.progress, name.title()))
         done[name] = write_submission(folder, name, task, data, predictor, clips)
         record["submissions"] = done
         write_results(folder, record)
@@ -136,7 +128,7 @@ def _score_held_out(
     clips = []
     for (fold, split), run in zip(data.splits.items(), predictor.runs, strict=True):
         shown = one_stage(progress, f"{_fold_prefix(data, fold)}Scoring")
-        clips += score_all(Predictor([run]), Recordings(data.root, split.reported_names), shown)
+        clips += Predictor([run]).score_all(Recordings(data.root, split.reported_names), shown)
     truth = join_tables([split.reported[DEVELOPMENT] for split in data.splits.values()])
     report = task.score(truth, predictor, clips)
     report.notes[:0] = data.notes

@@ -36,7 +36,6 @@ from ..results import (
     new_results,
     read_results,
     remarks_of,
-    score_all,
     write_results,
     write_submission,
 )
@@ -79,7 +78,7 @@ def build_ensembles(
     own = {}
     for member in distributed.share(members):
         predictor = load_model(member.run, device=runtime.device, fused=member.recipe.fused)
-        scored = score_all(predictor, recordings, one_stage(runtime.progress, f"Scoring: {member.name}"))
+        scored = predictor.score_all(recordings, one_stage(runtime.progress, f"Scoring: {member.name}"))
         own[member.name] = {clip.filename: clip for clip in scored}
     by_member = {name: scores for part in distributed.gather(own) for name, scores in part.items()}
     scores = [by_member[member.name] for member in members]
