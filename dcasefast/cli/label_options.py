@@ -65,20 +65,15 @@ def parse_columns(texts: list[str] | None) -> dict[str, str]:
     return parse_pairs(texts or (), "--column ROLE=TITLE")
 
 
-def label_keywords(parameters: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `read_labels` that were given, from a command's parameters."""
-    values = {name: parameters.get(name, default) for name, (_, default) in _FLAGS.items()}
-    values["columns"] = parse_columns(values["columns"]) or None
-    return {name: value for name, value in values.items() if value != _FLAGS[name][1]}
-
-
 def with_label_flags(command: Command) -> Command:
     """Puts the flags in place of the command's parameter `label_options`, which gets those that are given."""
 
     @functools.wraps(command)
     def with_flags(**values: Any) -> None:
-        own = {name: value for name, value in values.items() if name not in _FLAGS}
-        command(**own, label_options=label_keywords(values))
+        flags = {name: values.pop(name) for name in _FLAGS}
+        flags["columns"] = parse_columns(flags["columns"]) or None
+        given = {name: value for name, value in flags.items() if value != _FLAGS[name][1]}
+        command(**values, label_options=given)
 
     parameters = []
     for parameter in inspect.signature(command).parameters.values():

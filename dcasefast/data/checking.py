@@ -241,8 +241,7 @@ def _nothing_to_learn(tables: Mapping[Path, ClipTable]) -> Iterator[Problem]:
     parts = []
     for table in tables.values():
         is_test = np.zeros(len(table), bool) if table.folds is None else np.isin(table.folds, TEST_FOLDS)
-        trained = table.with_classes(classes, path).select((table.annotated | table.reviewed) & ~is_test)
-        parts.append(dataclasses.replace(trained, folds=None, groups=None))
+        parts.append(table.with_classes(classes, path).select((table.annotated | table.reviewed) & ~is_test))
     if not any(part.targets.any() for part in parts):
         if classes:
             yield Problem(

@@ -34,7 +34,6 @@ from ..data.splits import (
     EarlierSplit,
     check_groups_apart,
     every_fold,
-    groups_from_names,
     hold_out,
     is_automatic_fold,
 )
@@ -105,13 +104,13 @@ def read_training_data(
         usable = _trainable(reviewed, held, trained.values(), valid_fold, group_by).without_classes(left_out)
         if usable.reviewed.any():
             timed = [trained.pop("strong")] if "strong" in trained else []
-            trained = {"strong": _join([*timed, usable.select(usable.reviewed)]), **trained}
+            trained = {"strong": join_tables([*timed, usable.select(usable.reviewed)]), **trained}
     trained = {name: table for name, table in trained.items() if len(table)}
     _check(list(trained.values()), validation, valid_fold, held.others, origin)
     if not any(table.annotated.any() for table in trained.values()):
         check_negatives(trained["strong"], origin)
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
-    named = _named_groups(audio, group_by, held.groups)
+    named = Groups(os.path.realpath(audio), group_by, sorted(held.groups)) if group_by else None
     known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(held.withheld), labelled, named))
     data = TrainingData(audio, trained, validation, known=known, origin=origin, has_background=has_background)
     if is_automatic_fold(validation) or not history.began_with_old_split:
@@ -202,10 +201,6 @@ def take_label_options(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _join(tables: Sequence[ClipTable]) -> ClipTable:
-    return join_tables(tables) if len(tables) > 1 else tables[0]
-
-
 def _apart_from_reviews(
     tables: dict[Path, ClipTable], origin: str
 ) -> tuple[dict[Path, ClipTable], ClipTable | None]:
@@ -267,7 +262,9 @@ def _left_out_classes(
 
 
 def _join_without_times(tables: Sequence[ClipTable]) -> ClipTable:
-    return _join([dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables])
+    return join_tables(
+        [dataclasses.replace(table, events=None, directions=None, bands=None) for table in tables]
+    )
 
 
 def _hold_out(
@@ -329,14 +326,14 @@ def _by_kind(tables: dict[Path, ClipTable]) -> dict[str, ClipTable]:
         own = (table for table in tables.values() if (table.events is None) == (kind == "weak"))
         parts = [table.select(table.annotated) for table in own]
         if parts:
-            pools[kind] = _join(parts).without_files(set(pools["strong"].filenames) if pools else set())
+            pools[kind] = join_tables(parts).without_files(set(pools["strong"].filenames) if pools else set())
     return pools
 
 
 def _first_of_each(tables: Sequence[ClipTable]) -> ClipTable:
     """Of two models' labels for one clip, those of the earlier sheet."""
     return functools.reduce(
-        lambda joined, table: _join([joined, table.without_files(set(joined.filenames))]), tables
+        lambda joined, table: join_tables([joined, table.without_files(set(joined.filenames))]), tables
     )
 
 
@@ -366,9 +363,3 @@ def _common_root(audio: Path, folders: Sequence[Path]) -> Path:
 def _under(root: Path, folder: Path, table: ClipTable) -> ClipTable:
     """The table of clips under `folder`, with their paths from `root`."""
     return table.under(path_prefix(root, folder))
-
-
-def _named_groups(audio: Path, group_by: str | None, groups: set[str]) -> Groups | None:
-    if group_by is None or not groups or groups_from_names([], group_by) is None:
-        return None
-    return Groups(os.path.realpath(audio), group_by, sorted(groups))

@@ -105,9 +105,9 @@ def training(folder):
 
 def extraction(folder):
     """Notes each file that is read. While `folder` has a file "kill", rank 1 dies and rank 0 is held up."""
-    extract, count = workers.Worker._extract, 0
+    extract, count = workers.Worker.work, 0
 
-    def noting(worker, filename, is_stale):
+    def noting(worker, item):
         nonlocal count
         if count == FILES_BEFORE_THE_END and (folder / "kill").exists():
             if distributed.rank():
@@ -120,11 +120,11 @@ def extraction(folder):
                 time.sleep(0.01)
         else:
             with (folder / "read.txt").open("a") as file:
-                file.write(f"{os.environ['WORLD_SIZE']} {distributed.rank()} {filename}\n")
+                file.write(f"{os.environ['WORLD_SIZE']} {distributed.rank()} {item[0]}\n")
         count += 1
-        return extract(worker, filename, is_stale)
+        return extract(worker, item)
 
-    workers.Worker._extract = noting
+    workers.Worker.work = noting
     # Rank 1 has published what it has done. Rank 0 will have published nothing when it is told to stop.
     writers._COMMIT_SECONDS = 0 if int(os.environ["RANK"]) else 1000
     command("extract", folder / "audio", "--out", folder / "store", "--workers", 1)

@@ -22,7 +22,7 @@ from ..audio.recordings import Recordings, find_recordings
 from .catalog import MANIFEST, Catalog, Entry
 from .preparation import discard_remedy, prepared_folder, replaceable_arrays, update_remarks
 from .workers import Batch, Outcome, Task, Worker, digest, stamp
-from .writers import WRITERS
+from .writers import WRITERS, is_intact
 
 # Threads queue for the GIL once for each file, most of all on small ones; a process takes 0.1 s to start.
 _FEWEST_FOR_PROCESSES, _FEWEST_SMALL_FOR_PROCESSES = 2000, 250
@@ -194,7 +194,7 @@ def _reuse(filename: str, catalog: Catalog, task: Task, report: Report) -> bool:
             )
         if not (is_alike and has_same_bytes):
             return False
-    if not WRITERS[task.layout].is_intact(task.folder, catalog.shards[shard], filename, entry):
+    if not is_intact(task.layout, task.folder, catalog.shards[shard], filename, entry):
         return False
     report.reused += 1
     report._tally(filename, entry, catalog.remarks[row])

@@ -63,14 +63,11 @@ class Worker(pool.Worker):
         _native.set_num_threads(1)
         return super().run(batch)
 
-    def work(self, item: tuple[str, bool]) -> Outcome:
-        return self._extract(*item)
-
     def close(self) -> None:
         self._writer.close()
 
-    def _extract(self, filename: str, is_stale: bool) -> Outcome:
-        task = self._task
+    def work(self, item: tuple[str, bool]) -> Outcome:
+        (filename, is_stale), task = item, self._task
         path = os.path.join(task.root, filename)
         # Taken before reading, so that a file that is still being recorded counts as changed next time.
         before = *stamp(path), digest(path)

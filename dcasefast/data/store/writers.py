@@ -45,11 +45,6 @@ class Writer(abc.ABC):
     def write(self, filename: str, blocks: Iterable[np.ndarray]) -> Entry:
         """Stores a recording's (frames, channels, mels) blocks. Readers see them after `record`."""
 
-    @staticmethod
-    @abc.abstractmethod
-    def is_intact(folder: Path, shard: str, filename: str, entry: Entry) -> bool:
-        """Whether the features that `entry` describes are still there in full."""
-
     def record(self, filename: str, entry: Entry, remark: str = "") -> None:
         self._rows.append((filename, entry, remark))
         if len(self._rows) == _SHARD_ROWS:
@@ -102,6 +97,11 @@ def _shard_file(folder: Path, shard: str) -> str:
     return os.fspath(shard_path(folder, shard))
 
 
+def is_intact(layout: str, folder: Path, shard: str, filename: str, entry: Entry) -> bool:
+    """Whether the features that `entry` describes are still there in full."""
+    return _holds(npy_path(folder, filename) if layout == "npy" else _shard_file(folder, shard), entry)
+
+
 class ShardWriter(Writer):
     _file: IO[bytes] | None = None
 
@@ -116,10 +116,6 @@ class ShardWriter(Writer):
         except BaseException:
             self._file.truncate(self._file.seek(start))
             raise
-
-    @staticmethod
-    def is_intact(folder: Path, shard: str, filename: str, entry: Entry) -> bool:
-        return _holds(_shard_file(folder, shard), entry)
 
     def _sync_features(self) -> None:
         if self._file:
@@ -162,10 +158,6 @@ class NpyWriter(Writer):
             file.seek(0)
             file.write(_npy_header(entry))
         return entry
-
-    @staticmethod
-    def is_intact(folder: Path, shard: str, filename: str, entry: Entry) -> bool:
-        return _holds(npy_path(folder, filename), entry)
 
     @classmethod
     def wrote(cls, path: Path, entry: Entry) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...data.clips import ClipTable, join_tables
-from ...data.leaks import Groups, KnownClips
+from ...data.leaks import KnownClips
 from ...data.sheets import read_file_list
-from ...data.splits import assign_folds, count_groups, groups_from_names, tenths
+from ...data.splits import assign_folds, count_groups, tenths
 from ...errors import InputError, option
 from ...training.data import MODEL_POOLS, TrainingData, path_prefix, unlabelled_table
 from ..datasets.domestic import read_set
@@ -41,7 +41,7 @@ _EDITIONS = [
 def tagger_folds(data: TrainingData, count: int) -> list[TrainingData]:
     """Each fold's data: the labelled clips, with tags only."""
     bare: dict[str, Any] = dict.fromkeys(("events", "directions", "bands", "folds"))
-    tags = join_tables([dataclasses.replace(table, groups=_groups(table), **bare) for table in data.labelled])
+    tags = join_tables([dataclasses.replace(table, **bare) for table in data.labelled])
     if (groups := count_groups(tags)) < count:
         raise InputError(
             f"tagger_folds is {count}, but there are only {groups} recordings or groups to train on"
@@ -80,9 +80,7 @@ def read_dcase(given: Path, chain: Chain) -> DataSet:
     return data
 
 
-def assign_roles(
-    data: TrainingData, audio: Path, chain: Chain, valid_fold: int | str | None, group_by: str | None
-) -> DataSet:
+def assign_roles(data: TrainingData, audio: Path, chain: Chain, valid_fold: int | str | None) -> DataSet:
     """A user's data, whose validation fold is reported. A tenth of the rest is held out in its place."""
     if chain.search_on != HELD_OUT:
         raise InputError(
@@ -103,9 +101,7 @@ def assign_roles(
         is_held = np.isin(_groups(tagged), groups)
         withheld += tagged.select(is_held).filenames
         data = data.with_pools(weak=tagged.select(~is_held))
-    named = None
-    if group_by and groups_from_names([], group_by) is not None:
-        named = Groups(known.root, group_by, groups + (known.groups.names if known.groups else []))
+    named = known.groups and known.groups._replace(names=groups + known.groups.names)
     labelled = [name for table in data.labelled for name in table.filenames] if known.labelled else []
     data = dataclasses.replace(
         data,

@@ -100,7 +100,7 @@ def train_chain(
         runs = [TrainingFolder(path.parent) for path in Path(out).glob(f"*/*/{RECORD_FILE}")]
         history = History(began_with_old_split=any(run.history(None).began_with_old_split for run in runs))
         data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, history, **options)
-        return assign_roles(data, Path(audio), chain, valid_fold, options.get("group_by"))
+        return assign_roles(data, Path(audio), chain, valid_fold)
 
     return _Job(chain, distributed.on_leader(read), Path(out), runtime).run()
 
