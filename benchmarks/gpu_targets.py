@@ -71,6 +71,8 @@ def targets() -> Iterator[Target]:
     yield Target(*loop, "the same, in a new process", column("share_in_a_new_process"), 0.9)
     for name in ("crnn-resnet50", "crnn-resnet50-fine"):
         yield Target("cnn", f"{name} training step, batch 32", "vs best stock", against("stock"), 1.5)
+    for name, least in (("cnn9-avg", 2.2), ("resnet50", 1.2)):
+        yield Target("own_loop", f"{name} step, batch 32, eager", "vs best stock", against("stock"), least)
     # One point is three of the 320 clips.
     yield Target("accuracy", "ESC-10, four folds, fused", "points below stock", column("points_lost"), most=1)
 

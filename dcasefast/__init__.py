@@ -21,6 +21,7 @@ _HOME_OF = {
     "export": "inference.export",
     "extract": "data.store.extraction",
     "get_num_threads": "_native",
+    "graphed": "training.own_step",
     "import_panns": "models.panns_import",
     "load_audio": "data.audio",
     "load_model": "inference",

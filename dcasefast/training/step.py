@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from .. import distributed
 from ..inference.device import autocast, convolution_search
 from .batches.source import BatchSource
+from .capture import WARM_UP_STEPS, Recorder
 from .losses import Examples, Loss
 from .rank_averaging import Averaging
 from .settings import StepSettings
 from .teacher import MeanTeacher
 from .waiting import WaitClock
-
-# cuDNN, cuBLAS and our own kernels choose algorithms and allocate workspaces the first times they run.
-_WARM_UP_STEPS = 3
 
 
 class TrainingStep:
@@ -122,19 +120,12 @@ class TrainingStep:
     def _capture(self) -> list[Callable[[], None]]:
         """Records each stage as a graph, and undoes the steps that warm them up."""
         before = {name: tensor.clone() for name, tensor in self.state().items()}
-        with torch.cuda.device(self._device):
-            side, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(_WARM_UP_STEPS):
-                    self._update()
-            self._optimiser.zero_grad()
-            replays = []
-            for stage in self._stages():
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, side):
-                    stage()
-                replays.append(graph.replay)
-            torch.cuda.current_stream().wait_stream(side)
+        recorder = Recorder(self._device)
+        with recorder.aside():
+            for _ in range(WARM_UP_STEPS):
+                self._update()
+        self._optimiser.zero_grad()
+        replays = [replay for replay, _ in recorder.record(*self._stages())]
         self.load_state(before)
         distributed.barrier()
         return replays
