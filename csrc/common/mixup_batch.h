@@ -37,8 +37,9 @@ struct Augmentation {
   int64_t background_clip, background_offset;
   float background_weight;  // of its power; it has no targets
   float log2_per_unit;      // a feature x stands for the power 2^(x * this)
-  int32_t mixes_powers;     // the two crops' powers are mixed, not their features
-  int32_t unites_targets;   // each target is the larger of the two, not their mixture
+  float most_matching;      // the other crops are moved by up to this, so that they peak as high as the first
+  int16_t mixes_powers;     // the two crops' powers are mixed, not their features
+  int16_t unites_targets;   // each target is the larger of the two, not their mixture
   Alteration alterations[kSources];
 };
 
@@ -185,12 +186,13 @@ DCF_INLINE T between(T from, T to, float part) {
 
 struct AugmentedMixture {
   Source sources[kSources];
-  float log2_per_unit, target_weight;
+  float log2_per_unit, most_matching, target_weight;
   float fault;  // added to every result: zero, or NaN for a bad example
   bool unites_targets;
 
   DCF_INLINE AugmentedMixture(const MixupBatch& op, const Example& example, const Augmentation& extra)
       : log2_per_unit(extra.log2_per_unit),
+        most_matching(extra.most_matching),
         target_weight(example.weight),
         unites_targets(extra.unites_targets) {
     const int64_t clips[] = {example.clips[0], example.clips[1], extra.background_clip};
@@ -216,6 +218,18 @@ struct AugmentedMixture {
       source.gain = source.adds_power && source.is_used ? log2f(weights[i]) / log2_per_unit : 0;
     }
     fault = is_valid ? 0 : std::numeric_limits<float>::quiet_NaN();
+  }
+
+  DCF_INLINE bool matches_peaks() const {
+    return most_matching > 0 && (sources[1].is_used || sources[2].is_used);
+  }
+
+  // `peaks` are each crop's largest feature, before any alteration.
+  DCF_INLINE void match(const float (&peaks)[kSources]) {
+    DCF_UNROLL
+    for (int i = 1; i < kSources; ++i) {
+      sources[i].gain += fminf(fmaxf(peaks[0] - peaks[i], -most_matching), most_matching);
+    }
   }
 
   DCF_INLINE float mix_targets(float first, float second) const {

@@ -173,10 +173,31 @@ void augment_targets(const AugmentedMixture mixture, const float* __restrict fir
   for (int i = 0; i < classes; ++i) out[i] = mixture.mix_targets(first[i], second[i]);
 }
 
+float peak_of(const MixupBatch& op, const Crop& crop) {
+  const int width = op.channels * op.mels, whole = width / kLanes * kLanes;
+  float peak = -std::numeric_limits<float>::infinity();
+  Vec peaks = broadcast(peak);
+  for (int frame = 0; frame < op.frames; ++frame) {
+    const float* values = crop.features(op, frame);
+    for (int at = 0; at < whole; at += kLanes) peaks = load(values + at) > peaks ? load(values + at) : peaks;
+    for (int at = whole; at < width; ++at) peak = std::max(peak, values[at]);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+  return peak;
+}
+
 // `is_new` says that the workspace does not hold this example's levels yet.
 void augment_tile(const MixupBatch& op, int64_t index, const float* kept, int begin, int end, bool is_new,
                   const Workspace& work) {
-  const AugmentedMixture mixture(op, op.example(index), op.augmentation(index));
+  AugmentedMixture mixture(op, op.example(index), op.augmentation(index));
+  if (is_new && mixture.matches_peaks()) {
+    float peaks[kSources] = {};
+    for (int which = 0; which < kSources; ++which) {
+      if (which == 0 || mixture.sources[which].is_used)
+        peaks[which] = peak_of(op, mixture.sources[which].crop);
+    }
+    mixture.match(peaks);
+  }
   for (int which = 0; is_new && which < kSources; ++which) {
     if (!mixture.sources[which].is_used) continue;
     float* levels = work.levels + which * work.stride;

@@ -6,6 +6,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kTileFrames = 32;
+// Each tile of an augmented example may read its crops whole, to find their peaks.
+constexpr int kMostAugmentedTiles = 8;
 
 // A block takes kTileFrames frames of one example; a thread takes N mel bands at a time.
 template <int N>
@@ -62,17 +64,46 @@ __device__ float altered(const MixupBatch& op, const Source& source, int frame, 
   return value + source.level(mel, op.mels);
 }
 
-// The same tiles. A thread takes one band at a time, since a shifted crop is not aligned.
+// The whole block calls this, and each thread gets the result.
+__device__ float peak_of(const MixupBatch& op, const Crop& crop) {
+  float* peaks = shared_memory<float>();
+  const int width = op.channels * op.mels;
+  float peak = -INFINITY;
+  for (int64_t i = threadIdx.x; i < int64_t{op.frames} * width; i += kThreads) {
+    peak = fmaxf(peak, crop.features(op, i / width)[i % width]);
+  }
+  __syncthreads();  // the last call's result has been read
+  peaks[threadIdx.x] = peak;
+  for (unsigned half = kThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) peaks[threadIdx.x] = fmaxf(peaks[threadIdx.x], peaks[threadIdx.x + half]);
+  }
+  __syncthreads();
+  return peaks[0];
+}
+
+// A block takes one of an example's `tiles`. A thread takes one band at a time, since a shifted crop is not
+// aligned.
 __global__ void __launch_bounds__(kThreads)
     mixup_batch_augmented_kernel(const MixupBatch op, unsigned tiles) {
   const int64_t index = blockIdx.x / tiles;
-  const int begin = blockIdx.x % tiles * kTileFrames, frames = min(kTileFrames, op.frames - begin);
+  const int tile_frames = ceil_div<int>(op.frames, tiles), begin = blockIdx.x % tiles * tile_frames;
+  const int64_t frames = min(tile_frames, op.frames - begin);
   const Example example = op.example(index);
-  const AugmentedMixture mixture(op, example, op.augmentation(index));
+  AugmentedMixture mixture(op, example, op.augmentation(index));
+  if (mixture.matches_peaks()) {
+    float peaks[kSources] = {};
+    DCF_UNROLL
+    for (int which = 0; which < kSources; ++which) {
+      if (which == 0 || mixture.sources[which].is_used)
+        peaks[which] = peak_of(op, mixture.sources[which].crop);
+    }
+    mixture.match(peaks);
+  }
   const auto softplus = [](float x) { return log2f(1 + exp2f(x)); };
 
   const int width = op.channels * op.mels;
-  for (int i = threadIdx.x; i < frames * width; i += kThreads) {
+  for (int64_t i = threadIdx.x; i < frames * width; i += kThreads) {
     const int frame = begin + i / width, at = i % width, channel = at / op.mels, mel = at % op.mels;
     float out = 0;
     if (!is_masked(example.time_masks, frame) && !is_masked(example.mel_masks, mel)) {
@@ -93,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
   const Source &first = mixture.sources[0], &second = mixture.sources[1];
   if (op.frame_targets) {
     float* out = op.mixed_frame_targets + (index * op.frames + begin) * op.classes;
-    for (int i = threadIdx.x; i < frames * op.classes; i += kThreads) {
+    for (int64_t i = threadIdx.x; i < frames * op.classes; i += kThreads) {
       const int frame = begin + i / op.classes, label = i % op.classes;
       out[i] = mixture.mix_targets(first.targets(op, frame)[label], second.targets(op, frame)[label]);
     }
@@ -112,15 +143,17 @@ __global__ void __launch_bounds__(kThreads)
 
 void mixup_batch(const MixupBatch& op, const Queue& queue) {
   if (op.batch == 0) return;
-  const int64_t tiles = ceil_div(op.frames, kTileFrames);
+  int64_t tiles = ceil_div(op.frames, kTileFrames);
+  if (op.augments) tiles = std::min<int64_t>(tiles, kMostAugmentedTiles);
   if (op.batch * tiles > std::numeric_limits<int32_t>::max()) {
     throw std::invalid_argument("the batch has too many frames for one launch");
   }
   const bool wide = op.mels % 4 == 0 && !op.places && is_aligned(op.features, 16) &&
                     is_aligned(op.mean, 16) && is_aligned(op.inputs, 16);
   const auto plain = wide ? mixup_batch_kernel<4> : mixup_batch_kernel<1>;
-  launch(op.augments ? mixup_batch_augmented_kernel : plain, dim3(op.batch * tiles), dim3(kThreads), 0, queue,
-         op, static_cast<unsigned>(tiles));
+  const size_t shared_bytes = op.augments ? kThreads * sizeof(float) : 0;
+  launch(op.augments ? mixup_batch_augmented_kernel : plain, dim3(op.batch * tiles), dim3(kThreads),
+         shared_bytes, queue, op, static_cast<unsigned>(tiles));
 }
 
 }  // namespace dcf

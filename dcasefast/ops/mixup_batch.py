@@ -44,8 +44,9 @@ AUGMENTED_EXAMPLE = np.dtype(
         ("background_offset", np.int64),
         ("background_weight", np.float32),  # of its power; it has no targets
         ("log2_per_unit", np.float32),  # a feature x stands for the power 2 ** (x * this)
-        ("mixes_powers", np.int32),  # the two crops' powers are mixed, not their features
-        ("unites_targets", np.int32),  # each target is the larger of the two, not their mixture
+        ("most_matching", np.float32),  # the other crops are moved by up to this, to peak as the first does
+        ("mixes_powers", np.int16),  # the two crops' powers are mixed, not their features
+        ("unites_targets", np.int16),  # each target is the larger of the two, not their mixture
         ("alterations", ALTERATION, 3),  # of the two crops and the background
     ]
 )
@@ -179,6 +180,7 @@ class _Augmentation(NamedTuple):
     equalisers: Tensor
     background_weight: Tensor
     log2_per_unit: Tensor
+    most_matching: Tensor
     mixes_powers: Tensor
     unites_targets: Tensor
 
@@ -195,8 +197,9 @@ class _Augmentation(NamedTuple):
             equalisers=alterations[..., 2:],
             background_weight=real[:, 4],
             log2_per_unit=real[:, 5],
-            mixes_powers=whole[:, 6] != 0,
-            unites_targets=whole[:, 7] != 0,
+            most_matching=real[:, 6],
+            mixes_powers=words.view(torch.int16)[:, 14] != 0,
+            unites_targets=words.view(torch.int16)[:, 15] != 0,
         )
 
 
@@ -219,7 +222,16 @@ def _altered_crops(bank: Bank, extra: _Augmentation, ticks: Tensor) -> Tensor:
     below = torch.arange(mels, device=ticks.device) + down.floor().long()
     lower, upper = (crops.take_along_dim((below + step).clamp(0, mels - 1), -1) for step in (0, 1))
     curves = F.interpolate(extra.equalisers.to(dtype), mels, mode="linear", align_corners=True)
-    return torch.lerp(lower, upper, down - down.floor()) + curves[:, :, None, None]
+    gains = curves + _matching_gains(bank, extra, ticks.shape[2])[..., None]
+    return torch.lerp(lower, upper, down - down.floor()) + gains[:, :, None, None]
+
+
+def _matching_gains(bank: Bank, extra: _Augmentation, frames: int) -> Tensor:
+    """(batch, 3): from each crop's largest feature, before any alteration, to the first crop's."""
+    positions = extra.offsets[..., None] + torch.arange(frames, device=extra.clips.device)
+    crops = bank.frames_at(extra.clips[..., None], positions % bank.spans[extra.clips][..., 1:])
+    peaks, most = crops.amax((2, 3, 4)), extra.most_matching[:, None].to(crops.dtype)
+    return (peaks[:, :1] - peaks).clamp(-most, most)
 
 
 def _mix_augmented(crops: Tensor, weight: Tensor, extra: _Augmentation) -> Tensor:

@@ -118,6 +118,7 @@ def test_mixup_batch(backend):
     examples = np.zeros(3, AUGMENTED_EXAMPLE)
     examples["weight"], examples["background_weight"], examples["log2_per_unit"] = 0.5, 0.1, 0.3
     examples["alterations"]["speed"], examples["alterations"]["shift"] = 9000, [-12.5, 0.5, 13]
+    examples["most_matching"] = 30
     augmented = plan_tensor(examples)
     augmented[:, :4] = plan[:, :4]
     with backend.launches("mixup_batch"):

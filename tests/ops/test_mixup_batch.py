@@ -81,6 +81,7 @@ def with_augmentation(bank, examples, seed=0):
     wide["background_clip"] = rng.integers(len(bank.spans), size=count)
     wide["background_offset"] = rng.integers(bank.spans.numpy()[wide["background_clip"], 1])
     wide["background_weight"] = rng.random(count) * (np.arange(count) % 3 > 0)
+    wide["most_matching"] = np.resize([0, 30, 30, 2, 0.01], count)
     wide["log2_per_unit"] = np.log2(10) / 10
     wide["mixes_powers"], wide["unites_targets"] = np.arange(count) % 2, np.arange(count) // 2 % 2
     wide["weight"][3::4], wide["weight"][5::7] = 1, 0
@@ -96,7 +97,7 @@ def augmented_by_definition(bank, examples, frames):
     features, _, (mean, scale), clip_targets, frame_targets = (part.double().numpy() for part in bank[:5])
     bands, results = np.arange(features.shape[2]), []
     for example in examples:
-        crops, of_frames = [], []
+        crops, of_frames, peaks = [], [], []
         clips = [*example["clips"], example["background_clip"]]
         offsets = [*example["offsets"], example["background_offset"]]
         for clip, offset, change in zip(clips, offsets, example["alterations"], strict=True):
@@ -106,7 +107,9 @@ def augmented_by_definition(bank, examples, frames):
             shift = functools.partial(np.interp, bands - float(change["shift"]), bands)
             crop = np.apply_along_axis(stretch, 0, features[start : start + length])
             curve = np.interp(np.linspace(0, KNOTS - 1, len(bands)), np.arange(KNOTS), change["equaliser"])
-            crops.append(np.apply_along_axis(shift, 2, crop) + curve)
+            peaks.append(features[start + (offset + np.arange(frames)) % length].max())
+            gain = np.clip(peaks[0] - peaks[-1], -example["most_matching"], example["most_matching"])
+            crops.append(np.apply_along_axis(shift, 2, crop) + curve + gain)
             of_frames.append(frame_targets[start + np.floor(times + 0.5).astype(int) % length])
         shares, crops = np.array([example["weight"], 1 - example["weight"]], np.float64), np.stack(crops)
         if example["mixes_powers"]:
@@ -167,10 +170,11 @@ def test_places_padding_and_runs_stand_for_the_rows(backend, channels, mels, fra
 
 
 @pytest.mark.parametrize(
-    ("channels", "mels", "frames"), [(1, 64, 70), (3, 7, 33), (1, 1, 1), (2, 16, 31), (1, 47, 130)]
+    ("channels", "mels", "frames"), [(1, 64, 70), (3, 7, 33), (1, 1, 1), (2, 16, 31), (1, 19, 261)]
 )
 def test_augmented_examples_follow_the_definition(backend, channels, mels, frames):
     bank, examples = make_case([3, 90, 41, 1], channels, mels, batch=8, frames=frames)
+    bank.features.add_(torch.linspace(-10, 10, len(bank.features))[:, None, None])  # crops peak differently
     dense, compact = scattered(bank, 60)
     examples = with_augmentation(dense, examples)
     expected = augmented_by_definition(dense, examples, frames)
