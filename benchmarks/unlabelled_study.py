@@ -9,18 +9,19 @@ docs/performance.md has the design and the results.
 import argparse
 import dataclasses
 import json
+import time
 from pathlib import Path
 
 import numpy as np
+from accuracy_study import parsed
 from comparison import hardware, versions
-from esc10_soundscapes import RATE, recordings, write_clips
+from esc10_soundscapes import recordings, write_clips
 
 import dcasefast
 from dcasefast._core.files import write_json
 from dcasefast._core.tables import write_table
 from dcasefast.data.clips import Events
 from dcasefast.data.labels import read_labels
-from dcasefast.features import LogMelSettings
 from dcasefast.inference.decoding import detect_all
 from dcasefast.inference.thresholds import search_decoding
 from dcasefast.metrics import average_precision, event_scores, segment_scores
@@ -39,36 +40,15 @@ SPLITS = {
     "reported": {"tagged": (1, 2), "unlabelled": (1, 2, 3), "search": (3,), "test": (4,)},
     "pilot": {"tagged": (3, 4), "unlabelled": (2, 3, 4), "search": (2,), "test": (1,)},
 }
-RECIPE = dcasefast.Recipe(
-    model="crnn-small",
-    front_end=LogMelSettings(RATE, hop_length=664, n_mels=32, fmin=0),
-    steps=1500,
-    batch_size=16,
-    crop_seconds=SHORT,
-    mixup=0,
-    learning_rate=2e-3,
-    time_mask=0,
-)
-
-
-MIXED = {"mixup": 3, "mixup_on": "waveforms"}
-# Every condition takes the same steps on as many tagged examples. Other clips double the batch.
-DOUBLED = MIXED | {"batch_size": 2 * RECIPE.batch_size}
-CONDITIONS = {
-    "tags": {},
-    "waveform mixup": MIXED,
-    "mean teacher": DOUBLED | {"unlabelled_share": 1, "consistency": 10, "teacher_decay": 0.99},
-    "pseudo-labels": DOUBLED,
-    "feature mixup": {"mixup": 3},
-    "waveform mixup, double batch": DOUBLED,
-}
-TAGGER = "waveform mixup"
-ENSEMBLE = ("waveform mixup", "pseudo-labels", "mean teacher")
+CONDITIONS = ("tags", "unlabelled", "pseudo-labels")
 
 
 class Study:
-    def __init__(self, esc10, work, split):
-        self.work, self.audio = work, work / "audio"
+    def __init__(self, esc10, work, split, settings):
+        self.work, self.audio, self.settings = work, work / "audio", settings
+        self.trial = (
+            work / "trials" / (",".join(f"{name}={value}" for name, value in settings.items()) or "defaults")
+        )
         for index, (name, folds) in enumerate(SPLITS[split].items()):
             if not self.sheet(name).exists():
                 self._write_set(name, recordings(esc10, folds), [*folds, index])
@@ -78,7 +58,7 @@ class Study:
         return self.work / f"{name}.tsv"
 
     def run(self, condition, seed):
-        return self.work / "runs" / f"{condition} {seed}"
+        return self.trial / f"{condition} {seed}"
 
     def _write_set(self, name, sources, seed):
         clips = write_clips(sources, self.audio / name, seed, *SETS[name])
@@ -92,23 +72,23 @@ class Study:
         sheets, unlabelled = [self.sheet("tagged")], self.audio / "unlabelled"
         if condition == "pseudo-labels":
             sheets.append(
-                dcasefast.pseudo_label(self.run(TAGGER, seed), unlabelled, self.sheet(f"pseudo{seed}"))
+                dcasefast.pseudo_label(self.run("tags", seed), unlabelled, self.trial / f"pseudo{seed}.tsv")
             )
         return dcasefast.train(
             self.audio,
             sheets,
             self.run(condition, seed),
-            unlabelled=unlabelled if condition == "mean teacher" else None,
+            unlabelled=unlabelled if condition == "unlabelled" else None,
             blank_labels="negative",
             unlisted="unlabelled",
-            features=self.work / "features",
             report=False,
-            recipe=RECIPE.replace(**CONDITIONS[condition], seed=seed),
+            seed=seed,
+            **self.settings,
         )
 
-    def evaluate(self, *runs):
+    def evaluate(self, run):
         """Thresholds and filters are searched on one set, and the figures come from another."""
-        predictor = dcasefast.load_model(*runs)
+        predictor = dcasefast.load_model(run)
         search, test = (
             list(predictor.score_files(self.audio, table.filenames, {})) for table in (self.search, self.test)
         )
@@ -133,14 +113,13 @@ class Study:
         return self.figures(Events(clips, np.zeros(len(clips)), np.full(len(clips), float(LONG)), labels))
 
     def measure(self, condition, seed):
-        """The figures of one model or ensemble. They are kept, so that each is worked out once."""
-        path = self.work / "figures" / f"{condition} {seed}.json"
+        """The figures of one model. They are kept, so that each is worked out once."""
+        path = self.trial / f"{condition} {seed}.json"
         if not path.exists():
-            if condition == "ensemble":
-                runs = [self.run(member, seed) for member in ENSEMBLE]
-            else:
-                runs = [self.train(condition, seed)]
-            write_json(path, self.evaluate(*runs))
+            started = time.process_time()
+            run = self.train(condition, seed)
+            seconds = time.process_time() - started
+            write_json(path, self.evaluate(run) | {"cpu_seconds": seconds})
         return json.loads(path.read_text())
 
 
@@ -149,13 +128,12 @@ def main():
     parser.add_argument("esc10", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument(
-        "--conditions", nargs="+", choices=(every := [*CONDITIONS, "ensemble"]), default=every
-    )
+    parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS)
     parser.add_argument("--split", choices=SPLITS, default="reported")
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
     arguments = parser.parse_args()
 
-    study = Study(arguments.esc10, arguments.work / arguments.split, arguments.split)
+    study = Study(arguments.esc10, arguments.work / arguments.split, arguments.split, parsed(arguments.set))
     results = {"true tags, end to end": study.end_to_end(study.test.targets > 0)}
     for condition in arguments.conditions:
         seeds = [study.measure(condition, seed) for seed in arguments.seeds]
@@ -166,7 +144,7 @@ def main():
             flush=True,
         )
     header = {"hardware": hardware(), "versions": versions(), "seeds": arguments.seeds}
-    write_json(study.work / "results.json", header | {"results": results})
+    write_json(study.trial / "results.json", header | {"results": results})
 
 
 if __name__ == "__main__":

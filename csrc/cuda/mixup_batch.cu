@@ -84,7 +84,7 @@ __device__ float peak_of(const MixupBatch& op, const Crop& crop) {
 
 // A block takes one of an example's `tiles`. A thread takes one band at a time, since a shifted crop is not
 // aligned.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     mixup_batch_augmented_kernel(const MixupBatch op, unsigned tiles) {
   const int64_t index = blockIdx.x / tiles;
   const int tile_frames = ceil_div<int>(op.frames, tiles), begin = blockIdx.x % tiles * tile_frames;

@@ -33,7 +33,7 @@ def train(
         Option(help=f"{LABELS_HELP} It can be repeated."),
     ] = None,
     unlabelled: Annotated[
-        Path | None, Option(help="A folder or list of recordings to learn from through a mean teacher.")
+        Path | None, Option(help="A folder or list of recordings to learn from through a teacher.")
     ] = None,
     recipe: Annotated[
         str | None, Option(help="A name from `dcasefast recipes`, or a TOML file of settings.")

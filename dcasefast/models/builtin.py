@@ -5,6 +5,7 @@ from typing import Any
 
 from .backbones import FULL_STRIDE, Backbone, Tagger
 from .cnn import CNN
+from .compact import COMPACT_MODELS, CompactCNN
 from .crnn import CRNN, DesedCRNN
 from .directions import AccdoaCNN, AngleCNN
 from .panns import Panns
@@ -33,10 +34,16 @@ def _cnn(name: str, in_channels: int, *, fused: bool, head: str, **options: Any)
     return _CNN_HEADS[head](**_CNNS[name], in_channels=in_channels, fused=fused, head=head, **options)
 
 
+def _compact(name: str, in_channels: int, *, fused: bool, **options: Any) -> CompactCNN:
+    return CompactCNN(**COMPACT_MODELS[name], in_channels=in_channels, fused=fused, **options)
+
+
 def _panns(name: str, in_channels: int, *, fused: bool, **options: Any) -> Panns:
     return Panns(**_PANNS[name], in_channels=in_channels, fused=fused, **options)
 
 
+for _name in COMPACT_MODELS:
+    register_model(_name, heads=("clip", "frame"))(partial(_compact, _name))
 for _name in _CNNS:
     register_model(_name, heads=list(_CNN_HEADS))(partial(_cnn, _name))
 for _name, _trunk in (

@@ -53,7 +53,7 @@ def train(
         labels: A label file or folder, or several: with times, with tags, with verdicts on detections, or
             from `pseudo_label`.
         out: The run folder.
-        unlabelled: A folder or list of further recordings, learnt from through a mean teacher.
+        unlabelled: A folder or list of further recordings, learnt from through a teacher.
         valid_fold: The fold to validate on and not train on. With "all", `out` gets a run for each fold.
         folds: How many folds to split labels into that have none. The default is 5.
         classes: The only classes to learn. The recordings of the others stay, as background.

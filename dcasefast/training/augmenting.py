@@ -31,6 +31,7 @@ def augment(
     mean: ArrayLike | Tensor = 0.0,
     std: ArrayLike | Tensor = 1.0,
     seed: int | None = None,
+    single_label: bool = False,
     front_end: LogMelSettings = _DEFAULT_FRONT_END,
     **settings: Any,
 ) -> Examples:
@@ -45,6 +46,8 @@ def augment(
         mean: Subtracted after mixing: a number, or (channels, mels). Masks then hold zeros.
         std: The features are then divided by this.
         seed: Decides the random draws. By default it is drawn from torch's generator.
+        single_label: Whether these are a classifier's targets. With `mixup_on="powers"` they are then mixed
+            by their weights; otherwise a mixture has both examples' targets in full.
         front_end: What made the features, for the augmentations that work in decibels.
         **settings: `train`'s settings for augmentation, such as `mixup`, `time_mask` and `mel_mask`.
 
@@ -68,7 +71,7 @@ def augment(
         raise InputError(f"mean and std must be numbers, or of shape ({channels}, {mels})") from error
     seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
     own = BatchSettings(front_end=front_end, seed=seed, **settings)
-    return _WithoutRolling(own, frames, scaler, count, count)(batch)
+    return _WithoutRolling(own, frames, scaler, count, count, single_label)(batch)
 
 
 class _WithoutRolling(Remix):

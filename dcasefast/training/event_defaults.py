@@ -13,6 +13,7 @@ from ..features import LogMelSettings
 from ..features.foa import count_maps
 from ..inference.thresholds import default_collar
 from ..models import create_model
+from ..models.compact import COMPACT_MODELS
 from .batches.pools import step_count
 from .data import TrainingData
 from .recipe import Recipe
@@ -22,7 +23,7 @@ _STEPS_PER_COLLAR = 3
 _HOPS_PER_WINDOW = 4
 _SHORTEST_HOP_SECONDS = 0.0009
 _FEWEST_CROP_FRAMES = 128
-_EXAMPLES_PER_EVENT = 10
+EXAMPLES_PER_EVENT = 10
 # With fewer in the held-out clips, a search finds less than the lost training data is worth.
 _FEWEST_HELD_OUT_EVENTS = 20
 
@@ -43,7 +44,7 @@ def event_defaults(
 
     framing = {}
     if may_reframe and not recipe.asks_for("hop_length"):
-        framing = _hop_below(longest_step / (recipe.frames_per_step or 1), front_end, recipe)
+        framing = _framing_below(longest_step / (recipe.frames_per_step or 1), front_end, recipe)
     hop = 1 / dataclasses.replace(front_end, **framing).frame_rate
     with torch.device("meta"):
         maps = count_maps(front_end, recipe.audio_channels, recipe.intensity)
@@ -51,7 +52,6 @@ def event_defaults(
     while frames > 1 and (frames * hop > min(longest_step, typical) or frames > MOST_FRAMES_PER_STEP):
         frames = 1 if frames % 2 else frames // 2
 
-    steps_for_events = math.ceil(_EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size)
     defaults = {
         **framing,
         "collar": collar,
@@ -62,10 +62,10 @@ def event_defaults(
         "time_mask": 0,
         "median_seconds": min(collar, typical) / 2,
         "tune_on": _tune_on(recipe, data.training, events.label),
-        "steps": max(
-            step_count(recipe.replace(front_end=front_end).settings(), data.pools), steps_for_events
-        ),
     }
+    if recipe.model not in COMPACT_MODELS:  # they have a rule of their own
+        usual = step_count(recipe.replace(front_end=front_end).settings(), data.pools)
+        defaults["steps"] = max(usual, math.ceil(EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size))
     if not data.mixes_times_and_tags:  # a tag holds for its whole clip
         crop = max(min(2 * typical, LONGEST_DEFAULT_CROP_SECONDS), _FEWEST_CROP_FRAMES * hop)
         defaults["crop_seconds"] = round(crop, 3)
@@ -80,11 +80,16 @@ def _tune_on(recipe: Recipe, table: ClipTable, labels: np.ndarray) -> str:
     return "held-out" if has_plenty else "training"
 
 
-def _hop_below(seconds: float, front_end: LogMelSettings, recipe: Recipe) -> dict[str, Any]:
+def hop_below(seconds: float, front_end: LogMelSettings) -> int:
     """Halving keeps the choices few, so that the folds of one data set can share their features."""
     hop = front_end.hop_length
     while hop / front_end.sample_rate > max(seconds, 2 * _SHORTEST_HOP_SECONDS) and hop > 1:
         hop //= 2
+    return hop
+
+
+def _framing_below(seconds: float, front_end: LogMelSettings, recipe: Recipe) -> dict[str, Any]:
+    hop = hop_below(seconds, front_end)
     is_window_open = not any(map(recipe.asks_for, ("n_fft", "win_length", "window", "framing")))
     if is_window_open and _HOPS_PER_WINDOW * hop < front_end.n_fft:
         return {"hop_length": hop, "win_length": _HOPS_PER_WINDOW * hop}

@@ -1,9 +1,10 @@
 """The one place where a recipe, the data and the starting run become the value of every setting."""
 
 import dataclasses
+import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from .._core.settings import settings_of
 from ..data.audio.band import HIGHEST_USUAL_RATE, band_settings, recorded_rate
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
-from ..errors import InputError, InputWarning
+from ..errors import InputError, InputWarning, option
 from ..features import FRONT_END_SETTINGS, LogMelSettings
+from ..models.compact import COMPACT_MODELS
 from .batches.pools import step_count
+from .compact_defaults import compact_defaults, default_model, front_end_defaults, typical_seconds
 from .data import TrainingData
 from .event_defaults import event_defaults
 from .recipe import Recipe
@@ -23,6 +26,8 @@ from .starting import Start
 # Scores over time flicker when the model has seen no times.
 _MAX_GAP_SECONDS_WITHOUT_TIMES = 0.25
 _NOISE_SHARE = 0.05
+# Validation, checkpoints and the threshold search take the rest of `minutes`.
+_TIME_FOR_STEPS = 0.9
 _BACKGROUNDS = {
     *("noise", "background", "backgroundnoise", "silence", "ambient", "ambience", "none", "nothing", "empty"),
     *("negative", "negatives", "absent", "other", "unknown", "nocall", "nosound", "noevent"),
@@ -49,26 +54,60 @@ def make_plan(
     start: Start | None = None,
     features: Path | None = None,
     decided: Mapping[str, Any] | None = None,
+    step_seconds: Callable[[TrainingPlan], float] | None = None,
 ) -> TrainingPlan:
     """What the recipe asks for stands. Each rule below fills in settings that are still open.
 
     `features` is the store that the user named. `decided` holds the values that the rules gave when this run
-    began, which it keeps.
+    began, which it keeps. `step_seconds` times a plan's step, for a recipe that gives `minutes`.
     """
-    asked = recipe
+    if recipe.minutes and recipe.steps:
+        raise InputError(f"give either {option('minutes')} or {option('steps')}, not both")
+    kept = {name: value for name, value in (decided or {}).items() if not recipe.asks_for(name)}
     if start:
         recipe = recipe.with_defaults(**start.settings_for(recipe))
+    is_size_open = not recipe.asks_for("model")
+    objective, seconds = _objective(recipe.objective, data), None
     if recipe.adaptive:
-        recipe = recipe.with_defaults(**_following_the_data(recipe, data, features))
-    recipe = recipe.with_defaults(objective=_objective(recipe.objective, data))
-    if recipe.adaptive and recipe.objective in ("class", "tag"):
+        recipe = recipe.with_defaults(model=kept.get("model") or default_model(recipe, objective))
+        if recipe.model in COMPACT_MODELS and objective != "event":
+            seconds = typical_seconds(data)
+        recipe = recipe.with_defaults(**_following_the_data(recipe, data, features, seconds))
+    recipe = recipe.with_defaults(objective=objective)
+    if recipe.adaptive and objective in ("class", "tag"):
         recipe = recipe.with_defaults(noise_share=_NOISE_SHARE, background_class=_background_class(data))
+    if recipe.adaptive and recipe.model in COMPACT_MODELS:
+        recipe = recipe.with_defaults(**compact_defaults(recipe, data, seconds))
     recipe = recipe.with_defaults(steps=step_count(recipe.settings(), data.pools))
-    kept = {name: value for name, value in (decided or {}).items() if not asked.asks_for(name)}
-    return plan_of(recipe.replace(**kept))
+    plan = plan_of(recipe.replace(**kept))
+    if plan.minutes and "steps" not in kept:
+        assert step_seconds is not None
+        plan = _within_minutes(plan, is_size_open, step_seconds)
+    return plan
 
 
-def _following_the_data(recipe: Recipe, data: TrainingData, features: Path | None) -> dict[str, Any]:
+def _within_minutes(
+    plan: TrainingPlan, is_size_open: bool, step_seconds: Callable[[TrainingPlan], float]
+) -> TrainingPlan:
+    """The plan with the steps that fit. A large model is taken if it still gets the usual number."""
+
+    def filling(model: str) -> TrainingPlan:
+        assert plan.minutes is not None
+        seconds = step_seconds(dataclasses.replace(plan, model=model))
+        return dataclasses.replace(
+            plan, model=model, steps=math.ceil(_TIME_FOR_STEPS * 60 * plan.minutes / seconds)
+        )
+
+    usual, large_model = filling(plan.model), f"{plan.model}-large"
+    if not is_size_open or large_model not in COMPACT_MODELS or usual.steps < plan.steps:
+        return usual
+    large = filling(large_model)
+    return large if large.steps >= plan.steps else usual
+
+
+def _following_the_data(
+    recipe: Recipe, data: TrainingData, features: Path | None, seconds: float | None
+) -> dict[str, Any]:
     """The front end follows the audio's rate, and a detector's settings follow its events.
 
     Naming a store that holds a front end on the way is a way to choose that one, unless it lacks ultrasound.
@@ -92,6 +131,8 @@ def _following_the_data(recipe: Recipe, data: TrainingData, features: Path | Non
             InputWarning,
             stacklevel=2,
         )
+    if recipe.model in COMPACT_MODELS and data.training.events is None and front_end != stored:
+        return band | front_end_defaults(recipe, front_end, seconds)
     return band | event_defaults(recipe, data, front_end, may_reframe=front_end != stored)
 
 

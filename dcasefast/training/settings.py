@@ -53,12 +53,25 @@ class InputSettings:
     def input_maps(self) -> int:
         return count_maps(self.front_end, self.audio_channels, self.intensity)
 
+    @property
+    def units_per_decibel(self) -> float | None:
+        """How much the features rise when a sound gets 1 dB louder. None if some of them are not levels."""
+        front_end = self.front_end
+        if front_end.log is None or front_end.deltas or self.intensity:
+            return None
+        return front_end.gain * (1 if front_end.log == "db" else math.log(10) * front_end.power / 20)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSettings(InputSettings):
     """For making the network."""
 
-    model: str = setting("cnn9-avg", "Such as cnn5-max, crnn-small or crnn-resnet50.", flag=True)
+    model: str = setting(
+        "cnn9-avg",
+        "Such as compact-large, cnn9-avg, crnn-small or crnn-resnet50.",
+        flag=True,
+        default_text="compact; compact-fine for tags",
+    )
     init: str | None = setting(
         None, "A run whose model, weights and front end training starts from.", flag=True
     )
@@ -83,7 +96,9 @@ class ModelSettings(InputSettings):
 class BatchSettings(InputSettings):
     """For drawing and augmenting one pool's examples."""
 
-    batch_size: int = setting(16, "Examples in a step.", within=(1, 2**16), flag=True)
+    batch_size: int = setting(
+        16, "Examples in a step.", within=(1, 2**16), flag=True, default_text="compact: 32; else 16"
+    )
     balanced: bool = setting(
         True, "Draw every class equally often. Clips without a label count as one class.", flag=True
     )
@@ -135,17 +150,60 @@ class BatchSettings(InputSettings):
         "Two crops are mixed with a weight from Beta(mixup, mixup). 0 mixes nothing.",
         within=(0, 1000),
         flag=True,
+        default_text="compact: 1; else 0.4",
     )
-    mixup_on: str = setting("features", "What is mixed.", choices=("features", "waveforms"), flag=True)
+    mixup_on: str = setting(
+        "features",
+        "What is mixed: the features, the powers that they stand for, or the samples.",
+        choices=("features", "powers", "waveforms"),
+        flag=True,
+        default_text="compact: powers; else features",
+    )
+    mixup_share: float = setting(
+        1.0, "The share of examples that are mixed.", within=_SHARE, default_text="compact: 0.5; else 1"
+    )
+    peak_matching_db: float = setting(
+        0.0,
+        "Crops that are mixed in are first made as loud as the main one, by up to this gain or loss.",
+        within=(0, 200),
+        default_text="compact: 30 without times; else 0",
+    )
+    background_share: float = setting(
+        0.0,
+        "The share of examples that get another clip as background, turned down by 10 to 30 dB.",
+        within=_SHARE,
+    )
+    time_stretch: float = setting(
+        0.0,
+        "A crop is played up to 1 + this times as fast, or as slowly.",
+        within=_SHARE,
+        default_text="compact: 0.2; else 0",
+    )
+    mel_shift: float = setting(
+        0.0,
+        "A crop is moved up or down by at most this share of the mel bands.",
+        within=_SHARE,
+        default_text="compact: 0.04; else 0",
+    )
+    equaliser_db: float = setting(
+        0.0,
+        "The largest gain or loss of a random, smooth equaliser.",
+        within=(0, 100),
+        default_text="compact: 5; else 0",
+    )
     time_mask: float = setting(
         0.15,
         "The widest of two masks in time, as a share of the crop.",
         within=_SHARE,
-        default_text="0.15; 0 for a detector",
         flag=True,
+        default_text="compact: 0; else 0.15, or 0 for a detector",
     )
     mel_mask: float = setting(
-        0.125, "The widest of two masks of mel bands, as a share of them.", within=_SHARE, flag=True
+        0.125,
+        "The widest of two masks of mel bands, as a share of them.",
+        within=_SHARE,
+        flag=True,
+        default_text="compact: 0; else 0.125",
     )
     level_shift: float = setting(
         0.3, "The largest random change of level, in standard deviations.", within=(0, 100), flag=True
@@ -163,6 +221,14 @@ class BatchSettings(InputSettings):
             raise InputError(f"noise_share must be 0 or at least 0.001, got {self.noise_share}")
         if self.mixup_on == "waveforms" and self.audio_channels > 1:
             raise InputError("mixup_on 'waveforms' needs audio_channels 1")
+        on_levels = self.peak_matching_db, self.background_share, self.equaliser_db
+        if (self.mixup_on == "powers" or any(on_levels)) and self.units_per_decibel is None:
+            raise InputError(
+                "mixup_on 'powers', peak_matching_db, background_share and equaliser_db need features that "
+                "are all levels: with a logarithm, and without deltas or intensity"
+            )
+        if self.time_stretch and self.crops in ("start", "segments"):
+            raise InputError(f"crops {self.crops!r} have fixed edges, so time_stretch must be 0")
 
     def crop_frames(self, frames_per_step: int, tagged_lengths: np.ndarray | None = None) -> int:
         """Whole output frames. A tag may hold for any part of its clip, so its crops are longer."""
@@ -179,12 +245,30 @@ class PoolSettings(BatchSettings):
     strong_share: float = setting(1.0, "The part of a batch for clips with times.", within=_POOL_SHARE)
     weak_share: float = setting(1.0, "The part of a batch for clips with tags.", within=_POOL_SHARE)
     pseudo_share: float = setting(1.0, "The part of a batch for pseudo-labelled clips.", within=_POOL_SHARE)
-    unlabelled_share: float = setting(2.0, "The part of a batch for unlabelled clips.", within=_POOL_SHARE)
-    consistency: float = setting(2.0, "The weight of the mean teacher's loss.", within=(0, 1000))
+    unlabelled_share: float = setting(
+        2.0,
+        "The part of a batch for unlabelled clips.",
+        within=_POOL_SHARE,
+        default_text="compact: 1.5; else 2",
+    )
+    teacher: str = setting(
+        "mean",
+        "How unlabelled clips are learnt from: by a teacher's labels, or by a mean teacher's scores.",
+        choices=("labelling", "mean"),
+        default_text="compact: labelling; else mean",
+    )
+    consistency: float = setting(
+        2.0, "The weight of the teacher's loss.", within=(0, 1000), default_text="compact: 1.5; else 2"
+    )
     consistency_ramp: float = setting(
         0.25, "The share of the steps over which that weight rises.", within=_SHARE
     )
-    teacher_decay: float = setting(0.999, "How much of itself the teacher keeps in a step.", within=_SHARE)
+    teacher_decay: float = setting(
+        0.999,
+        "How much of itself the teacher keeps in a step.",
+        within=_SHARE,
+        default_text="compact: 0.98; else 0.999",
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -194,8 +278,25 @@ class StepSettings(ModelSettings):
     steps: int | None = setting(
         None, "Updates of the weights.", within=(1, 10**8), default_text="by the amount of data", flag=True
     )
+    minutes: float | None = setting(
+        None,
+        "Train for about this long, once the audio is read. It decides the steps and the model's size.",
+        within=(1e-3, 10**6),
+        default_text="none",
+        flag=True,
+    )
+    optimiser: str = setting(
+        "adamw",
+        "Muon makes each hidden layer's update orthogonal, and leaves the other weights to AdamW.",
+        choices=("adamw", "muon"),
+        default_text="compact: muon; else adamw",
+    )
     learning_rate: float = setting(
-        1e-3, "AdamW's peak rate.", within=(0, 10), default_text="0.001; 0.0003 with init", flag=True
+        1e-3,
+        "The peak rate.",
+        within=(0, 10),
+        flag=True,
+        default_text="compact: 0.01; else 0.001; 0.0003 with init",
     )
     schedule: str = setting(
         "cosine",
@@ -203,7 +304,11 @@ class StepSettings(ModelSettings):
         choices=("cosine", "stairs", "constant"),
     )
     weight_decay: float = setting(
-        0.05, "AdamW's decay of convolution and linear weights.", within=(0, 100), flag=True
+        0.05,
+        "The decay of convolution and linear weights.",
+        within=(0, 100),
+        flag=True,
+        default_text="compact: 0.2; else 0.05",
     )
     amsgrad: bool = setting(False, "Use Adam's AMSGrad variant.")
     freeze_batch_norm: bool = setting(

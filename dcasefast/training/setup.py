@@ -6,12 +6,14 @@ import torch
 from ..decoding.settings import Decoding
 from ..errors import InputError, option
 from ..models import Model, create_model
+from ..models.compact import COMPACT_MODELS
 from ..models.run import Run
+from .batches.augmentation import unaltered, unmasked
 from .batches.banks import make_batches, store_scaler
 from .batches.feeding import own_count
 from .batches.noise import WithNoise
 from .batches.pools import Pools, as_distributions, pool_settings, quotas
-from .batches.remix import Remix, unaugmented
+from .batches.remix import Remix
 from .batches.waveforms import WaveformBatches
 from .custom import NOTHING_CUSTOM, Custom, refuse_verdicts
 from .data import LABELLED_POOLS, TrainingData
@@ -22,7 +24,7 @@ from .settings import ModelSettings
 from .starting import Start
 from .step import BatchSource, TrainingStep
 from .stores import Stores
-from .teacher import MeanTeacher
+from .teacher import TEACHERS
 from .verdicts import ignoring_unknown
 
 _WINDOW_SECONDS = 10.0
@@ -100,7 +102,9 @@ def prepare(
 ) -> tuple[Run, TrainingStep]:
     """The untrained run for this data, and the step that trains its model."""
     frames, classes = _crop_frames(model, plan, data, stores), data.training.classes
-    if plan.batch_size == 1 and max(frames, plan.front_end.n_mels) < 2 * model.pooled_frames:
+    # A compact model's last batch norm comes after the mel axis is pooled away.
+    extent = frames if plan.model in COMPACT_MODELS else max(frames, plan.front_end.n_mels)
+    if own_count(plan.batch_size) == 1 and extent < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
     refuse_too_large(model, plan, frames, device)
     if start:
@@ -108,7 +112,7 @@ def prepare(
     run, teacher = untrained_run(model, plan, data, stores, start), None
     if "unlabelled" in data.pools:
         rows = {name: own_count(count) for name, count in quotas(plan, data.pools).items()}
-        teacher = MeanTeacher(run, plan, rows, device)
+        teacher = TEACHERS[plan.teacher](run, plan, rows, device)
     loss = event_and_tag_loss if data.mixes_times_and_tags else LOSSES[plan.objective]
     loss = custom.loss_for(plan.objective, data.mixes_times_and_tags, device) or loss
     if data.training.rejected is not None:
@@ -147,8 +151,8 @@ def _crop_frames(model: Model, plan: TrainingPlan, data: TrainingData, stores: S
 def batch_source(
     run: Run, plan: TrainingPlan, data: TrainingData, stores: Stores, device: torch.device
 ) -> BatchSource:
-    # A teacher scores the examples as they are, and then augments them for the student.
-    settings = unaugmented(plan) if "unlabelled" in data.pools else plan
+    # A mean teacher scores all examples before their masks, and then augments them for the student.
+    settings = unmasked(plan) if "unlabelled" in data.pools and plan.teacher == "mean" else plan
     strong_targets = "event" if data.mixes_times_and_tags else plan.objective
     sources: dict[str, BatchSource] = {}
     for name, own in pool_settings(settings, data.pools).items():
@@ -156,7 +160,7 @@ def batch_source(
         clips = as_distributions(data.pools[name]) if run.single_label else data.pools[name]
         if own.mixup_on == "waveforms":
             assert stores.samples is not None
-            waves = make_batches(unaugmented(own), clips, stores.samples, run, targets, device)
+            waves = make_batches(unaltered(unmasked(own)), clips, stores.samples, run, targets, device)
             remix = Remix(own, run.min_frames, run.scaler().to(device), own_count(own.batch_size))
             sources[name] = WaveformBatches(waves, run, remix)
         else:

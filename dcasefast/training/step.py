@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +12,15 @@ from ..inference.device import autocast, convolution_search
 from .batches.source import BatchSource
 from .capture import WARM_UP_STEPS, Recorder
 from .losses import Examples, Loss
+from .optimisers import make_optimisers
 from .rank_averaging import Averaging
 from .settings import StepSettings
-from .teacher import MeanTeacher
+from .teacher import Teacher
 from .waiting import WaitClock
 
 
 class TrainingStep:
-    """Moves `model` to the batches' device and trains it with AdamW. No call waits for the device."""
+    """Moves `model` to the batches' device and trains it. No call waits for the device."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class TrainingStep:
         batches: BatchSource,
         loss: Loss,
         settings: StepSettings,
-        teacher: MeanTeacher | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self._batches, self._loss, self._settings, self.teacher = batches, loss, settings, teacher
         self._device = batches.device
@@ -37,7 +37,7 @@ class TrainingStep:
         if not settings.fused:
             model.to(memory_format=torch.channels_last)
         self._rate = torch.zeros((), device=self._device)
-        self._optimiser = _adam(model, self._rate, settings, capturable=on_gpu)
+        self._optimisers = make_optimisers(model, self._rate, settings)
         self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and settings.precision == "fp16")
         self._wants_graph = on_gpu and settings.cuda_graph
         self._replays: list[Callable[[], None]] = []
@@ -48,6 +48,7 @@ class TrainingStep:
         if distributed.is_joined():
             moving = [] if self._frozen else [(norm.running_mean, norm.running_var) for norm in norms]
             statistics = [tensor for pair in moving for tensor in pair if tensor is not None]
+            statistics += teacher.statistics if teacher else []
             self._averaging = Averaging(list(model.parameters()), statistics)
 
     def __call__(self, step: int, learning_rate: float, clock: WaitClock | None = None) -> Tensor:
@@ -95,7 +96,7 @@ class TrainingStep:
         self._descend()
 
     def _differentiate(self) -> None:
-        self._optimiser.zero_grad()
+        self.model.zero_grad()
         for norm in self._frozen:
             norm.training = False
         batch = Examples(*self._batches.make(), self._batches.lengths)
@@ -112,7 +113,8 @@ class TrainingStep:
     def _descend(self) -> None:
         if self._averaging:
             self._averaging.unpack()
-        self._scaler.step(self._optimiser)
+        for optimiser in self._optimisers.values():
+            self._scaler.step(optimiser)
         self._scaler.update()
         if self.teacher:
             self.teacher.follow()
@@ -124,7 +126,7 @@ class TrainingStep:
         with recorder.aside():
             for _ in range(WARM_UP_STEPS):
                 self._update()
-        self._optimiser.zero_grad()
+        self.model.zero_grad()
         replays = [replay for replay, _ in recorder.record(*self._stages())]
         self.load_state(before)
         distributed.barrier()
@@ -134,8 +136,10 @@ class TrainingStep:
         state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
         if self.teacher:
             state |= {f"teacher.{name}": tensor for name, tensor in self.teacher.model.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
-            state |= {f"adam.{name}.{key}": value for key, value in self._optimiser.state[parameter].items()}
+        for kind, optimiser in self._optimisers.items():
+            for name, parameter in self.model.named_parameters():
+                own = optimiser.state.get(parameter, {})
+                state |= {f"{kind}.{name}.{key}": value for key, value in own.items()}
         return state
 
     def state(self) -> dict[str, Tensor]:
@@ -154,25 +158,3 @@ class TrainingStep:
             scaling["scale"] = state["loss_scale.value"].item()
             scaling["_growth_tracker"] = state["loss_scale.good_steps"].item()
             self._scaler.load_state_dict(scaling)
-
-
-def _adam(model: nn.Module, rate: Tensor, settings: StepSettings, capturable: bool) -> torch.optim.AdamW:
-    parameters = list(model.parameters())
-    groups: list[dict[str, Any]] = [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    optimiser = torch.optim.AdamW(
-        groups,
-        rate,
-        weight_decay=settings.weight_decay,
-        amsgrad=settings.amsgrad,
-        fused=True,
-        capturable=capturable,
-    )
-    moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * settings.amsgrad]
-    # torch would make these in the first step, which is too late to save them or to load into them.
-    for parameter in parameters:
-        state = {name: torch.zeros_like(parameter) for name in moments}
-        optimiser.state[parameter] = {"step": torch.zeros_like(rate), **state}
-    return optimiser

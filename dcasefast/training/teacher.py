@@ -1,6 +1,10 @@
-"""The mean teacher of Tarvainen and Valpola (arXiv 1703.01780), as the DESED baseline uses it."""
+"""Teachers for unlabelled clips: moving averages of the student, whose scores it learns on an altered copy.
+
+`prepare(step)` is the host's part of each; a CUDA graph can replay the rest.
+"""
 
 import copy
+import dataclasses
 import math
 
 import torch
@@ -9,38 +13,72 @@ from torch import Tensor
 
 from ..models import Outputs
 from ..models.run import Run
+from .batches.augmentation import unaltered
 from .batches.remix import Remix, identity_scaler
 from .losses import Examples
 from .plan import TrainingPlan
 
+_LEAST_CONFIDENCE = 0.4
+_SHARPNESS = 2  # multiplies the teacher's logits
+_SHARES_PULL = 0.02
+# A pool may truly be mostly one class, so a score is changed by at most this factor.
+_MOST_EVENING = 3
 
-class MeanTeacher:
-    """A moving average of the student, whose scores for a batch the student must match on an altered copy.
 
-    `prepare(step)` is the host's part; a CUDA graph can replay the rest.
-    """
+class Teacher:
+    """The student is the run's model."""
 
-    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
-        """The student is the run's model. `rows` counts this rank's examples from each pool."""
-        self.model = copy.deepcopy(run.model).requires_grad_(False).to(device).train()
+    def __init__(self, run: Run, plan: TrainingPlan, remix: Remix, device: torch.device) -> None:
+        self.model = copy.deepcopy(run.model).requires_grad_(False).to(device)
         if not plan.fused:
             self.model.to(memory_format=torch.channels_last)
-        self._student, self._single_label, self._plan = run.model, run.single_label, plan
-        scaler = identity_scaler(*run.mean.shape).to(device)
-        self._remix = Remix(plan, run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
-        self._ramp_steps = plan.consistency_ramp * plan.steps
+        self._student, self._single_label = run.model, run.single_label
+        self._plan, self._remix = plan, remix
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.statistics: list[Tensor] = []  # beside batch norm's, what ranks must average
 
     def prepare(self, step: int) -> None:
         self._remix.prepare(step)
-        risen = step / self._ramp_steps if step < self._ramp_steps else 1
+        ramp_steps = self._plan.consistency_ramp * self._plan.steps
+        risen = step / ramp_steps if step < ramp_steps else 1
         self._weight.fill_(self._plan.consistency * math.exp(-5 * (1 - risen) ** 2))
         # A plain mean of the students so far, until the moving average has a shorter memory than that.
         self._pull.fill_(max(1 - self._plan.teacher_decay, 1 / (step + 1)))
 
+    def lesson(self, batch: Examples) -> Examples:
+        """The student's inputs, with the teacher's targets."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def follow(self) -> None:
+        """Moves the teacher towards the student."""
+        own = self._averaged(self.model)
+        gaps = torch._foreach_sub(self._averaged(self._student), own)
+        torch._foreach_mul_(gaps, self._pull)
+        torch._foreach_add_(own, gaps)
+
+    def _averaged(self, model: torch.nn.Module) -> list[Tensor]:
+        return list(model.parameters())
+
+
+class MeanTeacher(Teacher):
+    """That of Tarvainen and Valpola (arXiv 1703.01780), as the DESED baseline uses it.
+
+    It scores the whole batch, with batch statistics of its own, and the student must match its scores.
+    """
+
+    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
+        """`rows` counts this rank's examples from each pool."""
+        scaler = identity_scaler(*run.mean.shape).to(device)
+        remix = Remix(unaltered(plan), run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
+        super().__init__(run, plan, remix, device)
+        self.model.train()
+
     @torch.no_grad()
     def lesson(self, batch: Examples) -> Examples:
-        """The student's inputs, with the teacher's scores as their targets."""
         of_clips, of_frames = self._scores(self.model(batch.inputs, batch.lengths))
         return self._remix(batch._replace(clip_targets=of_clips, frame_targets=of_frames))
 
@@ -49,14 +87,66 @@ class MeanTeacher:
         errors = F.mse_loss(of_clips, lesson.clip_targets) + F.mse_loss(of_frames, lesson.frame_targets)
         return self._weight * errors
 
-    @torch.no_grad()
-    def follow(self) -> None:
-        """Moves the teacher's parameters towards the student's. Its batch statistics are its own."""
-        own: list[Tensor] = list(self.model.parameters())
-        gaps = torch._foreach_sub(list(self._student.parameters()), own)
-        torch._foreach_mul_(gaps, self._pull)
-        torch._foreach_add_(own, gaps)
-
     def _scores(self, outputs: Outputs) -> list[Tensor]:
         logits = outputs.clip_logits.float(), outputs.frame_logits.float()
         return [part.softmax(-1) if self._single_label else part.sigmoid() for part in logits]
+
+
+class LabellingTeacher(Teacher):
+    """Labels the unlabelled examples as they are, which are then augmented as labelled ones would be.
+
+    Its labels are sharper than its scores, so the student's scores do not sink. It follows FixMatch (Sohn et
+    al., arXiv 2001.07685), with soft labels, and with times for a tagger or detector.
+    """
+
+    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
+        """`rows` counts this rank's examples from each pool."""
+        self._count, self._scaler = rows["unlabelled"], run.scaler().to(device)
+        settings = dataclasses.replace(plan, mixup_on="features") if plan.mixup_on == "waveforms" else plan
+        remix = Remix(settings, run.min_frames, self._scaler, self._count, self._count, run.single_label)
+        super().__init__(run, plan, remix, device)
+        self.model.eval()
+        # The teacher's recent mean score for each class. As a buffer, it is saved in checkpoints.
+        self._shares = torch.full((len(run.classes),), 1 / len(run.classes), device=device)
+        self.model.register_buffer("class_shares", self._shares)
+        self.statistics = [self._shares]
+
+    @torch.no_grad()
+    def lesson(self, batch: Examples) -> Examples:
+        labelled, plain = batch.inputs[: -self._count], batch.inputs[-self._count :]
+        lengths = None if batch.lengths is None else batch.lengths[-self._count :]
+        targets = self._labels(self.model(plain, lengths))
+        mean, scale = self._scaler.unsqueeze(2)
+        altered = self._remix(Examples(plain / scale + mean, *targets, lengths))
+        if batch.lengths is not None and altered.lengths is not None:
+            lengths = torch.cat([batch.lengths[: -self._count], altered.lengths])
+        return altered._replace(inputs=torch.cat([labelled, altered.inputs]), lengths=lengths)
+
+    def _labels(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Clip and frame targets. Where a classifier is unsure they are zero, and teach nothing."""
+        of_clips, of_frames = outputs.clip_logits.float(), outputs.frame_logits.float()
+        if not self._single_label:
+            tags = (_SHARPNESS * of_clips).sigmoid()
+            return tags, (_SHARPNESS * of_frames).sigmoid().minimum(tags[:, None])
+        self._shares.lerp_(of_clips.softmax(1).mean(0), _SHARES_PULL)
+        # Without this, the classes that are learnt first would take over the others' clips.
+        evened = of_clips - (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING).log()
+        is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
+        return (_SHARPNESS * evened).softmax(1) * is_sure, of_frames[:, :0]
+
+    def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
+        of_clips = outputs.clip_logits[-self._count :].float()
+        if self._single_label:
+            return self._weight * F.cross_entropy(of_clips, lesson.clip_targets)
+        of_frames = outputs.frame_logits[-self._count :].float()
+        errors = F.binary_cross_entropy_with_logits(of_frames, lesson.frame_targets)
+        if self._student.head == "clip":
+            errors = errors + F.binary_cross_entropy_with_logits(of_clips, lesson.clip_targets)
+        return self._weight * errors
+
+    def _averaged(self, model: torch.nn.Module) -> list[Tensor]:
+        statistics = [buffer for name, buffer in model.named_buffers() if ".running_" in name]
+        return [*model.parameters(), *statistics]
+
+
+TEACHERS = {"mean": MeanTeacher, "labelling": LabellingTeacher}

@@ -29,6 +29,7 @@ from .starting import Start
 from .stopping import with_stopping_clips
 from .stores import Stores, fill_stores
 from .threshold_search import tune_run, with_searched_clips
+from .time_budget import step_seconds
 from .validation import validate
 
 _LOG = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ def fit(
         data = distributed.on_leader(data.with_known)
     history = distributed.on_leader(lambda: folder.history(recipe.init))
     data = distributed.on_leader(lambda: data.screened(() if history.began_with_old_split else history.start))
-    plan, job = distributed.on_leader(lambda: _plan_job(data, recipe, start, folder, runtime))
+    ranks = distributed.world_size()
+    plan, job = distributed.on_leader(lambda: _plan_job(data, recipe, start, folder, runtime, ranks))
     model = seeded_model(plan, plan.objective, len(data.training.classes))
     warn_of_band(data.training, plan.front_end)
     with folder.claim(job | custom.fingerprints) as state:
@@ -85,10 +87,16 @@ def refuse_unlike_ranks(recipe: Recipe, data: TrainingData) -> None:
 
 
 def _plan_job(
-    data: TrainingData, recipe: Recipe, start: Start | None, folder: TrainingFolder, runtime: Runtime
+    data: TrainingData,
+    recipe: Recipe,
+    start: Start | None,
+    folder: TrainingFolder,
+    runtime: Runtime,
+    ranks: int,
 ) -> tuple[TrainingPlan, dict[str, Any]]:
     """The plan, and the part of the training record that tells this job from any other."""
-    plan = make_plan(recipe, data, start, runtime.features, folder.decided_settings())
+    timer = functools.partial(step_seconds, data=data, device=runtime.device, ranks=ranks)
+    plan = make_plan(recipe, data, start, runtime.features, folder.decided_settings(), timer)
     decided = [name for name in SETTINGS if not recipe.asks_for(name)]
     job = {"recipe": plan.to_dict(), "decided": decided, "data": data.description()}
     if start:

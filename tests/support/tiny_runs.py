@@ -8,13 +8,19 @@ from dcasefast.data.store.file_features import waveform_features
 from dcasefast.decoding.settings import Decoding
 from dcasefast.models import backbones
 from dcasefast.models.cnn import CNN
+from dcasefast.models.compact import COMPACT_MODELS
 from dcasefast.models.run import Run, save_run
 from tests.support.tones import FRONT_END
 
 THINNING = 16
+_COMPACT_LAYOUTS = dict(COMPACT_MODELS)
 
 
 def thin_models(monkeypatch, build=CNN.__init__, create=backbones._create):
+    for name, layout in _COMPACT_LAYOUTS.items():
+        blocks = [[max(width // 8, 4) for width in widths] for widths in layout["blocks"]]
+        monkeypatch.setitem(COMPACT_MODELS, name, {"blocks": blocks, "hidden": 32})
+
     def build_thin(model, *arguments, widths, **options):
         build(model, *arguments, widths=[width // THINNING for width in widths], **options)
 

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import pickle
 import shutil
 
@@ -85,7 +86,8 @@ def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):
 
 
 def test_many_events_get_more_steps_and_clips_held_out_for_the_search(tmp_path):
-    recipe = followed(1, tmp_path, clips=200)
+    assert followed(1, tmp_path, clips=200).steps == math.ceil(1200 * math.sqrt(2000) / 32)
+    recipe = followed(1, tmp_path, Recipe(model="cnn9-avg"), clips=200)
     assert (recipe.steps, recipe.tune_on) == (1250, "held-out")
     table = table_of([(at, 0.0, 1.0, (at < 5) * (1 + at % 3)) for at in range(30)], 30, 4)
     data = tuning.with_searched_clips(data_of(table), recipe.tune_on)

@@ -51,7 +51,7 @@ def plan_for_rates(folder, rates, features=None, **settings):
     ],
 )
 def test_the_front_end_follows_the_audio_unless_it_is_set(rates, settings, expected, tmp_path):
-    found = plan_for_rates(tmp_path, rates, **settings).front_end
+    found = plan_for_rates(tmp_path, rates, model="cnn9-avg", **settings).front_end
     assert (found.sample_rate, found.n_fft, found.hop_length, found.highest_frequency) == expected
 
 

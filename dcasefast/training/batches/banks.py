@@ -92,7 +92,7 @@ def make_batches(
     sampler = (
         EventSampler(bank, settings, frames, table)
         if seeks_events
-        else Sampler(bank, settings, frames, names)
+        else Sampler(bank, settings, frames, names, run.single_label)
     )
     return Batches(bank, sampler, device, unpadded, large)
 

@@ -1,6 +1,7 @@
 """Where in its clip each crop starts."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -79,9 +80,9 @@ class Crops:
 
     def announce(self, clips: np.ndarray, offsets: np.ndarray, read_ahead: ReadAhead | None) -> None:
         if read_ahead:
-            clips = clips.ravel()
-            begins = np.where(self._lengths[clips] < self._frames, 0, offsets.ravel())
-            counts = (self._stored[clips] - begins).clip(0, self._frames)
+            clips, margin = clips.ravel(), math.ceil(self._settings.time_stretch * self._frames)
+            begins = np.where(self._lengths[clips] < self._frames, 0, (offsets.ravel() - margin).clip(min=0))
+            counts = (self._stored[clips] - begins).clip(0, self._frames + 2 * margin)
             self._announce(self._firsts[clips] + begins * self._width, counts, read_ahead)
 
     def _announce(self, firsts: np.ndarray, frames: np.ndarray, read_ahead: ReadAhead) -> None:

@@ -88,7 +88,7 @@ class EventSampler(Sampler):
 
         # Evenly spaced turns would give one rank of several all the events.
         rows = rng.permuted(rows.reshape(-1, self.batch_size), axis=1).ravel()
-        rows = np.stack([rows, rng.permutation(rows) if self._settings.mixup else rows], 1)
+        rows = self._with_partners(rng, rows)
         clips = self._starts.searchsorted(rows, "right") - 1
         offsets = self._crops.around(rng, clips, rows - self._starts[clips])[wanted]
         self._crops.announce(clips[wanted], offsets, read_ahead)

@@ -36,6 +36,7 @@ class WithNoise:
         plain = dataclasses.replace(
             settings,
             mixup=0,
+            background_share=0,
             balanced=False,
             crops="random",
             crop_loudness=0,

@@ -13,6 +13,7 @@ from ...errors import InputError
 from ...ops.mixup_batch import Batch
 from ..data import MODEL_POOLS
 from ..settings import PoolSettings, TrainingSettings
+from .augmentation import unaltered, unmasked
 from .source import BatchSource
 
 _FEWEST_DEFAULT_EXAMPLES = 14400
@@ -42,8 +43,11 @@ def pool_settings(settings: PoolSettings, names: Iterable[str]) -> dict[str, Poo
     }
     if "unlabelled" in pools:
         # The teacher scores these clips as they are; they are mixed afterwards, with its scores.
-        pools["unlabelled"] = dataclasses.replace(
-            pools["unlabelled"], mixup=0, mixup_on="features", balanced=False, crop_loudness=0
+        plain = dataclasses.replace(
+            unaltered(unmasked(pools["unlabelled"])), mixup=0, mixup_on="features", balanced=False
+        )
+        pools["unlabelled"] = (
+            dataclasses.replace(plain, crop_loudness=0) if plain.teacher == "mean" else plain
         )
     return pools
 

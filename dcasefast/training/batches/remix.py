@@ -1,25 +1,20 @@
 """Augments a batch that is already on the device, by giving it to the batch kernel as a bank."""
 
-import dataclasses
-from typing import TypeVar
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ... import distributed
-from ...ops.mixup_batch import EXAMPLE, Bank, mixup_batch, plan_tensor
+from ...ops.mixup_batch import Bank, mixup_batch, plan_tensor
 from ..losses import Examples
 from ..settings import BatchSettings
-from .sampling import augment, mixup_weights
+from .augmentation import augment, blank_examples, mixup_weights, unite_targets
 
 _REMIX_STREAM = 100
 
-Settings = TypeVar("Settings", bound=BatchSettings)
-
 
 class Remix:
-    """Scales each example of a batch, shifts its level and masks it.
+    """Alters and scales each example of a batch, shifts its level and masks it.
 
     `count` is this rank's examples. The last `mixed` are also rolled in time and mixed with each other, and
     so are their targets.
@@ -27,24 +22,33 @@ class Remix:
     """
 
     def __init__(
-        self, settings: BatchSettings, frames: int, scaler: Tensor, count: int, mixed: int = 0
+        self,
+        settings: BatchSettings,
+        frames: int,
+        scaler: Tensor,
+        count: int,
+        mixed: int = 0,
+        single_label: bool = False,
     ) -> None:
         self._settings, self._frames, self._scaler, self._mels = settings, frames, scaler, scaler.shape[2]
-        self._count, self._first_mixed = count, count - mixed
+        self._count, self._first_mixed, self._single_label = count, count - mixed, single_label
         starts = torch.arange(self._count, device=scaler.device) * self._frames
         self._spans = torch.stack([starts, torch.full_like(starts, self._frames)], 1)
         self._rank = distributed.rank()
         self._plan = plan_tensor(self.examples(0)).to(scaler.device)
 
     def examples(self, step: int) -> np.ndarray:
-        settings, examples = self._settings, np.zeros(self._count, EXAMPLE)
+        settings, examples = self._settings, blank_examples(self._settings, self._count)
         rng = np.random.default_rng([settings.seed, _REMIX_STREAM, step, self._rank])
         examples["clips"], examples["weight"] = np.arange(self._count)[:, None], 1
         augment(rng, examples, settings, self._frames, self._mels)
+        if settings.background_share:
+            examples["background_clip"] = np.roll(np.arange(self._count), 2)
         mixed = examples[self._first_mixed :]
         mixed["clips"][:, 1] = np.roll(mixed["clips"][:, 0], 1)
         mixed["offsets"] = rng.integers(self._frames, size=(len(mixed), 2))
         mixed["weight"] = mixup_weights(rng, settings, len(mixed))
+        unite_targets(mixed, settings, self._single_label)
         return examples
 
     def prepare(self, step: int) -> None:
@@ -59,11 +63,6 @@ class Remix:
         if lengths is not None:  # a rolled example has its padding anywhere
             lengths = torch.cat([lengths[: self._first_mixed], self._spans[self._first_mixed :, 1]])
         return Examples(*mixup_batch(bank, self._plan, self._frames), lengths)
-
-
-def unaugmented(settings: Settings) -> Settings:
-    """The settings for batches that `Remix` will finish."""
-    return dataclasses.replace(settings, time_mask=0, mel_mask=0, level_shift=0)
 
 
 def identity_scaler(channels: int, mels: int) -> Tensor:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...ops.mixup_batch import EXAMPLE, MASKS, Bank
+from ...ops.mixup_batch import Bank
 from ..settings import BatchSettings
+from .augmentation import augment, blank_examples, keep_inside, mixup_weights, unite_targets
 from .crops import Crops, ReadAhead
 from .order import Order
 
@@ -20,11 +21,17 @@ class Sampler:
     """Plans of `frames` long examples from a bank in host memory."""
 
     def __init__(
-        self, bank: Bank, settings: BatchSettings, frames: int, names: Sequence[str] | None = None
+        self,
+        bank: Bank,
+        settings: BatchSettings,
+        frames: int,
+        names: Sequence[str] | None = None,
+        single_label: bool = False,
     ) -> None:
         """`names` are those of the clips' recordings, if the bank is not in their order."""
         self.frames, self.batch_size = frames, settings.batch_size
         self._settings, self._mels = settings, bank.features.shape[2]
+        self._lengths, self._single_label = bank.spans.numpy()[:, 1], single_label
         self._crops = Crops(bank, settings, frames)
         examples = _EXAMPLES_PER_BLOCK
         if self._crops.is_large:
@@ -35,7 +42,7 @@ class Sampler:
     def block(
         self, index: int, rows: np.ndarray | None = None, read_ahead: ReadAhead | None = None
     ) -> np.ndarray:
-        """The `EXAMPLE` records of `steps_per_block` steps, one step's after another's.
+        """The records of `steps_per_block` steps, one step's after another's.
 
         `rows` picks some of each batch. `read_ahead` is told which bytes of the features they will need.
         """
@@ -44,37 +51,27 @@ class Sampler:
             np.arange(count).reshape(-1, self.batch_size)[:, slice(None) if rows is None else rows].ravel()
         )
         rng = np.random.default_rng([settings.seed, _BLOCK_STREAM, index])
-        examples = np.zeros(count, EXAMPLE)
-        examples["clips"], examples["offsets"][wanted] = self._place(index, rng, wanted, read_ahead)
+        examples = blank_examples(settings, count)
+        clips, offsets = self._place(index, rng, wanted, read_ahead)
+        examples["clips"], examples["offsets"][wanted] = clips[:, :2], offsets[:, :2]
+        if settings.background_share:
+            examples["background_clip"], examples["background_offset"][wanted] = clips[:, 2], offsets[:, 2]
         examples["weight"] = mixup_weights(rng, settings, count)
         augment(rng, examples, settings, self.frames, self._mels)
+        unite_targets(examples, settings, self._single_label)
+        keep_inside(examples, self._lengths, self.frames)
         return examples[wanted]
 
     def _place(
         self, index: int, rng: np.random.Generator, wanted: np.ndarray, read_ahead: ReadAhead | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The two clips of each example of a block, and the offsets of the `wanted` ones."""
-        clips = self._order.block(index, rng)
-        pairs = np.stack([clips, rng.permutation(clips) if self._settings.mixup else clips], 1)
-        return pairs, self._crops.offsets(rng, pairs, wanted, read_ahead)
+        """The clips of each example of a block, and the offsets of the `wanted` ones."""
+        clips = self._with_partners(rng, self._order.block(index, rng))
+        return clips, self._crops.offsets(rng, clips, wanted, read_ahead)
 
-
-def mixup_weights(rng: np.random.Generator, settings: BatchSettings, count: int) -> np.ndarray:
-    """The first clip of a pair gets the larger weight, so that the class whose turn it is can be heard."""
-    weights = rng.beta(settings.mixup, settings.mixup, count) if settings.mixup else np.ones(count)
-    return np.maximum(weights, 1 - weights)
-
-
-def augment(
-    rng: np.random.Generator, examples: np.ndarray, settings: BatchSettings, frames: int, mels: int
-) -> None:
-    """Draws the levels and masks of `examples`."""
-    examples["level"] = rng.uniform(-settings.level_shift, settings.level_shift, len(examples))
-    examples["time_masks"] = _masks(rng, len(examples), frames, settings.time_mask)
-    examples["mel_masks"] = _masks(rng, len(examples), mels, settings.mel_mask)
-
-
-def _masks(rng: np.random.Generator, count: int, size: int, widest_share: float) -> np.ndarray:
-    widths = rng.integers(round(widest_share * size) + 1, size=(count, MASKS))
-    begins = rng.integers(size - widths + 1)
-    return np.stack([begins, begins + widths], -1)
+    def _with_partners(self, rng: np.random.Generator, firsts: np.ndarray) -> np.ndarray:
+        """Columns of `firsts`, of what each is mixed with, and if there are backgrounds, of those."""
+        columns = [firsts, rng.permutation(firsts) if self._settings.mixup else firsts]
+        if self._settings.background_share:
+            columns.append(rng.permutation(firsts))
+        return np.stack(columns, 1)

@@ -33,4 +33,4 @@ class WaveformBatches:
         if front_end.frame_count(waves.shape[1]) < frames:  # without centring
             waves = F.pad(waves, (0, front_end.n_fft))
         features = logmel(waves, front_end)[..., :frames, :].reshape(count, -1, frames, front_end.n_mels)
-        return batch._replace(inputs=self._remix(Examples(features, *batch[1:])).inputs)
+        return Batch(*self._remix(Examples(features, *batch[1:]))[:3])

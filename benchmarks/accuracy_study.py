@@ -1,0 +1,177 @@
+"""What `train` reaches with its defaults, or with other settings, and in how much processor time.
+
+    python benchmarks/accuracy_study.py DATA WORK CASE [--folds 1 2 3 4] [--seeds 0] [--set name=value ...]
+
+DATA holds the folders esc50, esc10 and birdsong. Sets, runs and results.jsonl are kept in WORK.
+It uses only what version 0.2.1 has too. docs/performance.md has the design and the results.
+"""
+
+import argparse
+import ast
+import io
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from field_soundscapes import read_rows, write_set
+
+import dcasefast
+from dcasefast import metrics
+
+FOLDS = (1, 2, 3, 4)
+FIELD_CLIPS, FIELD_COLLAR = 200, 0.05
+WORD_RATE, WORD_SECONDS, TAKES = 8000, 0.45, 5
+WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+VOICES = ("en-us", "en-gb", "en-gb-scotland", "en-029", "en-gb-x-rp")
+VARIANTS = ("m1", "f1", "m3", "f2", "klatt", "m7", "f4", "croak", "whisper", "m5", "f5", "klatt3")
+
+
+def write_sheet(path, rows):
+    lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def classify(name):
+    def case(data, work, run, fold, settings):
+        audio, sheet = data / name / "audio", data / name / "meta.csv"
+        return dcasefast.train(audio, sheet, run, valid_fold=fold, **settings).metrics
+
+    return case
+
+
+def few_labels(pool, half=False):
+    """One fold of ESC-50 is labelled, and the two others that are not tested on are the pool.
+
+    With `half`, every second class is labelled and tested, and the pool has only the other classes.
+    """
+
+    def case(data, work, run, fold, settings):
+        rows, audio = read_rows(data / "esc50" / "meta.csv"), data / "esc50" / "audio"
+        classes = sorted({row["category"] for row in rows})[:: 2 if half else 1]
+        folds = {str(fold), str(fold % len(FOLDS) + 1)}
+        labelled = [row for row in rows if row["fold"] in folds and row["category"] in classes]
+        others = [row for row in rows if row["fold"] not in folds and (row["category"] in classes) != half]
+        unlabelled = [audio / row["filename"] for row in others] if pool else None
+        sheet = write_sheet(run.with_suffix(".csv"), labelled)
+        options = {"valid_fold": fold, "unlabelled": unlabelled, "unlisted": "unlabelled"}
+        return dcasefast.train(audio, sheet, run, **options, **settings).metrics
+
+    return case
+
+
+def birdsong(data, work, run, fold, settings):
+    folder, split = data / "birdsong", {"group_by": r"bird0_(\d+)", "valid_fold": fold}
+    return dcasefast.train(folder / "audio", folder / "events.tsv", run, **split, **settings).metrics
+
+
+def field(data, work, run, fold, settings):
+    """Trains on sources from the folds before `fold`."""
+    folder = work / f"field{fold}"
+    for name, folds in (("train", FOLDS[: fold - 1]), ("test", (fold,))):
+        if not (folder / f"{name}.tsv").exists():
+            write_set(data, folds, folder / name, FIELD_CLIPS)
+    dcasefast.train(folder / "train", folder / "train.tsv", run, **settings)
+    dcasefast.load_model(run).predict_to(folder / "test", run.with_name("found"))
+    return metrics.evaluate(folder / "test.tsv", run.with_name("found"), collar=FIELD_COLLAR).metrics
+
+
+def write_words(data, folder):
+    """Digits from espeak-ng over ESC-50 backgrounds. A fold has voices and backgrounds of its own."""
+    rng, backgrounds, rows = np.random.default_rng(0), read_rows(data / "esc50" / "meta.csv"), []
+    size = round(WORD_SECONDS * WORD_RATE)
+    (folder / "audio").mkdir(parents=True, exist_ok=True)
+    for index, variant in enumerate(VARIANTS):
+        fold = index % len(FOLDS) + 1
+        names = [row["filename"] for row in backgrounds if int(row["fold"]) == fold]
+        for word, take in np.ndindex(len(WORDS), TAKES):
+            voice = [
+                "-v",
+                f"{VOICES[take]}+{variant}",
+                "-s",
+                rng.integers(170, 260),
+                "-p",
+                rng.integers(20, 80),
+            ]
+            command = ["espeak-ng", *map(str, voice), "--stdout", WORDS[word]]
+            spoken, rate = soundfile.read(io.BytesIO(subprocess.check_output(command)), dtype="float32")
+            wave = np.r_[np.zeros(rng.integers(size // 8)), dcasefast.resample(spoken, rate, WORD_RATE)]
+            wave = np.pad(wave, (0, size))[:size]
+            noise = dcasefast.load_audio(data / "esc50" / "audio" / rng.choice(names), WORD_RATE)[:size]
+            wave += noise * wave.std() / (noise.std() + 1e-6) * 10 ** (rng.uniform(-10, 5) / 20)
+            name = f"{variant}_{WORDS[word]}_{take}.wav"
+            soundfile.write(folder / "audio" / name, wave / np.abs(wave).max() / 2, WORD_RATE)
+            rows.append({"filename": name, "fold": fold, "category": WORDS[word]})
+    write_sheet(folder / "meta.csv", rows)
+
+
+def words(data, work, run, fold, settings):
+    if not (work / "words" / "meta.csv").exists():
+        write_words(data, work / "words")
+    return classify("words")(work, work, run, fold, settings)
+
+
+CASES = {
+    "esc50": classify("esc50"),
+    "esc10": classify("esc10"),
+    "words": words,
+    "birdsong": birdsong,
+    "field": field,
+    "one-fold": few_labels(pool=False),
+    "one-fold-and-pool": few_labels(pool=True),
+    "half": few_labels(pool=False, half=True),
+    "half-and-unrelated": few_labels(pool=True, half=True),
+}
+
+
+def parsed(assignments):
+    settings = {}
+    for name, text in (assignment.split("=", 1) for assignment in assignments):
+        try:
+            settings[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            settings[name] = text
+    return settings
+
+
+def measure(arguments, fold, seed):
+    """The figures of one run. Its seconds include reading the audio and scoring the test clips."""
+    settings, started = parsed(arguments.set) | {"seed": seed, "report": False}, os.times()
+    with tempfile.TemporaryDirectory(dir=arguments.work) as folder:
+        run = Path(folder, "run")
+        figures = CASES[arguments.case](arguments.data, arguments.work, run, fold, settings)
+        recipe = json.loads((run / "training.json").read_text())["recipe"]
+    *processor, wall = np.subtract(os.times(), started)
+    kept = ("accuracy", "event_f1", "event_f1_macro", "event_f1_micro")
+    return {
+        **{name: round(figures[name], 4) for name in kept if name in figures},
+        **{"cpu_seconds": round(sum(processor)), "seconds": round(wall)},
+        **{name: recipe[name] for name in ("model", "steps", "batch_size")},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--folds", type=int, nargs="+", default=FOLDS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    for fold in arguments.folds:
+        for seed in arguments.seeds:
+            figures = measure(arguments, fold, seed)
+            print(json.dumps({"fold": fold, "seed": seed} | figures), flush=True)
+            job = {"version": dcasefast.__version__, "case": arguments.case, "fold": fold, "seed": seed}
+            with (arguments.work / "results.jsonl").open("a") as results:
+                print(json.dumps(job | {"set": arguments.set} | figures), file=results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The default models: narrow CNNs that pool early, and that keep high sounds apart from low ones."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn import ConvBNReLUPool
+from .base import Model
+from .cnn import run_units
+
+COMPACT_MODELS: dict[str, dict[str, Any]] = {
+    "compact": {"blocks": ((16,), (32,), (64,), (128,), (256,)), "hidden": 256},
+    "compact-large": {"blocks": ((32,), (64,), (128,), (128, 128), (256, 256)), "hidden": 512},
+    "compact-fine": {"blocks": ((32,), (32,), (64,), (128, 128)), "hidden": 256},
+    "compact-fine-large": {"blocks": ((32,), (64, 64), (128, 128), (256, 256)), "hidden": 512},
+}
+_DROPOUT = 0.2
+
+
+class CompactCNN(Model):
+    """3x3 units, a dense layer on each output frame, and that layer's maximum plus its mean over time."""
+
+    context_frames: int
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        blocks: Sequence[Sequence[int]],
+        hidden: int,
+        in_channels: int,
+        head: str,
+        mel_pool: str,
+        fused: bool,
+    ) -> None:
+        """`blocks` has the width of each unit. Between blocks, time and the mel axis are halved."""
+        super().__init__(head=head, mel_pool=mel_pool, fused=fused)
+        self.frames_per_step = 2 ** (len(blocks) - 1)
+        reach = sum(len(widths) * 2**depth for depth, widths in enumerate(blocks))
+        self.context_frames = math.ceil(reach / self.frames_per_step) * self.frames_per_step
+        self.units = nn.ModuleList()
+        for depth, widths in enumerate(blocks, 1):
+            for number, width in enumerate(widths, 1):
+                pools = number == len(widths) and depth < len(blocks)
+                self.units.append(ConvBNReLUPool(in_channels, width, pool="max" if pools else "none"))
+                in_channels = width
+        self.hidden = nn.Linear(2 * in_channels, hidden, bias=False)
+        self.hidden_bn = nn.BatchNorm1d(hidden)
+        self.dropout = nn.Dropout(_DROPOUT)
+        self.fc = nn.Linear(hidden, num_classes)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        maps = run_units(features, [(unit.conv, unit.bn, unit.pool) for unit in self.units], self.fused)
+        rows = maps.shape[3]
+        halves = maps[..., : (rows + 1) // 2], maps[..., rows // 2 :]  # they share a middle row
+        steps = self.hidden(torch.cat([self.pool_mels(half) for half in halves], 2))
+        return self.hidden_bn(steps.flatten(0, 1)).relu().view_as(steps)
+
+    def step_logits(self, steps: Tensor) -> Tensor:
+        # A clip that is like this output frame throughout has twice its values as maximum plus mean.
+        return self.fc(2 * steps if self.head == "clip" else steps)
+
+    def pool_clip(self, steps: Tensor, padding: Tensor | None) -> Tensor:
+        return self.fc(self.dropout(self.clip_embedding(steps, padding)))

@@ -1,0 +1,107 @@
+"""The recipe that goes with the compact models. Its crops and steps follow the clips.
+
+docs/performance.md has the trials behind it.
+"""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from ..data.audio.band import HIGHEST_USUAL_RATE
+from ..data.audio.reader import AudioError, AudioReader
+from ..errors import InputError
+from ..features import LogMelSettings
+from .batches.pools import quotas
+from .data import MODEL_POOLS, TrainingData
+from .event_defaults import EXAMPLES_PER_EVENT, hop_below
+from .recipe import WHOLE_FRONT_ENDS, Recipe
+from .settings import LONGEST_DEFAULT_CROP_SECONDS, TrainingSettings
+
+_SAMPLED_CLIPS = 64
+_FEWEST_MELS, _MELS = 16, 128
+_FEWEST_CLIP_FRAMES, _CROP_FRAMES = 48, 128
+_PASSES, _FEWEST_EXAMPLES = 30, 14400
+_EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_EVENT = 2400, 1200
+
+_RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0}
+_FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}
+_ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_db": 5}
+_TEACHING = {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5}
+
+
+def default_model(recipe: Recipe, objective: str) -> str:
+    """A compact model, unless it has no head for the objective or pools more bands than there are."""
+    mels = recipe.front_end.n_mels if recipe.asked.keys() & WHOLE_FRONT_ENDS else recipe.n_mels
+    if objective not in ("class", "tag", "event") or mels < _FEWEST_MELS:
+        return recipe.model
+    # A detector learns finer times than its trunk's from its labels. A tagger has only its trunk's.
+    return "compact-fine" if objective == "tag" else "compact"
+
+
+def typical_seconds(data: TrainingData) -> float | None:
+    """The median length of the clips that have tags or a class, from the headers of a few."""
+    names, seconds = sorted(data.pools.get("weak", data.pools.get("pseudo", data.training)).filenames), []
+    for name in names[:: -(-len(names) // _SAMPLED_CLIPS)]:
+        # Reading its audio will say what is wrong with a file.
+        with contextlib.suppress(AudioError), AudioReader(data.root / name) as reader:
+            if reader.source_length:
+                seconds.append(reader.source_length / reader.source_rate)
+    return float(np.median(seconds)) if seconds else None
+
+
+def front_end_defaults(recipe: Recipe, front_end: LogMelSettings, seconds: float | None) -> dict[str, Any]:
+    """For clips without times: enough frames in a short clip, and otherwise finer bands."""
+    if seconds and seconds * front_end.frame_rate < _FEWEST_CLIP_FRAMES:
+        return (
+            {}
+            if recipe.asks_for("hop_length")
+            else {"hop_length": hop_below(seconds / _FEWEST_CLIP_FRAMES, front_end)}
+        )
+    if not recipe.asks_for("n_mels") and "fine" not in recipe.model:
+        with contextlib.suppress(InputError):  # the FFT is too short for them
+            dataclasses.replace(front_end, n_mels=_MELS)
+            return {"n_mels": _MELS}
+    return {}
+
+
+def compact_defaults(recipe: Recipe, data: TrainingData, seconds: float | None) -> dict[str, Any]:
+    """For a recipe that has its objective and its front end."""
+    defaults: dict[str, Any] = dict(_RECIPE)
+    if recipe.init is None:
+        defaults |= _FROM_SCRATCH
+    # Ultrasonic bands are wide, and bats' calls may differ in little but their frequency.
+    if recipe.front_end.sample_rate <= HIGHEST_USUAL_RATE:
+        defaults["mel_shift"] = 0.04
+    if recipe.crops in ("random", "uniform"):
+        defaults["time_stretch"] = 0.2
+    if recipe.settings().units_per_decibel is not None:
+        defaults |= _ON_LEVELS
+        if data.training.events is None:
+            defaults["peak_matching_db"] = 30
+    if recipe.asked.get("teacher", "labelling") == "labelling":
+        defaults |= _TEACHING
+    if seconds and recipe.objective in ("class", "tag"):
+        # A tag may hold for any part of its clip.
+        longest = LONGEST_DEFAULT_CROP_SECONDS if recipe.objective == "tag" else 0
+        longest = max(longest, _CROP_FRAMES / recipe.front_end.frame_rate)
+        defaults["crop_seconds"] = round(max(min(seconds, longest), 1e-3), 3)
+    defaults["steps"] = _steps(recipe.with_defaults(**defaults).settings(), data)
+    return defaults
+
+
+def _steps(settings: TrainingSettings, data: TrainingData) -> int:
+    """Examples grow with the root of the data, until that would leave too few passes over a pool."""
+    roots, least = [], []
+    for name, rows in quotas(settings, data.pools).items():
+        table = data.pools[name]
+        examples = len(table) if name in MODEL_POOLS else _PASSES * len(table)
+        root = _EXAMPLES_PER_ROOT_CLIP * math.sqrt(len(table))
+        if table.events is not None:
+            examples = max(examples, EXAMPLES_PER_EVENT * len(table.events.label))
+            root = _EXAMPLES_PER_ROOT_EVENT * math.sqrt(len(table.events.label))
+        roots.append(root)
+        least.append(examples / rows)
+    return math.ceil(max(max(math.hypot(*roots), _FEWEST_EXAMPLES) / settings.batch_size, *least))

@@ -1,0 +1,260 @@
+"""The default recipe: its rules, its augmentation, Muon, the labelling teacher and `minutes`."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+import dcasefast
+from dcasefast import InputError, Recipe
+from dcasefast.features import LogMelSettings, logmel
+from dcasefast.models import Outputs
+from dcasefast.ops.mixup_batch import EXAMPLE, TICKS_PER_FRAME, Bank, mixup_batch, plan_tensor
+from dcasefast.training.batches.remix import identity_scaler
+from dcasefast.training.batches.sampling import Sampler
+from dcasefast.training.losses import Examples
+from dcasefast.training.optimisers import Muon, orthogonalised
+from dcasefast.training.plan import make_plan, plan_of
+from dcasefast.training.settings import BatchSettings
+from dcasefast.training.sources import read_training_data
+from dcasefast.training.teacher import LabellingTeacher
+from tests.support.plans import untrained_run
+from tests.support.stopping import Stopped, stop_after
+from tests.support.tiny_runs import thin_models
+from tests.support.tones import PITCHES, RATE, tone, write_tones
+
+SMALL = {"n_mels": 16, "batch_size": 8, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def tones(tmp_path_factory):
+    return write_tones(tmp_path_factory.mktemp("tones"))
+
+
+def clips_of(folder, seconds, rate, label="{name}"):
+    """Training data of six clips. `label` is what follows a file's name in its row."""
+    rows = ["filename,label" + ",onset,offset" * label.count(",0.1,")]
+    for index, name in enumerate(2 * list(PITCHES)):
+        soundfile.write(folder / f"{index}.wav", tone(name, seconds, index, rate), rate)
+        rows.append(f"{index}.wav,{label.format(name=name)}")
+    (folder / "labels.csv").write_text("\n".join(rows) + "\n")
+    return read_training_data(folder, folder / "labels.csv", None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rate", "label", "expected"),
+    [
+        (5, 32000, "{name}", ("compact", 128, 500, 2.0)),
+        (1, 16000, "{name}", ("compact", 128, 250, 1.0)),
+        (0.4, 8000, "{name}", ("compact", 64, 62, 0.4)),
+        (1, 256000, "{name}", ("compact", 64, 1000, 0.5)),
+        (5, 16000, '"{name},tone"', ("compact-fine", 64, 250, 5.0)),
+        (5, 16000, "{name},0.1,1.6", ("compact", 64, 250, 3.0)),
+    ],
+)
+def test_the_model_the_frames_and_the_crops_follow_the_clips(tmp_path, seconds, rate, label, expected):
+    plan = make_plan(Recipe(), clips_of(tmp_path, seconds, rate, label))
+    assert (plan.model, plan.front_end.n_mels, plan.front_end.hop_length, plan.crop_seconds) == expected
+    assert (plan.optimiser, plan.mixup_on, plan.steps * plan.batch_size) == ("muon", "powers", 14400)
+
+
+def test_naming_another_model_gives_the_plain_recipe(tmp_path):
+    data = clips_of(tmp_path, 1, 32000)
+    plain = make_plan(Recipe(adaptive=False, noise_share=0.05), data)
+    assert make_plan(Recipe(model="cnn9-avg"), data).to_dict() == plain.to_dict()
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"deltas": True}, {"log": None}, {"crops": "start"}, {"mixup_on": "waveforms"}, {"n_mels": 17}],
+    ids=str,
+)
+def test_the_defaults_fit_what_is_asked_for(tones, tmp_path, monkeypatch, asked):
+    thin_models(monkeypatch)
+    result = dcasefast.train(*tones, tmp_path, valid_fold=3, steps=2, **SMALL | asked)
+    assert result.record["recipe"]["model"] == "compact" and np.isfinite(result.metrics["accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        ({"deltas": True, "mixup_on": "powers"}, "all levels"),
+        ({"log": None, "equaliser_db": 3}, "all levels"),
+        ({"crops": "segments", "time_stretch": 0.1}, "fixed edges"),
+        ({"minutes": 1, "steps": 5}, "not both"),
+        ({"batch_size": 1, "crop_seconds": 0.01, "n_mels": 64}, "one value at a time"),
+    ],
+)
+def test_settings_that_conflict_are_refused(tones, tmp_path, asked, cause):
+    with pytest.raises(InputError, match=cause):
+        dcasefast.train(*tones, tmp_path, **SMALL | asked)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"log": "ln"}, {"log": "ln", "power": 1}, {"gain": 0.025, "bias": 1}]
+)
+def test_a_decibel_is_what_the_front_end_makes_of_one(options):
+    front_end, wave = LogMelSettings(RATE, n_mels=16, **options), tone("middle", 0.2)
+    rise = logmel(10 * wave, front_end) - logmel(wave, front_end)
+    np.testing.assert_allclose(rise, 20 * BatchSettings(front_end=front_end).units_per_decibel, rtol=1e-3)
+
+
+def ramp_bank(clips=4, length=100):
+    """Each frame's features and targets are its place in its clip."""
+    places = torch.arange(float(length)).repeat(clips)
+    spans = torch.stack([torch.arange(clips) * length, torch.full((clips,), length)], 1)
+    features = places[:, None, None].repeat(1, 1, 8)
+    return Bank(features, spans, identity_scaler(1, 8), torch.ones(clips, 1), places[:, None])
+
+
+def test_stretched_crops_stay_in_their_clips_and_their_targets_move_along():
+    bank, settings = (
+        ramp_bank(),
+        BatchSettings(time_stretch=0.5, mixup=0, time_mask=0, mel_mask=0, level_shift=0),
+    )
+    examples = Sampler(bank, settings, 60).block(0)[:500]
+    batch = mixup_batch(bank, plan_tensor(examples), 60)
+    speeds = 1 + examples["alterations"]["speed"][:, :1] / TICKS_PER_FRAME
+    assert 1 / 1.5 <= speeds.min() < 0.7 and 1.45 < speeds.max() <= 1.5
+    np.testing.assert_allclose(batch.inputs[:, 0, :, 0].diff(), speeds.repeat(59, 1), atol=1e-4)
+    assert (batch.inputs[:, 0, :, :1] - batch.frame_targets).abs().max() <= 0.5
+
+
+def test_shares_of_examples_are_mixed_and_get_backgrounds_whatever_the_ranks():
+    settings = BatchSettings(mixup_on="powers", mixup=1, mixup_share=0.3, background_share=0.6)
+    sampler = Sampler(ramp_bank(), settings, 60)
+    examples, rows = sampler.block(1), np.array([1, 5])
+    assert (examples["weight"] < 1).mean() == pytest.approx(0.3, abs=0.03)
+    assert (examples["background_weight"] > 0).mean() == pytest.approx(0.6, abs=0.03)
+    assert np.array_equal(examples["unites_targets"], examples["weight"] <= 0.95)
+    assert sampler.block(1, rows).tobytes() == examples.reshape(-1, 16)[:, rows].tobytes()
+    assert not Sampler(ramp_bank(), settings, 60, single_label=True).block(1)["unites_targets"].any()
+    assert Sampler(ramp_bank(), BatchSettings(), 60).block(0).dtype == EXAMPLE
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_an_orthogonalised_matrix_keeps_its_singular_vectors(shape):
+    matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(values, values.diag().diag())
+    assert ((values.diag() > 0.65) & (values.diag() < 1.25)).all()
+    assert not orthogonalised(0 * matrix).any()
+
+
+def test_muon_steps_as_torchs_does_and_skips_a_step_that_overflowed():
+    torch.manual_seed(0)
+    ours = torch.nn.Parameter(torch.randn(8, 4, 3, 3))
+    start, theirs = ours.detach().clone(), torch.nn.Parameter(ours.detach().flatten(1).clone())
+    muon, scaler = Muon([ours], torch.tensor(0.01), 0.2), torch.amp.GradScaler("cpu")
+    reference = torch.optim.Muon([theirs], 0.01, 0.2, 0.9, adjust_lr_fn="match_rms_adamw")
+    for overflows in (False, True, False, False):
+        gradient = torch.randn_like(ours)
+        ours.grad = scaler.scale(gradient) * (torch.inf if overflows else 1)
+        scaler.step(muon)
+        scaler.update()
+        if not overflows:
+            theirs.grad = gradient.flatten(1)
+            reference.step()
+    assert (ours.flatten(1) - theirs).norm() < 0.05 * (ours - start).norm()
+
+
+def teacher_of(objective, monkeypatch, **settings):
+    """For batches of one labelled example and two unlabelled ones."""
+    thin_models(monkeypatch)
+    recipe = Recipe(model="compact", n_mels=16, objective=objective, steps=9, teacher="labelling", **settings)
+    run = untrained_run(
+        recipe, objective, "abcd", 32, (np.full((1, 16), -40, "f4"), np.full((1, 16), 9, "f4"))
+    )
+    return run, LabellingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, torch.device("cpu"))
+
+
+def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
+    _, teacher = teacher_of("class", monkeypatch, mixup=0)
+    logits = torch.tensor([[3.0, 0, 0, 0], [0.1, 0, 0, 0]])
+    monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
+    inputs = torch.randn(3, 1, 32, 16)
+    for _ in range(200):  # a class that fills the pool keeps its clips
+        lesson = teacher.lesson(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 0, 4)))
+    assert lesson.clip_targets[0, 0] > 0.85 and not lesson.clip_targets[1].any()
+    assert torch.equal(lesson.inputs[0], inputs[0]) and not torch.equal(lesson.inputs[1], inputs[1])
+
+
+def test_the_teachers_times_move_with_the_augmented_audio(monkeypatch):
+    plain = {"mixup": 0, "time_mask": 0, "mel_mask": 0, "level_shift": 0}
+    _, teacher = teacher_of("event", monkeypatch, time_stretch=0.3, **plain)
+    inputs = torch.full((3, 1, 32, 16), -5.0)
+    inputs[:, :, 8:17] = 5
+
+    def loud_frames(features, lengths):
+        return Outputs(features[:, 0, :, :4].amax(1), features[:, 0, :, :4])
+
+    monkeypatch.setattr(teacher.model, "forward", loud_frames)
+    lesson = teacher.lesson(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 32, 4)))
+    assert not torch.allclose(lesson.inputs[1:], inputs[1:], atol=1)
+    assert torch.equal(lesson.frame_targets > 0.5, lesson.inputs[1:, 0, :, :4] > 0)
+
+
+def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
+    run, teacher = teacher_of("tag", monkeypatch, teacher_decay=0.75)
+    before = copy.deepcopy(run.model.state_dict())
+    averaged = [name for name, tensor in before.items() if tensor.is_floating_point()]
+    for name in averaged:
+        run.model.state_dict()[name].add_(1)
+    teacher.prepare(8)
+    teacher.follow()
+    for name in averaged:
+        torch.testing.assert_close(teacher.model.state_dict()[name], before[name] + 0.25)
+
+
+def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, tmp_path, monkeypatch):
+    thin_models(monkeypatch)
+    (tmp_path / "pool").mkdir()
+    for index, name in enumerate(2 * list(PITCHES)):
+        soundfile.write(tmp_path / "pool" / f"{index}.wav", tone(name, 0.6, 50 + index), RATE)
+    options = {"valid_fold": 3, "unlabelled": tmp_path / "pool", "steps": 60, **SMALL}
+    whole = dcasefast.train(*tones, tmp_path / "whole", **options)
+    assert whole.metrics["accuracy"] == 1 and whole.record["recipe"]["teacher"] == "labelling"
+    with pytest.raises(Stopped):
+        dcasefast.train(*tones, tmp_path / "cut", progress=stop_after(3), checkpoint_seconds=0, **options)
+    dcasefast.train(*tones, tmp_path / "cut", **options)
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"minutes": 0.5}, ("compact", 270)),
+        ({"minutes": 2}, ("compact", 1080)),
+        ({"minutes": 10}, ("compact-large", 1350)),
+        ({"minutes": 10, "model": "compact"}, ("compact", 5400)),
+        ({"minutes": 10, "model": "cnn9-avg"}, ("cnn9-avg", 540)),
+    ],
+)
+def test_minutes_choose_the_model_and_the_steps(tmp_path, asked, expected):
+    seconds = {"compact": 0.1, "compact-large": 0.4, "cnn9-avg": 1.0}
+    plan = make_plan(
+        Recipe(**asked), clips_of(tmp_path, 1, RATE), step_seconds=lambda plan: seconds[plan.model]
+    )
+    assert (plan.model, plan.steps) == expected
+    same = make_plan(Recipe(model=plan.model, steps=plan.steps), clips_of(tmp_path, 1, RATE))
+    assert dataclasses.replace(plan, minutes=None) == same
+
+
+def test_a_run_of_minutes_is_timed_once_and_repeats_from_its_record(tones, tmp_path, monkeypatch):
+    thin_models(monkeypatch)
+    monkeypatch.setattr("dcasefast.training.time_budget._ROUND_SECONDS", 0)
+    first = dcasefast.train(*tones, tmp_path / "timed", minutes=0.002, **SMALL)
+    monkeypatch.setattr(
+        "dcasefast.training.trainer.step_seconds", lambda *_, **__: pytest.fail("timed again")
+    )
+    assert dcasefast.train(*tones, tmp_path / "timed", minutes=0.002, **SMALL).record == first.record
+    chosen = {name: first.record["recipe"][name] for name in ("model", "steps")}
+    dcasefast.train(*tones, tmp_path / "again", **chosen, **SMALL)
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("timed", "again")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
