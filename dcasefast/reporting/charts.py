@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..features import LogMelSettings
 from ..features.filters import hz_to_mel
+from ..inference.curves import Curves
 from .findings import Example
 
 _SMOOTHED_POINTS = 50
@@ -28,6 +29,25 @@ class Chart(NamedTuple):
     lines: list[Line]
     across: Ticks
     up: Ticks
+
+
+class Mark(NamedTuple):
+    across: float
+    down: float
+    threshold: float
+    precision: float
+    recall: float
+
+
+def precision_recall_marks(curves: Curves, labels: list[int]) -> dict[int, list[Mark]]:
+    """For each class, a mark at each threshold at which both figures are defined."""
+    precision, recall, marks = curves.precision, curves.recall, {}
+    for label in labels:
+        is_defined = np.isfinite(precision[label] + recall[label])
+        own = [values[label, is_defined].tolist() for values in (curves.thresholds, precision, recall)]
+        places = _points(own[2], own[1])
+        marks[label] = [Mark(*place, *figures) for place, *figures in zip(places, *own, strict=True)]
+    return marks
 
 
 def training_charts(record: Mapping[str, Any], prefix: str) -> list[Chart]:

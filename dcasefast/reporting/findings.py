@@ -1,22 +1,26 @@
 """The confusion matrix and the worst errors of any number of recordings, gathered one recording at a time."""
 
 import collections
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
 from ..data.clips import ClipTable, Events
+from ..inference.curves import Curves, precision_recall
 from ..inference.predictor import Predictor
 from ..inference.scores import RecordingScores
 from ..metrics.events import DetectionScores
 from .excerpts import longest_excerpt
-from .mistakes import MISTIMED, NOTHING, Mistake, compare_events, compare_tags
+from .mistakes import MISTIMED, NOTHING, Mistake, compare_events, compare_tags, compare_verdicts
 
 _MOST_LANES = 6
 # So many errors of one kind are shown before those of other kinds get their turn.
 _ALIKE = 2
 # An excerpt around an event is this many times as long as the event, and has at least so many frames.
 _SURROUNDINGS, _FEWEST_FRAMES = 4, 320
+# Recordings wait for the curves until they hold so many scores.
+_WAITING_SCORES = 1 << 21
 
 
 class Lane(NamedTuple):
@@ -45,17 +49,25 @@ class Findings:
     def __init__(self, predictor: Predictor, table: ClipTable, collar: float, examples: int) -> None:
         self.predictor, self.table, self.collar, self._wanted = predictor, table, collar, examples
         self.single_label = predictor.runs[0].single_label
-        self.timed = table.events is not None and not self.single_label
+        self.timed = table.events is not None and (not self.single_label or table.rejected is not None)
         self.confusion: collections.Counter[tuple[int, int]] = collections.Counter()
         self.recordings, self.seconds = 0, 0.0
         self._examples: list[Example] = []
+        self._waiting: list[RecordingScores] = []
+        self._waiting_scores, self._curves = 0, list[Curves]()
         self._rows = {filename: row for row, filename in enumerate(table.filenames)}
         self._events = table.events and table.events.select(np.argsort(table.events.clip))
 
     def add(self, scored: RecordingScores) -> None:
         row, step_seconds = self._rows[scored.filename], scored.step_seconds
         true = self._true_events(row, scored.duration)
-        if self.timed:
+        if self.table.rejected is not None and not self.table.annotated[row]:
+            rejected = self.table.rejected.select(self.table.rejected.clip == row)
+            rejected = rejected._replace(clip=np.zeros_like(rejected.clip))
+            hits, mistakes = compare_verdicts(
+                true, rejected, self.predictor.detect(scored), scored.steps, step_seconds
+            )
+        elif self.timed:
             hits, mistakes = compare_events(
                 true, self.predictor.detect(scored), scored.steps, step_seconds, self.collar
             )
@@ -70,6 +82,25 @@ class Findings:
         self.recordings, self.seconds = self.recordings + 1, self.seconds + scored.duration
         if mistakes and self._wanted:
             self._keep_the_worst(scored, true, mistakes)
+        self._waiting.append(scored if self.timed else dataclasses.replace(scored, steps=scored.clip[None]))
+        self._waiting_scores += self._waiting[-1].steps.size
+        if self._waiting_scores > _WAITING_SCORES:
+            self._count_curves()
+
+    @property
+    def curves(self) -> Curves:
+        """Each class's precision and recall at each threshold."""
+        self._count_curves()
+        return self._curves[0]
+
+    def _count_curves(self) -> None:
+        if not self._waiting:
+            return
+        table = self.table.select([self._rows[one.filename] for one in self._waiting])
+        if not self.timed:
+            table = dataclasses.replace(table, events=None)
+        more = precision_recall(self.predictor.decoding, table, self._waiting, self.collar)
+        self._curves, self._waiting, self._waiting_scores = [sum(self._curves, more)], [], 0
 
     @property
     def scores(self) -> DetectionScores:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..data.clips import Events
 from ..metrics.events import match_events
+from ..metrics.verdicts import are_detected
 
 # In place of a class. As indices they count from the end, so they come after the classes.
 NOTHING, MISTIMED = -1, -2
@@ -59,9 +60,7 @@ def compare_events(
     missed, false = _others_by_onset(true, hit), _others_by_onset(found, right)
 
     def score(events: Events, row: int) -> float:
-        first = min(int(events.onset[row] / step_seconds + 1e-6), len(steps) - 1)
-        last = max(int(events.offset[row] / step_seconds - 1e-6), first)
-        return float(steps[first : last + 1, events.label[row]].mean())
+        return _mean_score(events, row, steps, step_seconds)
 
     mistakes = []
     free = np.ones(len(missed.label), bool), np.ones(len(false.label), bool)
@@ -77,6 +76,27 @@ def compare_events(
     for row in np.flatnonzero(free[1]).tolist():
         mistakes.append(Mistake(NOTHING, int(false.label[row]), None, score(false, row), _span(false, row)))
     return true.label[hit], mistakes
+
+
+def compare_verdicts(
+    accepted: Events, rejected: Events, found: Events, steps: np.ndarray, step_seconds: float
+) -> tuple[np.ndarray, list[Mistake]]:
+    """As `compare_events`, for a reviewed recording. Detections that nobody judged are in neither."""
+    is_hit, is_false = (are_detected(own, found, steps.shape[1]) for own in (accepted, rejected))
+    mistakes = []
+    for row in np.flatnonzero(~is_hit).tolist():
+        score = _mean_score(accepted, row, steps, step_seconds)
+        mistakes.append(Mistake(int(accepted.label[row]), NOTHING, score, None, _span(accepted, row)))
+    for row in np.flatnonzero(is_false).tolist():
+        score = _mean_score(rejected, row, steps, step_seconds)
+        mistakes.append(Mistake(NOTHING, int(rejected.label[row]), None, score, _span(rejected, row)))
+    return accepted.label[is_hit], mistakes
+
+
+def _mean_score(events: Events, row: int, steps: np.ndarray, step_seconds: float) -> float:
+    first = min(int(events.onset[row] / step_seconds + 1e-6), len(steps) - 1)
+    last = max(int(events.offset[row] / step_seconds - 1e-6), first)
+    return float(steps[first : last + 1, events.label[row]].mean())
 
 
 def _others_by_onset(events: Events, rows: np.ndarray) -> Events:

@@ -1,18 +1,13 @@
-"""Fills the page's template. Jinja escapes every value, so users' names stay text."""
+"""The report's page."""
 
-import base64
 import collections
-import functools
-import hashlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
-from .. import __version__
 from .._core.files import atomic_write
 from ..data.audio import AudioError
 from ..inference.predictor import Predictor
@@ -20,8 +15,8 @@ from . import charts
 from .excerpts import Excerpt, make_excerpt, picture_url, slowdown
 from .findings import Example, Findings
 from .mistakes import MISTIMED, NOTHING
+from .rendering import has_title, template
 
-_TEMPLATES = Path(__file__).parent / "templates"
 _MOST_CLASSES_IN_TABLE, _COMMONEST_MISTAKES = 24, 20
 _MOST_PIXELS = 1024  # along a side of the whole matrix
 
@@ -34,12 +29,12 @@ class Checked(NamedTuple):
     findings: Findings
     failed: Mapping[str, str]
     trained_on: int = 0  # how many of them are known to be training clips
+    tuned_on: int | None = 0  # on how many the thresholds were searched; None if that is not on record
 
 
 def is_report(path: Path) -> bool:
     """Whether `write_page` wrote this file."""
-    with path.open("rb") as file:
-        return " \N{MIDDLE DOT} dcasefast report</title>".encode() in file.read(1 << 13)
+    return has_title(path, "report")
 
 
 def write_page(
@@ -51,10 +46,8 @@ def write_page(
     official: Mapping[str, float] | None = None,
 ) -> None:
     """`records` are the runs' training records, by name. `official` are a DCASE task's own figures."""
-    script = (_TEMPLATES / "player.js").read_text()
     content = {
         "title": title,
-        "version": __version__,
         "models": list(dict.fromkeys(run.model_name for run in predictor.runs)),
         "runs": len(predictor.runs),
         "classes": predictor.classes,
@@ -67,10 +60,11 @@ def write_page(
         ],
         "official": official,
         "checked": checked,
-        "script": script,
-        "script_digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "charts": charts,
+        "NOTHING": NOTHING,
+        "MISTIMED": MISTIMED,
     }
-    text = _template().render(content | (_results(checked) if checked else {}))
+    text = template("report.html", "player.js").render(content | (_results(checked) if checked else {}))
     with atomic_write(path, "w") as file:
         file.write(text)
 
@@ -114,6 +108,9 @@ def _results(checked: Checked) -> dict[str, Any]:
         "scores": scores,
         "figures": {name: getattr(scores, name).tolist() for name in ("precision", "recall", "f1")},
         "worst_first": occurring[np.argsort(scores.f1[occurring], kind="stable")].tolist(),
+        "marks": charts.precision_recall_marks(findings.curves, occurring.tolist()),
+        "thresholds": findings.predictor.thresholds.tolist(),
+        "reviewed": int(findings.table.reviewed.sum()),
         "mistake_count": sum(wrong.values()),
         "shares": shares,
         "rows": [*shown, NOTHING] if totals[NOTHING] else shown,
@@ -135,22 +132,3 @@ def _matrix_picture(shares: Mapping[tuple[int, int], float], classes: int) -> st
         place = tuple(label // scale if label >= 0 else label for label in pair)
         pixels[place] = max(pixels[place], (share + 0.4) / 1.4)
     return picture_url(pixels, "Blues")
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals |= {"charts": charts, "NOTHING": NOTHING, "MISTIMED": MISTIMED}
-    environment.filters |= {
-        "clock": charts.clock,
-        "number": "{:,}".format,
-        "percent": lambda share: "undefined" if math.isnan(share) else f"{share:.1%}",
-        "points": lambda points: " ".join(f"{x:g},{y:g}" for x, y in points),
-    }
-    return environment.get_template("report.html")

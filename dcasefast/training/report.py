@@ -12,12 +12,13 @@ from .._core.outputs import check_output_file
 from .._core.progress import Progress
 from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
-from ..data.labels import read_labels
+from ..data.labels.for_model import read_for_model
 from ..data.leaks import clips_of_runs
-from ..data.splits import hold_out
 from ..errors import InputError, InputWarning, option
 from ..inference.predictor import load_model, members_of
 from ..inference.results import nothing_readable
+from ..inference.saving.ensemble_folder import read_ensemble
+from ..inference.saving.searched_clips import count_searched
 from ..inference.scores import RecordingScores
 from ..metrics.events import COLLAR, check_collar
 from ..reporting.findings import Findings
@@ -80,14 +81,18 @@ def report(
     if audio is not None and labels is not None:
         if not (root := Path(audio)).is_dir():
             raise InputError(f"{audio}: no such folder of recordings")
-        table = read_labels(labels, root, **label_options)
-        table = _wanted_clips(table, fold, folds, label_options.get("group_by"), labels)
-        findings = Findings(predictor, table.with_classes(predictor.classes, labels), collar, errors)
+        table = read_for_model(
+            labels, root, predictor.classes, predictor.has_background, fold=fold, folds=folds, **label_options
+        )
+        if not len(table):
+            raise InputError(f"{labels} has no annotated clip{'' if fold is None else f' in fold {fold}'}")
+        findings, recordings = Findings(predictor, table, collar, errors), Recordings(root, table.filenames)
         source = Path(labels).absolute().name
         if fold is not None:
             source = f"fold {fold} of {source}"
         checked = _check(findings, root, source, None, progress)
-        checked = checked._replace(trained_on=_count_trained_on(folder, Recordings(root, table.filenames)))
+        tuned_on = count_searched(folder, recordings) if read_ensemble(folder) else 0
+        checked = checked._replace(trained_on=_count_trained_on(folder, recordings), tuned_on=tuned_on)
     write_page(path, folder.resolve().name, predictor, records, checked)
     return path
 
@@ -117,16 +122,6 @@ def report_on_training(
         write_page(path, folder.resolve().name, predictor, records, checked, official)
     except (InputError, OSError) as error:
         warnings.warn(f"the run {folder} is saved, but it has no report: {error}", InputWarning, stacklevel=2)
-
-
-def _wanted_clips(
-    table: ClipTable, fold: int | str | None, folds: int | None, group_by: str | None, origin: object
-) -> ClipTable:
-    in_fold = hold_out(table, fold, folds, group_by).validation
-    if not len(table := table.select(table.annotated & (in_fold | (fold is None)))):
-        where = "" if fold is None else f" in fold {fold}"
-        raise InputError(f"{origin} has no annotated clip{where}")
-    return table
 
 
 def _check(
