@@ -31,6 +31,7 @@ _HOME_OF = {
     "register_model": "models",
     "report": "training.report",
     "resample": "_resample",
+    "review": "reporting.review",
     "set_num_threads": "_native",
     "train": "training.api",
     "train_chain": "tasks.wang.stages",

@@ -24,6 +24,7 @@ from .pretrained import embed, import_panns
 from .pseudo_label import pseudo_label
 from .ranks import fail, on_ranks
 from .report import report
+from .review import review
 from .show import plain_warnings
 from .tasks import compare, import_kong, recipes
 from .train import train
@@ -43,6 +44,7 @@ for command in (
     predict,
     decode,
     export_scores,
+    review,
     embed,
     pseudo_label,
     evaluate,

@@ -13,6 +13,7 @@ from .._core.files import PathLike, file_checksum, write_json
 from .._core.outputs import OutputExists, OutputFolder, edited, not_ours, or_overwrite
 from .._core.tables import has_titles, path_cell, table_writer, text_cell, write_remarks
 from ..data.audio.recordings import Recordings
+from ..data.prediction_source import note_source
 from ..decoding.kept_scores import INDEX_FILE
 from ..errors import InputError
 from ..metrics.evaluation.run_collar import note_collar
@@ -126,6 +127,7 @@ class Predictions:
             for name in (RECORD_FILE, INDEX_FILE):
                 Path(out, name).unlink(missing_ok=True)
             note_collar(Path(out), self.collar)
+            note_source(Path(out), None)
             write_tables(Path(out), self.classes, self.directions is not None, [self])
 
 

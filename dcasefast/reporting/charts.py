@@ -1,21 +1,33 @@
 """Where the page's lines, ticks and bars go, in percent of their plot from its top left corner."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..features import LogMelSettings
 from ..features.filters import hz_to_mel
-from ..inference.curves import Curves
-from .findings import Example
+
+if TYPE_CHECKING:  # they import torch, which the review page does without
+    from ..inference.curves import Curves
+    from .findings import Example
 
 _SMOOTHED_POINTS = 50
 _ROUND_HERTZ = np.outer(10.0 ** np.arange(7), [1, 2, 5]).ravel()
 _LEAST_TICK_GAP = 17
 
 Ticks = list[tuple[float, str]]
+
+
+class Stretch(Protocol):
+    """The part of a recording that a plot shows, in seconds."""
+
+    @property
+    def start(self) -> float: ...
+
+    @property
+    def stop(self) -> float: ...
 
 
 class Line(NamedTuple):
@@ -32,21 +44,20 @@ class Chart(NamedTuple):
 
 
 class Mark(NamedTuple):
-    across: float
-    down: float
+    place: tuple[float, float]
     threshold: float
     precision: float
     recall: float
 
 
-def precision_recall_marks(curves: Curves, labels: list[int]) -> dict[int, list[Mark]]:
+def precision_recall_marks(curves: "Curves", labels: list[int]) -> dict[int, list[Mark]]:
     """For each class, a mark at each threshold at which both figures are defined."""
     precision, recall, marks = curves.precision, curves.recall, {}
     for label in labels:
         is_defined = np.isfinite(precision[label] + recall[label])
         own = [values[label, is_defined].tolist() for values in (curves.thresholds, precision, recall)]
         places = _points(own[2], own[1])
-        marks[label] = [Mark(*place, *figures) for place, *figures in zip(places, *own, strict=True)]
+        marks[label] = [Mark(*fields) for fields in zip(places, *own, strict=True)]
     return marks
 
 
@@ -104,22 +115,22 @@ def clock(seconds: float) -> str:
     return f"{lead}:" + f"{rest:06.3f}".rstrip("0").rstrip(".")
 
 
-def _shares(example: Example, times: ArrayLike) -> np.ndarray:
+def _shares(example: Stretch, times: ArrayLike) -> np.ndarray:
     return ((np.asarray(times) - example.start) / (example.stop - example.start)).clip(0, 1)
 
 
-def time_ticks(example: Example) -> Ticks:
+def time_ticks(example: Stretch) -> Ticks:
     times = _round_values(example.start, example.stop)
     times = times[(times >= example.start) & (times <= example.stop)]
     return list(zip(100 * _shares(example, times), map(clock, times), strict=True))
 
 
-def bars(example: Example, spans: ArrayLike) -> list[tuple[float, float]]:
+def bars(example: Stretch, spans: ArrayLike) -> list[tuple[float, float]]:
     """Each span's left edge and width."""
     return [(left, right - left) for left, right in (100 * _shares(example, spans)).round(2).tolist()]
 
 
-def score_line(example: Example, scores: np.ndarray) -> list[tuple[float, float]]:
+def score_line(example: "Example", scores: np.ndarray) -> list[tuple[float, float]]:
     """Each step's score, held for the length of the step. The last holds to the excerpt's end."""
     edges = (example.first_step + np.arange(len(scores) + 1)) * example.step_seconds
     edges[-1] = example.stop

@@ -17,7 +17,7 @@ from ..features import LogMelSettings, logmel
 _LONGEST_SECONDS, _LONGEST_PLAYING_SECONDS = 10.0, 20.0
 # A model that listens above this is played slowly, so that its highest frequency comes out at the second.
 _ULTRASONIC_HZ, _SLOWED_TOP_HZ = 24000, 16000
-_PLAYING_RATE = 44100
+_PLAYING_RATES = (16000, 22050, 32000, 44100)
 _PEAK, _LARGEST_GAIN = 0.5, 100
 _RANGE_DB, _SHADES, _MOST_COLUMNS = 80, 64, 1200
 
@@ -25,6 +25,7 @@ _RANGE_DB, _SHADES, _MOST_COLUMNS = 80, 64, 1200
 class Excerpt(NamedTuple):
     picture: str
     sound: str
+    seconds: float  # fewer than were asked for, where the recording ends
 
 
 def slowdown(front_end: LogMelSettings) -> int:
@@ -47,7 +48,9 @@ def make_excerpt(
     if not heard:
         raise AudioError(path, f"has no samples at {start:.2f} s")
     wave = np.concatenate(heard)
-    return Excerpt(_spectrogram(wave[:, 0], front_end), _sound(wave, front_end))
+    return Excerpt(
+        _spectrogram(wave[:, 0], front_end), _sound(wave, front_end), len(wave) / front_end.sample_rate
+    )
 
 
 def picture_url(shares: np.ndarray, colours: str) -> str:
@@ -83,9 +86,10 @@ def _spectrogram(wave: np.ndarray, front_end: LogMelSettings) -> str:
 def _sound(wave: np.ndarray, front_end: LogMelSettings) -> str:
     """MP3, which every browser plays, at one loudness: field recordings are often too quiet to hear."""
     rate = front_end.sample_rate / slowdown(front_end)
-    wave = np.concatenate(list(converted([wave], rate, _PLAYING_RATE)))
+    playing_rate = next((own for own in _PLAYING_RATES if own >= rate), _PLAYING_RATES[-1])
+    wave = np.concatenate(list(converted([wave], rate, playing_rate)))
     wave = wave * (_PEAK / max(np.abs(wave).max(), _PEAK / _LARGEST_GAIN))
-    soundfile.write(file := io.BytesIO(), wave, _PLAYING_RATE, format="MP3")
+    soundfile.write(file := io.BytesIO(), wave, playing_rate, format="MP3")
     return _data_url("audio/mpeg", file)
 
 

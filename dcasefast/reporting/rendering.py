@@ -39,6 +39,6 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "number": "{:,}".format,
         "percent": lambda share: "undefined" if math.isnan(share) else f"{share:.1%}",
-        "points": lambda points: " ".join(f"{point[0]:g},{point[1]:g}" for point in points),
+        "points": lambda points: " ".join(f"{x:g},{y:g}" for x, y in points),
     }
     return environment

@@ -284,6 +284,40 @@ def large_page(tmp_path):
     return tmp_path / "large.html"
 
 
+def test_each_class_has_its_curve_and_threshold(tmp_path, monkeypatch):
+    monkeypatch.setattr("dcasefast.reporting.findings._WAITING_SCORES", 3)
+    targets, scores = (
+        np.array([[1, 0], [1, 1], [0, 0], [0, 0]], "f"),
+        np.array([[0.9, 0], [0.3, 1], [0.6, 0], [0, 0]], "f"),
+    )
+    findings = findings_of(tmp_path, targets, scores, examples=0)
+    write_page(tmp_path / "page.html", "run", findings.predictor, {}, Checked("", tmp_path, findings, {}))
+    first = (tmp_path / "page.html").read_text().partition('id="tradeoffs"')[2].partition("</svg>")[0]
+    assert "class 0" in first and "threshold 0.50" in first and 'class="own" d="M50,50h0"' in first
+    assert "0.25: precision 66.7%, recall 100.0%" in first and "0.70: precision 100.0%, recall 50.0%" in first
+
+
+def test_it_says_when_the_thresholds_were_tuned_on_its_clips(tmp_path):
+    audio, sheet = write_tones(tmp_path)
+    run = save_random_run(tmp_path / "run", classes=["high", "low"], has_background=True)
+    tuned = dcasefast.tune(run, audio, sheet, tmp_path / "tuned", fold=1, device="cpu")
+    for fold, is_said in ((1, True), (2, False)):
+        page = dcasefast.report(tuned, audio, sheet, fold=fold, errors=0, overwrite=True, device="cpu")
+        assert ("The thresholds were tuned on 6 of them" in page.read_text()) == is_said
+        assert "6 recordings" in page.read_text() and "not on record" not in page.read_text()
+
+
+def test_of_a_reviewed_recording_only_the_verdicts_count(tmp_path):
+    audio, _ = write_tones(tmp_path)
+    model = dcasefast.load_model(save_random_run(tmp_path / "run"), device="cpu")
+    found = model.predict(audio).events
+    rows = [(*found[0], "accepted"), (*found[-1], "rejected")]
+    write_table(tmp_path / "verdicts.csv", [("filename", "onset", "offset", "label", "verdict"), *rows])
+    page = dcasefast.report(tmp_path / "run", audio, tmp_path / "verdicts.csv", device="cpu")
+    assert len(found) > 10 and "only the reviewed detections count" in page.read_text()
+    assert np.array(cells(page, "classes"))[1:, 1:3].astype(int).sum(0).tolist() == [1, 2]
+
+
 def test_many_classes_keep_the_page_small_and_a_lost_file_only_loses_its_excerpt(large_page):
     assert large_page.stat().st_size < 400_000 and large_page.read_text().count("No excerpt") == 1
     assert len(cells(large_page, "classes")) > 490 and len(cells(large_page, "confusion")) <= 26

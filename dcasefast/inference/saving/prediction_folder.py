@@ -10,6 +10,7 @@ from ..._core.formats import Format
 from ..._core.outputs import OutputExists, or_overwrite
 from ..._core.progress import Progress
 from ...data.audio.recordings import Recordings
+from ...data.prediction_source import PredictionSource, note_source
 from ...decoding.kept_scores import KEPT_FOLDER, KeptFolder, has_kept_scores
 from ...errors import DamagedFile, InputError
 from ...metrics.evaluation.run_collar import note_collar
@@ -61,6 +62,10 @@ def predicted_into(
         due = distributed.on_leader(lambda: folder.due_formats(journal))
         journal.score(progress)
         with keeping_finished_work(out):
+            noted = PredictionSource(
+                recordings.root, predictor.classes, predictor.front_end, predictor.channel
+            )
+            distributed.on_leader(lambda: note_source(out, noted))
             summary = distributed.on_leader(lambda: folder.write(journal, due))
         yield journal, summary
 
