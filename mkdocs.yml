@@ -50,6 +50,7 @@ nav:
   - performance.md
   - Tutorials:
       - tutorials/first-detector.md
+      - tutorials/reviewed-detector.md
       - tutorials/faster-script.md
       - tutorials/own-model-and-loop.md
   - Guides:
@@ -67,6 +68,7 @@ nav:
       - guides/scores.md
       - guides/evaluate.md
       - guides/report.md
+      - guides/review.md
       - guides/export.md
       - guides/any-model.md
       - guides/own-loop.md
