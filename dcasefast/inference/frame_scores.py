@@ -12,6 +12,7 @@ import numpy as np
 from .._core.files import PathLike, atomic_write
 from .._core.outputs import OutputFolder
 from .._core.tables import text_cell
+from ..data.prediction_source import note_source, noted_source
 from ..decoding.kept_scores import KeptRecording, ScoreFile, has_kept_scores, open_kept
 from ..decoding.line import line_groups, lines, step_times
 from ..decoding.settings import Decoding, check_threshold
@@ -128,6 +129,7 @@ class FrameScores:
                 if kind == format or read_listing(out, kind):  # none is left out of date
                     write_labels(out, kind, filenames, parts, source)
             note_collar(out, collar)
+            note_source(out, noted_source(self._kept.path))
             write_tables(out, self.classes, False, summary.counting(parts()), sole_writer=True)
         return summary
 

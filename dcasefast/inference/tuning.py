@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..metrics.events import COLLAR
 from .predictor import load_model, members_of
 from .saving.ensemble_folder import save_ensemble
+from .saving.searched_clips import note_searched
 from .thresholds import default_collar, search_decoding
 
 
@@ -87,6 +88,7 @@ def tune(
     collar = None if table.events is None else collar or predictor.collar or default_collar(table.events)
     decoding = search_decoding(predictor.decoding, table, scores, collar or COLLAR)
     with OutputFolder(out).claim("tuning"):
+        note_searched(out, audio, table.filenames)
         members = [member for folder in folders for member, _ in members_of(folder)]
         save_ensemble(out, members, decoding, collar, channel=predictor.channel)
     return Tuned(Path(out), predictor.classes, decoding, len(table), collar)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import csv
 import io
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from ..data.audio import AudioError, read_sample_rate
 from ..data.audio.band import band_settings
 from ..data.labels.subsets import other_classes
 from ..data.prediction_source import PredictionSource, noted_source
-from ..errors import InputError, InputWarning, option
+from ..errors import InputError, option, warn
 from ..features import LogMelSettings, front_end_from
 from . import charts
 from .excerpts import Excerpt, longest_excerpt, make_excerpt, slowdown
@@ -178,7 +177,7 @@ def _cards(
         )
     if errors:
         message = f"{len(errors)} of {len(detections)} detections cannot be shown: {errors[0]}"
-        warnings.warn(message, InputWarning, stacklevel=3)
+        warn(message)
     return cards
 
 
