@@ -3,6 +3,7 @@
 import copy
 import os
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -18,7 +19,9 @@ _TRIAL_EXAMPLES, _TRIAL_FRAMES = 2, 128
 # The backward pass holds gradients of the largest maps beside what the forward pass saved.
 _PEAK_PER_SAVED = 1.3
 _COPIES_OF_WEIGHTS = 4  # with their gradients and Adam's two moments
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By a control group's controller: it has none in version 2.
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def refuse_too_large(model: Model, settings: BatchSettings, frames: int, device: torch.device) -> None:
@@ -63,11 +66,21 @@ def _saved_per_frame(model: Model, settings: BatchSettings) -> float:
 
 
 def memory_limit() -> int:
-    """The bytes that this process may use: the machine's, unless a container or ulimit allows fewer."""
+    """The bytes that this process may use: the machine's, unless a control group or ulimit allows fewer."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     if (of_process := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(of_process)
-    for path in map(Path, _CONTAINER_LIMITS):
+    for path in _limit_files():
         if path.exists() and (text := path.read_text().strip()).isdecimal():
             limits.append(int(text))
     return min(limits)
+
+
+def _limit_files() -> Iterator[Path]:
+    """A container's limit is on the root group. Slurm and systemd put theirs on one further down."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                yield _GROUPS / controller / group / _LIMIT_FILES[controller]

@@ -16,7 +16,7 @@ from dcasefast.data.store import FeatureStore
 from dcasefast.features import front_end_from
 from dcasefast.inference.streaming.scoring import score_features
 from dcasefast.metrics.events import DetectionScores
-from dcasefast.training import validation
+from dcasefast.training import memory, validation
 from dcasefast.training.data import TrainingData
 from dcasefast.training.plan import make_plan
 from tests.support.loudness import FRONT_END, loudness_run, write_calls
@@ -117,6 +117,24 @@ def test_a_step_that_cannot_fit_in_memory_is_refused_before_it_is_tried(tmp_path
     settings = QUICK | {"batch_size": 60000, "crop_seconds": 3000}
     with pytest.raises(InputError, match=r"60000 examples of .* needs about \d+ GB.*lower batch_size"):
         dcasefast.train(*write_tones(tmp_path), tmp_path / "run", **settings)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
+        ("4:memory:/slurm/job_7", "memory/slurm/job_7/memory.limit_in_bytes"),
+        ("4:memory:/docker/1f", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_the_memory_limit_of_a_container_or_a_batch_job_counts(line, file, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("12345\n")
+    (tmp_path / "own").write_text(f"5:cpu,cpuacct:/other\n{line}\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    assert memory.memory_limit() == 12345
 
 
 def test_validation_counts_frames_as_whole_arrays_do(tmp_path, monkeypatch):
