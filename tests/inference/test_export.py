@@ -144,6 +144,7 @@ def test_the_command_and_the_metadata(tmp_path, capsys):
         "single_label": False,
         "sample_rate": RATE,
         "channels": 1,
+        "channel": None,
         "step_seconds": 8 * 128 / RATE,
         "decoding": json.loads((run / "run.json").read_text())["decoding"],
     }

@@ -42,6 +42,7 @@ def to_onnx(predictor: Predictor) -> onnx.ModelProto:
         "single_label": run.single_label,
         "sample_rate": run.front_end.sample_rate,
         "channels": run.audio_channels,
+        "channel": run.channel,
         "step_seconds": predictor.step_seconds,
         "decoding": predictor.decoding.to_dict(),
     }
