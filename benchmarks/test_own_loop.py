@@ -35,7 +35,7 @@ def test_batches_alone(compare, data, objective, seconds):
 
 @pytest.mark.parametrize("model", ["crnn-small", "cnn9-avg"])
 def test_whole_steps(compare, data, tmp_path, model):
-    """Both times are of the steps alone, after the first, which chooses kernels."""
+    """Both times are the median step's."""
     settings = {"model": model, "batch_size": 16, "crop_seconds": 1, "steps": STEPS, "tune_on": "nothing"}
     runs = itertools.count()
 
@@ -59,3 +59,23 @@ def test_whole_steps(compare, data, tmp_path, model):
         return torch.tensor(times, dtype=torch.float64).diff().median().item()
 
     compare(f"a step of {model}", own_loop, {"train": train}, seconds=0, clock=lambda job: job())
+
+
+@pytest.mark.parametrize("frames", [128, 640])
+def test_augment(compare, frames):
+    inputs, targets = torch.randn(BATCH, 1, frames, 64), torch.rand(BATCH, 10)
+
+    def stock():
+        weights, levels = torch.rand(2, BATCH, 1)
+        mixed = torch.lerp(inputs.roll(1, 0), inputs, weights[..., None, None])
+        mixed.add_(40).div_(15).add_(levels[..., None, None])
+        for axis, size in ((2, frames), (3, 64)):
+            begins, places = torch.randint(size, (BATCH, 2, 1)), torch.arange(size)
+            covered = ((begins <= places) & (places < begins + size // 16)).any(1)
+            mixed.masked_fill_(covered[:, None].unsqueeze(5 - axis), 0)
+        return mixed, torch.lerp(targets.roll(1, 0), targets, weights)
+
+    def ours():
+        return dcasefast.augment(inputs, targets, mean=-40, std=15)
+
+    compare(f"augment, {BATCH} x {frames} frames", ours, {"stock": stock})

@@ -17,6 +17,7 @@ from .losses import Examples, Loss
 
 OwnLoss = Callable[[Tensor, Tensor], Tensor]
 Transform = Callable[[Examples], Examples | Tensor]
+_CLASSES_THAT_FILL_VECTORS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +88,15 @@ def next_examples(source: BatchSource) -> Examples:
     """The prepared batch for a user's code. A crop with times has the tags of the events that are in it."""
     inputs, clip_targets, frame_targets = source.make()
     if frame_targets.shape[1] and len(frame_targets) == len(inputs):
-        clip_targets = frame_targets.amax(1)
+        clip_targets = _peaks(frame_targets)
     return Examples(inputs, clip_targets, frame_targets, source.lengths)
+
+
+def _peaks(frame_targets: Tensor) -> Tensor:
+    """On a CPU, torch's maximum over a middle axis is slow unless the last one fills its vectors."""
+    if frame_targets.is_cpu and frame_targets.shape[2] < _CLASSES_THAT_FILL_VECTORS:
+        return frame_targets.transpose(1, 2).contiguous().amax(2)
+    return frame_targets.amax(1)
 
 
 class _Transformed:

@@ -225,3 +225,17 @@ def test_the_command_lists_the_folds_and_never_a_test_fold(tones, tmp_path, caps
     assert [row[0] for row in table] == ["fold", *rows, "mean", "standard"]
     assert [row[1] for row in table[1:3]] == ["6", "6"]
     assert sorted(path.name for path in (tmp_path / "out").glob("fold*")) == ["fold1", "fold2"]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_transform_runs_at_every_step_and_a_loss_module_moves_there(tones, tmp_path):
+    devices, loss = [], torch.nn.CrossEntropyLoss(torch.ones(3))
+
+    def transform(batch):
+        devices.append(batch.inputs.device.type)
+        return batch
+
+    settings = OWN | {"device": "cuda", "steps": 3, "patience": 9}
+    result = dcasefast.train(*tones, tmp_path, loss=loss, transform=transform, **settings)
+    assert devices == ["cuda"] * 3
+    assert len(result.record["stopping"]) == 3

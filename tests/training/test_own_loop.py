@@ -200,3 +200,10 @@ def test_a_random_crop_has_its_own_frames_targets(pips, tmp_path):
         np.testing.assert_array_equal(item.frame_targets, whole[index][first : first + 10])
         assert torch.equal(item.clip_targets, item.frame_targets.amax(0))
     assert len(starts) > 10
+
+
+@pytest.mark.gpu
+def test_augment_on_a_gpu_gives_the_cpus_batch():
+    inputs, targets, options = torch.randn(4, 1, 20, 8), torch.eye(4), {"seed": 3, "mean": np.ones((1, 8))}
+    on_gpu = augment(inputs.cuda(), targets.cuda(), **options)
+    torch.testing.assert_close([part.cpu() for part in on_gpu[:2]], augment(inputs, targets, **options)[:2])
