@@ -17,7 +17,13 @@ STEPS, BATCH = 20, 32
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own-loop")
     labels = write_soundscapes(folder, count=60, seconds=10)
-    return {"audio": folder / "audio", "labels": labels, "features": folder / "store", "device": "cpu"}
+    return {
+        "audio": folder / "audio",
+        "labels": labels,
+        "features": folder / "store",
+        "device": "cpu",
+        "n_mels": 64,
+    }
 
 
 @pytest.mark.parametrize(("objective", "seconds"), [("tag", 2), ("tag", 10), ("event", 2), ("event", 10)])
@@ -33,10 +39,11 @@ def test_batches_alone(compare, data, objective, seconds):
     compare(f"{objective}, {BATCH} x {seconds} s", lambda: next(ours), {"train's source": as_train_does}, 0.5)
 
 
-@pytest.mark.parametrize("model", ["crnn-small", "cnn9-avg"])
+@pytest.mark.parametrize("model", ["compact", "crnn-small", "cnn9-avg"])
 def test_whole_steps(compare, data, tmp_path, model):
     """Both times are the median step's."""
     settings = {"model": model, "batch_size": 16, "crop_seconds": 1, "steps": STEPS, "tune_on": "nothing"}
+    settings["optimiser"] = "adamw"
     runs = itertools.count()
 
     def own_loop():

@@ -60,6 +60,12 @@ class MeasuredTrunk(Trunk):
         return maps.narrow(2, self._first_step, steps)
 
 
+def to_channels_last(model: nn.Module) -> None:
+    """Stock layers are faster so. Other people's code keeps its layout, which its `view` calls may need."""
+    if not any(isinstance(part, MeasuredTrunk) for part in model.modules()):
+        model.to(memory_format=torch.channels_last)
+
+
 def _shape(name: str, net: nn.Module, in_channels: int, frames: int, n_mels: int) -> torch.Size:
     given = (1, in_channels, frames, n_mels)
     device = next((parameter.device for parameter in net.parameters()), None)

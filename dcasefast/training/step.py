@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..inference.device import autocast, convolution_search
+from ..models.measured import to_channels_last
 from .batches.source import BatchSource
 from .capture import WARM_UP_STEPS, Recorder
 from .losses import Examples, Loss
@@ -35,7 +36,7 @@ class TrainingStep:
         on_gpu = self._device.type == "cuda"
         self.model = model.to(self._device)
         if not settings.fused:
-            model.to(memory_format=torch.channels_last)
+            to_channels_last(model)
         self._rate = torch.zeros((), device=self._device)
         self._optimisers = make_optimisers(model, self._rate, settings)
         self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and settings.precision == "fp16")

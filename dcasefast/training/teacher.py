@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models import Outputs
+from ..models.measured import to_channels_last
 from ..models.run import Run
 from .batches.augmentation import unaltered
 from .batches.remix import Remix, identity_scaler
@@ -31,7 +32,7 @@ class Teacher:
     def __init__(self, run: Run, plan: TrainingPlan, remix: Remix, device: torch.device) -> None:
         self.model = copy.deepcopy(run.model).requires_grad_(False).to(device)
         if not plan.fused:
-            self.model.to(memory_format=torch.channels_last)
+            to_channels_last(self.model)
         self._student, self._single_label = run.model, run.single_label
         self._plan, self._remix = plan, remix
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)

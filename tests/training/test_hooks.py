@@ -15,7 +15,7 @@ from dcasefast.inference.predictor import members_of
 from dcasefast.models.run import load_run
 from dcasefast.training import trainer
 from dcasefast.training.fingerprints import fingerprint
-from tests.support.own_trunk import OWN, tiny_trunk  # noqa: F401
+from tests.support.own_trunk import OWN, tiny, tiny_trunk  # noqa: F401
 from tests.support.pips import write_pips
 from tests.support.tones import QUICK_FLAGS, write_tones
 
@@ -54,6 +54,25 @@ def test_the_usual_loss_as_ones_own_trains_the_same_model(tones, tmp_path, has_t
     assert_same_weights(runs[0], runs[1])
     assert runs[2].record["curve"] != runs[0].record["curve"]
     assert not runs[1].record["recipe"]["cuda_graph"]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_trunk_that_views_its_maps_and_has_spare_layers_trains(tones, tmp_path, fused):
+    @dcasefast.register_model("viewing")
+    class Viewing(torch.nn.Module):
+        def __init__(self, in_channels):
+            super().__init__()
+            self.layers, self.spare = tiny(in_channels), torch.nn.Linear(2, 2)
+
+        def forward(self, x):
+            maps = self.layers(x)
+            return maps.view(len(x), -1).view(maps.shape)
+
+    settings = OWN | {"model": "viewing", "fused": fused}
+    losses = dcasefast.train(*tones, tmp_path, steps=12, learning_rate=0.02, **settings).record["curve"][
+        "loss"
+    ]
+    assert losses[-1] < losses[0]
 
 
 def noisy(strength):

@@ -38,7 +38,13 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize(
     ("clips", "settings"),
-    [("tones", {}), ("tones", {"mixup_on": "waveforms"}), ("tones", {"neighbours": 2}), ("pips", {})],
+    [
+        ("tones", {}),
+        ("tones", {"mixup_on": "waveforms"}),
+        ("tones", {"neighbours": 2}),
+        ("pips", {}),
+        ("tones", {"model": "compact", "n_mels": 16}),
+    ],
 )
 def test_they_are_the_batches_that_train_uses(request, tmp_path, clips, settings):
     clips, seen = request.getfixturevalue(clips), []
