@@ -20,7 +20,7 @@ _ALIKE = 2
 # An excerpt around an event is this many times as long as the event, and has at least so many frames.
 _SURROUNDINGS, _FEWEST_FRAMES = 4, 320
 # Recordings wait for the curves until they hold so many scores.
-_WAITING_SCORES = 1 << 21
+_WAITING_SCORES = 1 << 24
 
 
 class Lane(NamedTuple):

@@ -36,6 +36,8 @@ def event_defaults(
     With `may_reframe`, they can shorten the hop and the window of `front_end`.
     """
     events = data.training.events
+    if events is not None and data.training.targets[data.training.annotated].any():
+        events = events.select(data.training.annotated[events.clip])  # a verdict has a model's times
     if events is None or not len(events.label) or recipe.objective not in (None, "event"):
         return {}
     typical = float(np.median(events.offset - events.onset))

@@ -30,11 +30,11 @@ def with_searched_clips(data: TrainingData, tune_on: str) -> TrainingData:
 
 
 def spare_tenth(table: ClipTable) -> np.ndarray:
-    """A mask of about a tenth of the clips, in whole groups. The table has at least two."""
+    """A mask of about a tenth of the clips, in whole groups. The table has at least two. Verdicts stay."""
     totals, folds = table.targets.sum(0).clip(min=1), tenths(table)
     # A class that few recordings have must not leave the training with them. Ties go by the folds' names.
     by_name = [folds[index] for index in sorted(range(len(folds)), key=lambda index: str(index + 1))]
-    return min(by_name, key=lambda own: (own @ table.targets / totals).max())
+    return min(by_name, key=lambda own: (own @ table.targets / totals).max()) & ~table.reviewed
 
 
 def tune_run(run: Run, plan: TrainingPlan, table: ClipTable | None, store: FeatureStore) -> int:

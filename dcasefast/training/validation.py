@@ -49,7 +49,7 @@ def validate(
             found = table_scores(part, found_events(sinks), collar)
             of_events += found.hits, found.references, found.detections
 
-    if table.rejected is not None:
+    if table.rejected is not None and not table.annotated.any():
         return {"verdict_f1": DetectionScores(*of_events).macro_f1} if of_events.any() else {}
     predicted, present = np.stack(clip_scores), table.targets > 0
     if run.single_label:

@@ -15,11 +15,13 @@ from dcasefast.data.labels import read_labels
 from dcasefast.data.labels.for_model import read_for_model
 from dcasefast.metrics.verdicts import are_detected, table_scores
 from dcasefast.models import Outputs
+from dcasefast.training.batches import banks
 from dcasefast.training.losses import Examples, event_and_tag_loss, event_loss
 from dcasefast.training.plan import make_plan
 from dcasefast.training.setup import prepare, seeded_model
 from dcasefast.training.sources import read_training_data
 from dcasefast.training.stores import fill_stores
+from dcasefast.training.threshold_search import spare_tenth
 from dcasefast.training.verdicts import ignoring_unknown, split_unknown
 from tests.support.command_line import run_command
 from tests.support.pips import pips, write_pips
@@ -102,8 +104,9 @@ def test_peoples_own_checked_labels_cover_their_recordings():
     own = write("own.csv", "file,start,end,label,verified\na,1,2,owl,yes\nb,1,2,owl,no\n")
     assert read_labels(own).annotated.all() and read_labels(own).rejected is None
     assert read_labels(own, unreviewed="unlabelled").reviewed.all()
-    whole = write("whole.csv", HEADER + "a,1,2,owl,0.9,accepted,\n")
-    assert read_labels(whole, unreviewed="negative").annotated.all()
+    whole = write("whole.csv", HEADER + "a,1,2,owl,0.9,renamed,wren\n")
+    table = read_labels(whole, unreviewed="negative")
+    assert table.annotated.all() and rows(table, table.events) == [("a", 1, 2, "wren")]
     with pytest.raises(InputError, match="line 2: the row is renamed, but has no name"):
         read_labels(write("bad.csv", HEADER + "a,1,2,owl,0.9,renamed,\n"))
 
@@ -120,6 +123,13 @@ def test_verdicts_leave_the_validation_fold_and_labelled_recordings_as_they_are(
     changed = write("changed.csv", HEADER + "new/a.wav,0.5,0.7,high,0.9,rejected,\n")
     with pytest.raises(InputError, match="both accepted and rejected"):
         read_training_data(tmp_path / "audio", ["events.csv", "verdicts.csv", changed])
+
+
+def test_verdicts_decide_no_timing_and_are_never_held_out_for_tuning(tmp_path):
+    windows = "".join(f"new/{'ab'[at % 2]}.wav,{at / 100},3,high,0.9,accepted,\n" for at in range(60))
+    data = read_training_data(tmp_path / "audio", ["events.csv", write("windows.csv", HEADER + windows)])
+    assert make_plan(Recipe(), data).collar == 0.02
+    assert not spare_tenth(data.training)[data.training.reviewed].any()
 
 
 def test_verdicts_from_a_held_out_site_are_not_trained_on(tmp_path):
@@ -147,11 +157,17 @@ def batches_of(tmp_path, labels, steps=12, **settings):
         yield source.make()
 
 
-@pytest.mark.parametrize("settings", [{}, {"mixup": 0}, {"mixup": 1}, {"mixup": 1, "mixup_on": "waveforms"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mixup": 0},
+        {"mixup": 1, "mixup_share": 1, "mixup_on": "features"},
+        {"mixup": 1, "mixup_share": 1, "mixup_on": "waveforms"},
+        {"mixup": 1, "mixup_on": "powers", "time_stretch": 0.3, "background_share": 0.5, "mel_shift": 0.1},
+    ],
+)
 def test_the_truth_lies_within_the_targets_range_under_any_augmentation(tmp_path, monkeypatch, settings):
     """The same crops are made twice: from the verdicts, and from all that the recordings really hold."""
-    from dcasefast.training.batches import banks
-
     fixed = {"target_gap_seconds": 0, "batch_size": 16, **settings}
     masked = list(batches_of(tmp_path, ["events.csv", "verdicts.csv"], **fixed))
     real = banks._with_targets

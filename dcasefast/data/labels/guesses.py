@@ -149,7 +149,7 @@ class Review:
 
     def verdicts(self, has_times: bool, problems: list[Problem]) -> Verdicts:
         sheet, found = self._sheet, Verdicts(on_detections=has_times and self._judges_detections())
-        if not found.on_detections:
+        if not has_times:
             self._refuse_correction()
         for row, (line, cells) in enumerate(sheet.rows if self._columns else ()):
             if self._label is not None and not any(cells[column] for column in (self._label, *self._columns)):
