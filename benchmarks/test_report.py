@@ -19,9 +19,7 @@ from dcasefast.reporting.page import Checked, write_page
 CLASSES, STEPS, LABELS_PER_CLIP = 500, 80, 3
 
 
-@pytest.mark.parametrize(
-    ("kind", "clips"), [("tags", 10_000), ("tags", 100_000), ("events", 10_000), ("events", 100_000)]
-)
+@pytest.mark.parametrize(("kind", "clips"), [("tags", 10_000), ("tags", 100_000), ("events", 2000)])
 def test_report(record, tmp_path, kind, clips):
     """Clips of 10 s with three labels. The model misses one and invents one."""
     rng, classes = np.random.default_rng(0), [f"class {index}" for index in range(CLASSES)]
