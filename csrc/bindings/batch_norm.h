@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "bindings/module.h"
-#include "common/batch_norm.h"
+#include "common/nonlinearity.h"
 
 namespace dcf {
 
@@ -28,6 +28,19 @@ inline Statistics checked(const StatisticsArrays& arrays, int64_t channels) {
           running_variance.dense_or_null<float>("running_variance", channels),
           batches_tracked.dense_or_null<int64_t>("batches_tracked", 1),
           momentum};
+}
+
+// (name, leaky ReLU's slope)
+using NamedNonlinearity = std::tuple<std::string, float>;
+
+inline Nonlinearity checked(const NamedNonlinearity& named, Curve last = Curve::gelu) {
+  const char* names[] = {"none", "ReLU", "ReLU6",   "LeakyReLU",  "Hardswish",
+                         "SiLU", "GELU", "Sigmoid", "Hardsigmoid"};
+  const int count = static_cast<int>(last) + 1;
+  int index = 0;
+  while (index < count && std::get<0>(named) != names[index]) ++index;
+  require(index < count, "activation", "is not one that this kernel takes");
+  return {static_cast<Curve>(index), std::get<1>(named)};
 }
 
 inline Pool pool_named(const std::string& name) {

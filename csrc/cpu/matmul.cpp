@@ -9,7 +9,8 @@
 namespace dcf {
 namespace {
 
-constexpr int kRows = 6;  // of the result, held in registers at once
+constexpr int kLine = 16;  // floats in a line of the cache
+constexpr int kRows = 6;   // of the result, held in registers at once
 // The right operand is copied, a block at a time, into strips that stay in L2. The left is read in place,
 // unless it is transposed: then its values would be a whole stride apart, and compete for one cache set.
 constexpr int64_t kBlockDepth = 256, kBlockColumns = 256, kLeftPanel = 48, kBlockRows = 4 * kLeftPanel;
@@ -17,12 +18,6 @@ constexpr int64_t kBlockDepth = 256, kBlockColumns = 256, kLeftPanel = 48, kBloc
 constexpr int64_t kSmallResult = 1 << 16;
 constexpr int64_t kFloatsPerThread = kBlockDepth * (kBlockColumns + kBlockRows) + kSmallResult;
 constexpr int64_t kLeastProductsPerThread = 1 << 19;
-
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-  Range from(int64_t first, int64_t most) const { return {first, std::min(first + most, end)}; }
-};
 
 // Copies stored rows and columns to panels of `width` columns, one panel after another.
 template <int width>
@@ -41,21 +36,9 @@ void pack(const Matrix& source, Range rows, Range columns, float* target) {
 
 // As `pack<kStrip>`, from a source that is stored transposed.
 void pack_transposed(const Matrix& source, Range rows, Range columns, float* target) {
-  for (int64_t column = 0; column < columns.size(); column += kLanes) {
-    const float* stored[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane)
-      stored[lane] = source.row(std::min(columns.begin + column + lane, columns.end - 1)) + rows.begin;
-    float* strip = target + column / kStrip * kStrip * rows.size() + column % kStrip;
-    for_each_vector(rows.size(), [&](int64_t row, int count) {
-      Vec square[kLanes];
-      DCF_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load_first(stored[lane] + row, count);
-      transpose(square);
-      DCF_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (lane < count) store(strip + (row + lane) * kStrip, square[lane]);
-      }
-    });
+  for (int64_t column = 0; column < columns.size(); column += kStrip) {
+    copy_transposed(source, rows, columns.from(columns.begin + column, kStrip), target + column * rows.size(),
+                    kStrip, kLanes);
   }
 }
 
@@ -64,13 +47,15 @@ struct Tile {
   const float* left[kRows];
   float* result[kRows];
   const float* right;
-  int64_t column, depth;
+  int64_t column, depth, left_step, right_step, lookahead;
   int rows, last_lanes;
   bool adds;
 };
 
-template <int vectors, int left_step>
-void multiply_tile(const Tile& tile) {
+// With `fetches`, each step of the depth also fetches a line of `upcoming`, if that is not empty.
+template <int vectors, bool fetches = false>
+DCF_INLINE void multiply_tile(const Tile& tile, Prefetcher::Span upcoming = {}) {
+  const int64_t left_step = tile.left_step;
   const float* left[kRows];
   Vec sums[kRows * vectors];
   DCF_UNROLL
@@ -78,17 +63,20 @@ void multiply_tile(const Tile& tile) {
   DCF_UNROLL
   for (int i = 0; i < kRows * vectors; ++i) {
     sums[i] = Vec{};
-    __builtin_prefetch(tile.result[i / vectors] + tile.column + i % vectors * kLanes, 1);
+    __builtin_prefetch(tile.result[i / vectors] + tile.column + i % vectors * kLanes + tile.lookahead, 0, 2);
   }
   const float* right = tile.right;
   int64_t at = 0;
+  const float* line = upcoming.size ? upcoming.start : right;
+  const int64_t line_step = upcoming.size ? kLine : 0;
   do {
+    if (fetches) __builtin_prefetch(line, 0, 2), line += line_step;
     Vec factors[vectors];
     DCF_UNROLL
     for (int v = 0; v < vectors; ++v) factors[v] = load(right + v * kLanes);
     DCF_UNROLL
     for (int i = 0; i < kRows * vectors; ++i) sums[i] += left[i / vectors][at] * factors[i % vectors];
-    right += kStrip, at += left_step;
+    right += tile.right_step, at += left_step;
   } while (at != tile.depth * left_step);
   DCF_UNROLL
   for (int i = 0; i < kRows * vectors; ++i) {
@@ -99,16 +87,50 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
-template <int... index>
-constexpr auto list_kernels(std::integer_sequence<int, index...>) {
-  return std::array{multiply_tile<index / 2 + 1, (index % 2 ? kLeftPanel : 1)>...};
+template <int vectors>
+void multiply_one_tile(const Tile& tile) {
+  multiply_tile<vectors>(tile);
 }
 
-constexpr auto kKernels = list_kernels(std::make_integer_sequence<int, 2 * kStripVectors>{});
+// Every row of the result, for `vectors` from `column` on.
+template <int vectors>
+void multiply_strip(const CachedProduct& product, int64_t column, int last_lanes) {
+  const CachedProduct op = product;
+  Tile tile{.right = op.right + column,
+            .column = column,
+            .depth = op.depth,
+            .left_step = op.left_step,
+            .right_step = op.right_stride,
+            .lookahead = op.lookahead,
+            .last_lanes = last_lanes,
+            .adds = op.adds};
+  for (int64_t first = 0; first < op.rows; first += kRows) {
+    tile.rows = std::min<int64_t>(kRows, op.rows - first);
+    DCF_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const int64_t row = std::min(first + i, op.rows - 1);
+      tile.left[i] = op.left + row * op.left_stride;
+      tile.result[i] = op.result + row * op.result_stride;
+    }
+    multiply_tile<vectors, true>(tile,
+                                 op.upcoming ? op.upcoming->take(op.depth * kLine) : Prefetcher::Span{});
+  }
+}
+
+constexpr auto kKernels = []<int... index>(std::integer_sequence<int, index...>) {
+  return std::array{multiply_one_tile<index + 1>...};
+}(std::make_integer_sequence<int, kStripVectors>{});
+
+constexpr auto kStripKernels = []<int... index>(std::integer_sequence<int, index...>) {
+  return std::array{multiply_strip<index + 1>...};
+}(std::make_integer_sequence<int, kStripVectors>{});
 
 void multiply_block(const Matmul& op, Range rows, Range depths, Range columns, bool adds, const float* right,
                     const float* packed_left) {
-  Tile tile{.depth = depths.size(), .adds = adds};
+  Tile tile{.depth = depths.size(),
+            .left_step = op.left.is_transposed ? kLeftPanel : 1,
+            .right_step = kStrip,
+            .adds = adds};
   for (int64_t first = rows.begin; first < rows.end; first += kRows) {
     tile.rows = std::min<int64_t>(kRows, rows.end - first);
     for (int i = 0; i < kRows; ++i) {
@@ -123,7 +145,7 @@ void multiply_block(const Matmul& op, Range rows, Range depths, Range columns, b
       const int vectors = ceil_div(width, kLanes);
       tile.right = right + tile.column * tile.depth;
       tile.last_lanes = width - (vectors - 1) * kLanes;
-      kKernels[2 * (vectors - 1) + op.left.is_transposed](tile);
+      kKernels[vectors - 1](tile);
     }
   }
 }
@@ -183,6 +205,39 @@ int count_column_parts(const Matmul& op, int parts) {
 }
 
 }  // namespace
+
+void copy_transposed(const Matrix& source, Range rows, Range columns, float* target, int64_t stride,
+                     int64_t vector_stride) {
+  for (int64_t column = 0; column < columns.size(); column += kLanes) {
+    const float* stored[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane)
+      stored[lane] = source.row(std::min(columns.begin + column + lane, columns.end - 1)) + rows.begin;
+    float* strip = target + column / kLanes * vector_stride;
+    for_each_vector(rows.size(), [&](int64_t row, int count) {
+      Vec square[kLanes];
+      DCF_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) {
+        square[lane] = load_first(stored[lane] + row, count);
+        __builtin_prefetch(stored[lane] + row + kLanes * source.stride, 0, 2);
+      }
+      transpose(square);
+      DCF_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (lane < count) store(strip + (row + lane) * stride, square[lane]);
+      }
+    });
+  }
+}
+
+void multiply_in_cache(const CachedProduct& op) {
+  // Strips of even widths: a narrow one would leave too few sums to hide the latency of a product.
+  const int64_t vectors = ceil_div(op.columns, kLanes), strips = ceil_div(vectors, kStripVectors);
+  for (int64_t strip = 0; strip < strips; ++strip) {
+    const int64_t first = vectors * strip / strips, count = vectors * (strip + 1) / strips - first;
+    kStripKernels[count - 1](op, first * kLanes,
+                             std::min<int64_t>(kLanes, op.columns - (first + count - 1) * kLanes));
+  }
+}
 
 Multiplier::Multiplier(const Queue& queue)
     : threads_(thread_count()), memory_(queue.scratch<float>(threads_ * kFloatsPerThread)) {}

@@ -13,22 +13,37 @@ constexpr int64_t kCachedFloats = 1 << 15;
 // Filters come from memory: this many rows are read side by side, which the processor's prefetcher follows.
 constexpr int64_t kStreams = 16;
 
-// A block that overhangs the last pixel or row repeats it.
+// A block that overhangs the last pixel or filter repeats it.
 void multiply_pixels(const Pointwise& op, int64_t first_pixel, int64_t first_filter, float* y) {
-  const float* filters = op.filters + first_filter * op.in_channels;
+  const float* filters[kFilters];
+  for (int i = 0; i < kFilters; ++i)
+    filters[i] = op.filters + std::min(first_filter + i, op.out_channels - 1) * op.in_channels;
   int64_t pixels[kPixels];
   for (int i = 0; i < kPixels; ++i) pixels[i] = std::min(first_pixel + i, op.pixels - 1);
   Vec sums[kLanes] = {};
-  for (int64_t channel = 0; channel < op.in_channels; channel += kLanes) {
+  const auto add = [&](int64_t channel, const auto& read) __attribute__((always_inline)) {
+    Vec weights[kFilters], values[kPixels];
     DCF_UNROLL
-    for (int i = 0; i < kLanes; ++i)
-      sums[i] += load(op.x + pixels[i / kFilters] * op.in_channels + channel) *
-                 load(filters + i % kFilters * op.in_channels + channel);
-  }
+    for (int i = 0; i < kFilters; ++i) {
+      weights[i] = read(filters[i] + channel);
+      __builtin_prefetch(filters[i] + channel + 2 * kFilters * op.in_channels, 0, 2);
+    }
+    DCF_UNROLL
+    for (int i = 0; i < kPixels; ++i) values[i] = read(op.x + pixels[i] * op.in_channels + channel);
+    DCF_UNROLL
+    for (int i = 0; i < kLanes; ++i) sums[i] += values[i / kFilters] * weights[i % kFilters];
+  };
+  int64_t channel = 0;
+  for (; channel + kLanes <= op.in_channels; channel += kLanes)
+    add(channel, [](const float* at) { return load(at); });
+  if (const int rest = op.in_channels - channel)
+    add(channel, [rest](const float* at) { return load_first(at, rest); });
   float results[kLanes];
   store(results, row_sums(sums));
-  for (int i = 0; i < kPixels; ++i)
-    std::copy_n(results + i * kFilters, kFilters, y + pixels[i] * op.out_channels + first_filter);
+  for (int i = 0; i < kPixels; ++i) {
+    for (int filter = 0; filter < kFilters && first_filter + filter < op.out_channels; ++filter)
+      y[pixels[i] * op.out_channels + first_filter + filter] = results[i * kFilters + filter];
+  }
 }
 
 // result (rows, width) = weights (rows, depth) times source (depth, width).
@@ -84,14 +99,15 @@ void combine(const Combination& op, int64_t depth_step) {
 }  // namespace
 
 void pointwise_forward(const Pointwise& op, float* y) {
-  const int64_t count = op.out_channels / kFilters;
+  const int64_t count = ceil_div(op.out_channels, kFilters);
   const int64_t step = ceil_div(kCachedFloats, op.in_channels * kPixels) * kPixels;
-  parallel_for(count, part_count(count, 4), [&](int, int64_t begin, int64_t end) {
-    for (int64_t first = 0; first < op.pixels; first += step)
-      for (int64_t group = begin; group < end; ++group)
-        for (int64_t pixel = first; pixel < std::min(first + step, op.pixels); pixel += kPixels)
-          multiply_pixels(op, pixel, group * kFilters, y);
-  });
+  parallel_for(count, part_count(count * op.in_channels * op.pixels, 1 << 13),
+               [&](int, int64_t begin, int64_t end) {
+                 for (int64_t first = 0; first < op.pixels; first += step)
+                   for (int64_t group = begin; group < end; ++group)
+                     for (int64_t pixel = first; pixel < std::min(first + step, op.pixels); pixel += kPixels)
+                       multiply_pixels(op, pixel, group * kFilters, y);
+               });
 }
 
 void pointwise_backward(const Pointwise& op, const float* grad_y, float* grad_x, float* grad_filters) {

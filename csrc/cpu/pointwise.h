@@ -5,7 +5,7 @@
 
 namespace dcf {
 
-constexpr int kPointwiseChannelStep = 64;  // both channel counts are multiples of this
+constexpr int kPointwiseChannelStep = 64;  // the backward pass takes channels in multiples of this
 
 struct Pointwise {
   const float* x;        // (pixels, in_channels)

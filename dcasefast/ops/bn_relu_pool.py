@@ -50,7 +50,12 @@ def bn_relu_pool(
     conv_bias: Tensor | None = None,
 ) -> Tensor:
     """pool(relu(bn(y + conv_bias) + residual)), channels last. Updates `bn`'s statistics as it would."""
-    is_fusable = (
+    run = fused_bn_relu_pool if is_fusable(y, bn, pool) else bn_relu_pool_plain
+    return run(y, bn, pool, relu, residual, conv_bias)
+
+
+def is_fusable(y: Tensor, bn: nn.BatchNorm2d, pool: str) -> bool:
+    return (
         is_plain_tensor(y)
         and y.layout == torch.strided
         and y.dim() == 4
@@ -60,8 +65,15 @@ def bn_relu_pool(
         and not interference()
         and not batch_norm_problem(bn, y.shape, y.dtype, y.device, pool)
     )
-    run = fused_bn_relu_pool if is_fusable else bn_relu_pool_plain
-    return run(y, bn, pool, relu, residual, conv_bias)
+
+
+def measure(y: Tensor, bn: nn.BatchNorm2d, conv_bias: Tensor | None) -> tuple[Normalisation, bool]:
+    """How `bn` normalises y + conv_bias, and whether by y's own statistics. Updates the running ones."""
+    if not uses_batch_statistics(bn):
+        return running_normalisation(bn, conv_bias), False
+    running = running_buffers(bn, conv_bias)
+    mean, variance = statistics(y.detach(), *running)
+    return batch_normalisation(bn, conv_bias, mean, variance, y.numel() // y.shape[1], running), True
 
 
 def fused_bn_relu_pool(
@@ -71,13 +83,7 @@ def fused_bn_relu_pool(
     if residual is not None and not is_alike(residual, y):
         return bn_relu_pool_plain(y, bn, pool, relu, residual, conv_bias)
     y = channels_last(y)
-    batch_statistics = uses_batch_statistics(bn)
-    if batch_statistics:
-        running = running_buffers(bn, conv_bias)
-        mean, variance = statistics(y.detach(), *running)
-        norm = batch_normalisation(bn, conv_bias, mean, variance, y.numel() // y.shape[1], running)
-    else:
-        norm = running_normalisation(bn, conv_bias)
+    norm, batch_statistics = measure(y, bn, conv_bias)
     if residual is None:
         return normalise(y, *norm, batch_statistics, relu, pool, None)
     return pool_plain(normalise(y, *norm, batch_statistics, relu, "none", residual), pool)

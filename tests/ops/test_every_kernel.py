@@ -10,6 +10,7 @@ import dcasefast
 from dcasefast.features import LogMelSettings, Plan, make_window
 from dcasefast.features.resample_filter import Sinc
 from dcasefast.nn import conv_unit, fuse
+from dcasefast.ops.bn_activation import bn_activation
 from dcasefast.ops.bn_relu_pool import bn_relu_pool
 from dcasefast.ops.conv.conv_tensor_core import has_tensor_cores
 from dcasefast.ops.foa import foa_features
@@ -41,6 +42,13 @@ def test_bn_relu_pool(backend):
                 y = random(3, channels, 9, 7, dtype=dtype)
                 out = bn_relu_pool(y, bn, residual=y) if pool == "residual" else bn_relu_pool(y, bn, pool)
                 assert_finite(out, y, bn.weight)
+
+
+def test_bn_activation(backend):
+    with backend.launches("bn_activation"):
+        for channels, dtype in itertools.product((72, 35), DTYPES):
+            bn, y = batch_norm(channels).cuda(), random(3, channels, 9, 7, dtype=dtype)
+            assert_finite(bn_activation(y, bn, ("SiLU", 0.0)), y, bn.weight)
 
 
 def test_first_layer(backend):

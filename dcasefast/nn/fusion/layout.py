@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from ...ops.backend import is_defined_in
 from ...ops.batch_norm import tensor_of
-from .rewriting import layer_of
+from .patterns import layer_of
+from .tracing import call_layer
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, torch.add, torch.mul, "add", "mul")
 # Operations that give the same values for any layout. These make a new tensor, unless told `inplace`...
@@ -22,6 +24,7 @@ _COPYING = (
 )
 # ...and these may return their first argument's memory.
 _ALIASING = (torch.relu_, "relu_", operator.iadd, "add_", operator.imul, "mul_", torch.flatten, "flatten")
+_EXAMPLE_DROPS = {"StochasticDepth": "torchvision.ops.stochastic_depth", "DropPath": "timm.layers.drop"}
 _DESCRIPTIONS = ("size", "dim", "shape", "ndim", "dtype", "device")
 
 
@@ -32,9 +35,9 @@ def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence
     seen: set[fx.Node] = set()
 
     def is_indifferent(user: fx.Node, node: fx.Node, alone: bool) -> bool:
-        if _aliases(user):
+        if _aliases(user, modules):
             # A copy made further on would part the alias from the node's other users.
-            return alone or user.args[0] is not node
+            return alone or _inputs(user)[:1] != [node]
         first = user.all_input_nodes[0]
         if user.target in _ARITHMETIC and first is not node and first in seen and first not in changed:
             # The result takes the layout of that first operand, whatever it is.
@@ -45,7 +48,7 @@ def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence
 
     for node in list(graph.nodes):
         seen.add(node)
-        sources = node.all_input_nodes[:1] if _aliases(node) else node.all_input_nodes
+        sources = _inputs(node)[:1] if _aliases(node, modules) else node.all_input_nodes
         stays = next((changed[source] for source in sources if source in changed), None)
         is_fused = node in fused
         if is_fused or (stays is not None and layer_of(node, modules) is nn.Conv2d):
@@ -65,7 +68,15 @@ def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence
             user.replace_input_with(node, restored)
 
 
-def _aliases(node: fx.Node) -> bool:
+def _inputs(node: fx.Node) -> list[fx.Node]:
+    """Without the list of modules."""
+    return node.all_input_nodes[1:] if node.target is call_layer else node.all_input_nodes
+
+
+def _aliases(node: fx.Node, modules: Sequence[nn.Module]) -> bool:
+    if kind := layer_of(node, modules):
+        # These keep or drop whole examples. The tracer does not follow their random numbers.
+        return is_defined_in(getattr(kind, "forward", None), _EXAMPLE_DROPS.get(kind.__name__, "?"))
     if node.target is F.dropout:
         # Its mask follows the order in memory, so only an idle one is indifferent.
         return bool(node.kwargs["training"] is False or node.kwargs["p"] == 0)

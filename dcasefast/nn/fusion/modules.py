@@ -29,7 +29,7 @@ _MOST_PROGRAMS = 32
 
 
 def fuse(model: Model, verbose: bool = True) -> Model:
-    """Runs a model's convolution, batch norm, sum, ReLU and pooling chains on our operators.
+    """Runs a model's convolution, batch norm, sum, activation and pooling chains on our operators.
 
     Its layers, parameters, state dict and results stay as they are, up to rounding. A forward method that
     does anything which cannot be proved safe runs as it was written, with its child modules still fused.
@@ -76,7 +76,7 @@ def _fused_class(base: Any) -> type[nn.Module]:
             if structure and not interference() and (run := _program(modules, structure, args, kwargs)):
                 return run(modules, *(value for value in (*args, *kwargs.values()) if not is_constant(value)))
             for module in modules:
-                if type(module) is nn.Conv2d:
+                if isinstance(module, nn.Conv2d):
                     taken.pop(module, None)
         return base.forward(self, *args, **kwargs)
 

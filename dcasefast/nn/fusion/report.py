@@ -7,17 +7,22 @@ from typing import Any
 
 from torch import nn
 
+from ...ops.activations import RELU
 from ...ops.backend import has_kernels, interference
 from ...ops.batch_norm import is_unhooked
-from ...ops.conv.convolution import Unit, convolution_dtype
+from ...ops.conv.convolution import Stage, convolution_dtype
 from ...ops.conv.route import Kernel, Maps, Route, choose_route, stock_route, taken
+from ...ops.conv.timm_layers import is_convolution
 from ..conv import ConvBNReLUPool
 from .bytecode import Untraceable
-from .rewriting import find_chains, layer_of
+from .patterns import layer_of
+from .rewriting import find_chains
 from .structure import fixed_classes, has_conv_and_bn, may_hold_chains, survey
 from .tracing import Tracer, call_layer
+from .units import stage_of
 
 _LARGE_BATCH, _LARGE_SIDE = 8, 64
+_IN_GATE = Route(Kernel.GATE, "1x1 on each image's mean")
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 
 
@@ -79,7 +84,7 @@ def fusion_report(model: nn.Module) -> FusionReport:
             continue
         seen.add(id(module))
         if type(module) is ConvBNReLUPool and type(module.conv) is nn.Conv2d:
-            routes[id(module.conv)] = _route((module.conv, module.bn, module.pool), True)
+            routes[id(module.conv)] = _route(Stage(module.conv, module.bn, module.pool, RELU), False)
             continue
         modules, structure = survey(module)
         try:
@@ -96,13 +101,15 @@ def fusion_report(model: nn.Module) -> FusionReport:
             waiting += module.children()
             continue
         for chain in find_chains(graph, modules):
-            conv: Any = modules[chain.conv]
-            report.fused[name_of[id(conv)]] = chain.pattern
-            unit: Any = (conv, modules[chain.bn], chain.pool)
-            routes[id(conv)] = _route(unit, chain.relu and chain.add is None)
+            stage = stage_of(modules, chain.layers)
+            route = routes[id(stage.conv)] = _route(stage, chain.add is not None)
+            if stage.bn is not None or route.kernel is not Kernel.STOCK:
+                report.fused[name_of[id(stage.conv)]] = chain.pattern
+            if stage.excite:
+                routes[id(stage.excite.reduce)] = routes[id(stage.excite.expand)] = _IN_GATE
         for node in graph.find_nodes(op="call_function", target=call_layer):
             waiting.append(called := modules[node.args[1]])
-            if type(called) is nn.Conv2d and id(called) not in routes:
+            if is_convolution(type(called)) and id(called) not in routes:
                 routes[id(called)] = stock_route(_why_no_chain(node, modules))
     for name, module in model.named_modules():
         if isinstance(module, _CONVOLUTIONS):
@@ -115,15 +122,15 @@ def _required_arguments(module: nn.Module) -> int:
     return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
 
 
-def _route(unit: Unit, has_relu: bool) -> Route:
-    conv = unit[0]
+def _route(stage: Stage, adds_residual: bool) -> Route:
+    conv = stage.conv
     if conv in taken:
         return taken[conv]
     weight = conv.weight
     if not has_kernels(weight.device):
         return stock_route("there are no kernels for its device")
     shape = (_LARGE_BATCH, weight.shape[1] * conv.groups, _LARGE_SIDE, _LARGE_SIDE)
-    return choose_route(Maps(shape, convolution_dtype(weight), weight.device), unit, has_relu)[0]
+    return choose_route(Maps(shape, convolution_dtype(weight), weight.device), stage, adds_residual)[0]
 
 
 def _why_no_chain(conv: Any, modules: list[nn.Module]) -> str:
@@ -139,9 +146,9 @@ def _why_no_chain(conv: Any, modules: list[nn.Module]) -> str:
 
 
 def _route_outside_graphs(conv: nn.Module, name: str, report: FusionReport) -> Route:
-    if type(conv) is not nn.Conv2d:
+    if not is_convolution(type(conv)):
         return stock_route(f"it is a {type(conv).__name__}, not a plain nn.Conv2d")
-    if not is_unhooked(conv, nn.Conv2d):
+    if not is_unhooked(conv, type(conv)):
         return stock_route("it has a hook or a forward method of its own")
     if conv in taken:
         return taken[conv]  # its owner calls our operators itself

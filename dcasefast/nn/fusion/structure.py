@@ -7,6 +7,7 @@ from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ...ops.batch_norm import is_altered
+from ...ops.conv.timm_layers import is_convolution, is_norm_act
 from .bytecode import asks_for_classes
 
 
@@ -27,7 +28,8 @@ def survey(root: nn.Module) -> tuple[list[nn.Module], tuple[Any, ...] | None]:
 
 
 def has_conv_and_bn(module: nn.Module) -> bool:
-    return {nn.Conv2d, nn.BatchNorm2d} <= set(map(type, module.modules()))
+    kinds = set(map(type, module.modules()))
+    return any(map(is_convolution, kinds)) and (nn.BatchNorm2d in kinds or any(map(is_norm_act, kinds)))
 
 
 def may_hold_chains(module: nn.Module) -> bool:

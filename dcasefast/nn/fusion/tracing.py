@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from ...ops.backend import is_defined_in
+from ...ops.conv.timm_layers import is_norm_act, norm_alone, pads_same
 from .bytecode import Untraceable, check_code, is_constant, keeps_to_itself, tested_attributes, unfused_class
 from .guards import A_TENSOR, MISSING, Guards
 
@@ -36,6 +37,11 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 def call_layer(modules: Sequence[nn.Module], index: int, /, *args: Any, **kwargs: Any) -> Any:
     return modules[index](*args, **kwargs)
+
+
+def call_norm(modules: Sequence[nn.Module], index: int, x: Any) -> Any:
+    """The batch norm in one of timm's BatchNormAct2d, without what follows it there."""
+    return norm_alone(modules[index])(x)
 
 
 def _read_tensor(modules: Sequence[nn.Module], index: int, name: str) -> torch.Tensor:
@@ -225,7 +231,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self.check_unchanged(None, f"a {type(module).__name__}")
         if module is self._modules[0]:
             raise Untraceable("calls itself")
-        if type(module) not in (nn.Conv2d, nn.BatchNorm2d):
+        if type(module) not in (nn.Conv2d, nn.BatchNorm2d) and not self._is_timms(module, pads_same):
             if not all(
                 isinstance(value, fx.Proxy) or is_constant(value) for value in [*args, *kwargs.values()]
             ):
@@ -237,6 +243,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
                 self.guards.watch(type(module), "__call__")
                 if not _inherits(type(module), "__call__", "_call_impl"):
                     raise Untraceable("has a __call__ of its own")
+                if self._is_timms(module, is_norm_act) and len(args) == 1 and not kwargs:
+                    return self._norm_act(module, args[0])
                 return self._forward(module, args, kwargs)
             except Exception:
                 for node in reversed(list(self.graph.nodes)[traced:]):
@@ -247,6 +255,18 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         return self.create_proxy(
             "call_function", call_layer, (self._list, self._index_of[id(module)], *args), kwargs
         )
+
+    def _is_timms(self, module: nn.Module, recognises: Callable[[type], bool]) -> bool:
+        kind = type(module)
+        if not isinstance(module, nn.Conv2d | nn.BatchNorm2d):
+            return False
+        self.guards.watch(kind, "__call__")
+        is_known = self.guards.watch(kind, recognises.__name__, lambda kind, _: recognises(kind))
+        return is_known and _inherits(kind, "__call__", "_call_impl", "__getattr__", "__getattribute__")
+
+    def _norm_act(self, module: nn.Module, x: Any) -> Any:
+        x = self.create_proxy("call_function", call_norm, (self._list, self._index_of[id(module)], x), {})
+        return self.read(module, "act")(self.read(module, "drop")(x))
 
     def check_unchanged(self, owner: Any, name: str) -> None:
         """Guards are checked before a call, so they miss what an untraced module changes during it."""
@@ -357,6 +377,7 @@ def _functions_of_tensors() -> dict[int, Any]:
     """Those of torch's own that hand a call on a traced value to the graph, by their id."""
     found = [one for group in torch.overrides.get_overridable_functions().values() for one in group]
     found += [F.relu_, F.leaky_relu_, F.elu_, torch.sigmoid_, torch.tanh_]  # that list has none in place
+    found += [F.hardswish, F.hardsigmoid]  # nor these
     return {id(function): function for function in found if is_defined_in(function, "torch.")}
 
 

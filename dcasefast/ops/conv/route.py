@@ -8,16 +8,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..activations import RELU
 from ..backend import has_kernels, interference, is_plain_tensor, runs_cuda_source
 from ..batch_norm import batch_norm_problem, is_altered, takes_dtype, tensor_of
 from . import conv_tensor_core, first_layer, pointwise
-from .convolution import Unit, convolution_dtype, convolved_shape, is_pair, zero_padding
+from .convolution import Stage, convolution_dtype, padding_and_shape
+from .timm_layers import is_convolution
 
 _FEWEST_MATMUL_CHANNELS = 32
 # With fewer output pixels, copying the filters into the products' layout takes most of the time.
 _FEWEST_MATMUL_PIXELS = 128
 # On a CPU, torch's convolution reorders its weights on every call. On small maps that is most of its time.
 _MOST_PRODUCT_PIXELS = 1024
+_FEWEST_PIXELWISE_PIXELS = 16
+# Patches pay where each is small. Narrower groups would fill too little of a vector.
+_LARGEST_PATCH, _NARROWEST_GROUP = 576, 4
 
 
 class Kernel(enum.Enum):
@@ -27,6 +32,10 @@ class Kernel(enum.Enum):
     WINOGRAD = "Winograd"
     TENSOR_CORES = "tensor cores"
     MATMUL = "matrix product"
+    DEPTHWISE = "depthwise"
+    PIXELWISE = "1x1"
+    PATCHES = "patches"
+    GATE = "squeeze and excite"  # only in reports: a gate is part of the stage before it
     POINTWISE = "small 1x1"
     PRODUCT = "torch's matrix product"
     TORCH = "torch's convolution"  # on channels-last maps, and without calling the layer
@@ -67,24 +76,24 @@ def stock_route(why: str) -> Route:
     return Route(Kernel.STOCK, why, False)
 
 
-def plan_routes(x: Tensor, units: Sequence[Unit], ends_in_relu: bool) -> list[tuple[Route, Maps | None]]:
-    """The leading units' routes and outputs, as far as they can be foreseen: at least the first unit's.
+def plan_routes(x: Tensor, stages: Sequence[Stage], adds_residual: bool) -> list[tuple[Route, Maps | None]]:
+    """The leading stages' routes and outputs, as far as they can be foreseen: at least the first one's.
 
-    `ends_in_relu` says that the last unit, like the others, has a ReLU and adds no residual.
+    `adds_residual` says that the last stage does.
     """
     maps: Maps | None
     if why := interference() or _input_problem(x):
         plan: list[tuple[Route, Maps | None]] = [(stock_route(why), None)]
     else:
         plan, maps = [], Maps(x.shape, convolution_dtype(x), x.device)
-        while maps is not None and len(plan) < len(units):
-            has_relu = ends_in_relu or len(plan) < len(units) - 1
-            route, maps = choose_route(maps, units[len(plan)], has_relu)
+        while maps is not None and len(plan) < len(stages):
+            stage = stages[len(plan)]
+            route, maps = choose_route(maps, stage, adds_residual and len(plan) == len(stages) - 1)
             plan.append((route, maps))
     if not torch.compiler.is_compiling():
-        for (conv, _, _), (route, _) in zip(units, plan, strict=False):
-            if type(conv) is nn.Conv2d:
-                taken[conv] = route
+        for stage, (route, _) in zip(stages, plan, strict=False):
+            if isinstance(stage.conv, nn.Conv2d):
+                taken[stage.conv] = route
     return plan
 
 
@@ -98,48 +107,113 @@ def _input_problem(x: Tensor) -> str | None:
     return None
 
 
-def choose_route(maps: Maps, unit: Unit, has_relu: bool) -> tuple[Route, Maps | None]:
-    """The unit's route, and its output if the route fuses the batch norm.
+def choose_route(maps: Maps, stage: Stage, adds_residual: bool) -> tuple[Route, Maps | None]:
+    """The stage's route, and its output if the route fuses the batch norm.
 
-    `has_relu` says that a ReLU follows the batch norm directly. Only the layers' tensors are trusted for
-    sizes: `kernel_size` and `out_channels` go stale when a weight is replaced.
+    Only the layers' tensors are trusted for sizes: `kernel_size` and `out_channels` go stale when a weight
+    is replaced.
     """
-    conv, bn, pool = unit
-    if type(conv) is not nn.Conv2d or is_altered(conv):
+    conv, bn, pool, activation, _ = stage
+    if not is_convolution(type(conv)) or is_altered(conv):
         return stock_route("it is a subclass, or has a hook or a method of its own"), None
-    if type(bn) is not nn.BatchNorm2d or is_altered(bn):
+    if bn is not None and (type(bn) is not nn.BatchNorm2d or is_altered(bn)):
         return stock_route("its batch norm is a subclass, or has a hook or a method of its own"), None
-    weight = tensor_of(conv, "weight")
-    if not _are_fitting_tensors(maps, weight, tensor_of(conv, "bias")):
+    weight, bias = tensor_of(conv, "weight"), tensor_of(conv, "bias")
+    if not _are_fitting_tensors(maps, weight, bias):
         return stock_route("its weight or bias is not an ordinary tensor that fits its input"), None
-    filters, padding = weight.shape, zero_padding(conv, weight.shape)
-    if padding is None or not is_pair(conv.stride, 1) or not is_pair(conv.dilation, 1):
-        return Route(Kernel.TORCH, "its padding, stride or dilation is unusual", False), None
-    shape = convolved_shape(maps.shape, filters, conv.stride, padding, conv.dilation)
-    if maps.shape[1] != filters[1] * conv.groups or min(*shape, *maps.shape) < 1:
+    filters = weight.shape
+    # Few kernels take a convolution without a batch norm, or timm's uneven padding.
+    refusal = None
+    if bn is None:
+        refusal = stock_route("no nn.BatchNorm2d follows it")
+    elif type(conv) is not nn.Conv2d:
+        refusal = stock_route("no kernel for its device, dtype and size pads as it does")
+    if not (found := padding_and_shape(conv, maps.shape, filters)):
+        return refusal or Route(Kernel.TORCH, "its padding, stride or dilation is unusual", False), None
+    padding, shape = found
+    if maps.shape[1] != filters[1] * conv.groups or filters[0] % conv.groups or min(*shape, *maps.shape) < 1:
         return stock_route("its input is empty or does not fit"), None
 
     pixels = shape[0] * shape[2] * shape[3]
     is_cuda = runs_cuda_source(maps.device)
     is_pointwise = filters[2] == filters[3] == conv.groups == 1 and padding == (0, 0)
-    if problem := batch_norm_problem(bn, shape, maps.dtype, maps.device, pool):
+    if bn is not None and (problem := batch_norm_problem(bn, shape, maps.dtype, maps.device, pool)):
         return stock_route(problem), None
     if not takes_dtype(maps.dtype, maps.device):
         is_product = is_pointwise and not is_cuda and pixels <= _MOST_PRODUCT_PIXELS
         kernel = Kernel.PRODUCT if is_product else Kernel.TORCH
-        return Route(kernel, "our kernels do not take its dtype on this device", False), None
+        return refusal or Route(kernel, "our kernels do not take its dtype on this device", False), None
 
-    if conv.groups != 1 or conv.dilation != (1, 1):
-        route = Route(Kernel.TORCH, "it is grouped or dilated")
-    elif conv.stride == (1, 1) and (filters[2], filters[3], *padding) in ((3, 3, 1, 1), (5, 5, 2, 2)):
-        route = _size_keeping_route(maps, filters, has_relu, is_cuda)
-    elif is_cuda:
-        route = _other_gpu_route(conv, bn, maps.dtype, is_pointwise)
-    else:
-        route = _other_cpu_route(conv, filters, pixels, is_pointwise)
+    has_relu = activation == RELU and not adds_residual
+    keeps_size = conv.stride == (1, 1) and (filters[2], filters[3], *padding) in ((3, 3, 1, 1), (5, 5, 2, 2))
+    route = None
+    if not is_cuda and conv.dilation == (1, 1) and not torch.compiler.is_compiling():
+        route = _stage_route(conv, filters, pixels, is_pointwise, keeps_size, has_relu)
+    if bn is None and route is not None and (route.kernel is not Kernel.DEPTHWISE or bias is not None):
+        route = None
+    is_head = type(conv) is nn.Conv2d and maps.shape[2] == maps.shape[3] == 1
+    if bn is None and is_head and is_pointwise and not is_cuda:
+        route = _other_cpu_route(conv, filters, pixels, True)
+    if refusal and route is None:
+        return refusal, None
+    route = route or _other_route(maps, stage, filters, pixels, is_pointwise, keeps_size, has_relu)
     if pool != "none":
         shape = (shape[0], shape[1], shape[2] // 2, shape[3] // 2)
     return route, Maps(shape, maps.dtype, maps.device)
+
+
+_DEPTHWISE = Route(Kernel.DEPTHWISE, "3x3 or 5x5 with one channel to a group")
+_PIXELWISE = Route(Kernel.PIXELWISE, "1x1 with stride 1")
+
+
+def _stage_route(
+    conv: nn.Conv2d, filters: Sequence[int], pixels: int, is_pointwise: bool, keeps_size: bool, has_relu: bool
+) -> Route | None:
+    """One of the CPU's kernels that also do their neighbours' elementwise work, where that is the best."""
+    outputs, inputs, height, width = filters
+    if is_pointwise:
+        reads_in_place = pixels < _FEWEST_MATMUL_PIXELS and _suits_pointwise(filters)
+        return (
+            _PIXELWISE
+            if conv.stride == (1, 1) and pixels >= _FEWEST_PIXELWISE_PIXELS and not reads_in_place
+            else None
+        )
+    if inputs * height * width > _LARGEST_PATCH:
+        return None
+    if conv.groups > 1:
+        if inputs == 1 and outputs == conv.groups and height == width in (3, 5) and max(conv.stride) <= 2:
+            return _DEPTHWISE
+        is_wide = min(inputs, outputs // conv.groups) >= _NARROWEST_GROUP
+        return Route(Kernel.PATCHES, "grouped, with small patches") if is_wide else None
+    if inputs <= first_layer.MAX_IN_CHANNELS and not (keeps_size and has_relu):
+        return Route(Kernel.PATCHES, "a first layer")
+    if inputs < _FEWEST_MATMUL_CHANNELS and conv.stride != (1, 1):
+        return Route(Kernel.PATCHES, "strided, over fewer than 32 channels")
+    return None
+
+
+def _other_route(
+    maps: Maps,
+    stage: Stage,
+    filters: Sequence[int],
+    pixels: int,
+    is_pointwise: bool,
+    keeps_size: bool,
+    has_relu: bool,
+) -> Route:
+    conv, bn, is_cuda = stage.conv, stage.bn, runs_cuda_source(maps.device)
+    assert bn is not None
+    if conv.groups != 1 or conv.dilation != (1, 1):
+        return Route(Kernel.TORCH, "it is grouped or dilated")
+    if keeps_size:
+        return _size_keeping_route(maps, filters, has_relu, is_cuda)
+    if is_cuda:
+        return _other_gpu_route(conv, bn, maps.dtype, is_pointwise)
+    return _other_cpu_route(conv, filters, pixels, is_pointwise)
+
+
+def _suits_pointwise(filters: Sequence[int]) -> bool:
+    return filters[0] % pointwise.CHANNEL_STEP == filters[1] % pointwise.CHANNEL_STEP == 0
 
 
 def _size_keeping_route(maps: Maps, filters: Sequence[int], has_relu: bool, is_cuda: bool) -> Route:
@@ -182,7 +256,7 @@ def _other_cpu_route(conv: nn.Conv2d, filters: Sequence[int], pixels: int, is_po
     if is_wide and pixels >= _FEWEST_MATMUL_PIXELS:
         return Route(Kernel.MATMUL, "1x1 or strided, between 32 channels or more")
     if is_pointwise and pixels <= _MOST_PRODUCT_PIXELS:
-        if filters[0] % pointwise.CHANNEL_STEP == filters[1] % pointwise.CHANNEL_STEP == 0:
+        if _suits_pointwise(filters):
             return Route(Kernel.POINTWISE, "1x1 on a small map, with channels in multiples of 64")
         return Route(Kernel.PRODUCT, "1x1 on a small map")
     return Route(Kernel.TORCH, "its map is too small" if is_wide else "it has fewer than 32 channels")

@@ -6,44 +6,101 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..activations import NONE, RELU, activate_plain
 from ..batch_norm import channels_last, pool_plain, tensor_of
+from ..bn_activation import bn_activation
 from ..bn_relu_pool import bn_relu_pool, fused_bn_relu_pool
 from .conv_matmul import conv_matmul
 from .conv_tensor_core import tensor_core_unit
-from .convolution import Unit
+from .convolution import Stage, Unit
 from .first_layer import first_layer
 from .pointwise import pointwise, pointwise_plain
 from .route import Kernel, Route, plan_routes
+from .stage_chain import excite_plain, stage_chain, stage_chain_length
 from .training_chain import training_chain, training_chain_length
 from .winograd import learns, winograd_chain, winograd_chain_length
 
 
 def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any = None) -> Tensor:
     """pool(relu(bn(conv(x)))) for each unit in turn. `relu` and `residual` are the last unit's."""
+    stages = [Stage(conv, bn, pool, RELU) for conv, bn, pool in units]
+    if stages and not relu:
+        stages[-1] = Stage(*units[-1], NONE)
+    return run_stages(x, stages, residual)
+
+
+def run_stages(x: Tensor, stages: Sequence[Stage], residual: Any = None) -> Tensor:
+    """Each stage in turn. The last adds `residual` after its batch norm."""
     plan: list[Any] = []
-    while units:
-        plan = plan or plan_routes(x, units, relu and residual is None)
+    while stages:
+        plan = plan or plan_routes(x, stages, residual is not None)
         routes = [route for route, _ in plan]
-        if _only_we_keep_the_input(x, units[0], routes[0]):
+        if _only_we_keep_the_input(x, stages[0], routes[0]):
             x = x.clone()
-        if count := training_chain_length(x, units, plan, residual):
-            ending = (relu, residual) if count == len(units) else (True, None)
-            x = training_chain(x, units[:count], routes, *ending)
-        elif count := _winograd_length(x, units, routes, residual):
-            x = winograd_chain(x, units[:count], relu or count < len(units))
+        if count := stage_chain_length(routes):
+            x = stage_chain(x, stages[:count], routes, residual if count == len(stages) else None)
+        elif units := _leading_units(stages):
+            relu = stages[len(units) - 1].activation == RELU
+            x, count = _run_some(
+                x, units, plan[: len(units)], relu, residual if len(units) == len(stages) else None
+            )
         else:
-            count = 1
-            ending = (relu, residual) if len(units) == 1 else (True, None)
-            x = _run_unit(x, units[0], routes[0], *ending)
-        units, plan = units[count:], plan[count:]
+            x, count = _run_other_stage(x, stages[0], routes[0]), 1
+        stages, plan = stages[count:], plan[count:]
     return x
 
 
-def _only_we_keep_the_input(x: Tensor, unit: Unit, route: Route) -> bool:
+def _leading_units(stages: Sequence[Stage]) -> list[Unit]:
+    """The stages that end in a ReLU, and then at most one that has no activation."""
+    units: list[Unit] = []
+    for conv, bn, pool, activation, excite in stages:
+        if bn is None or excite is not None or activation not in (RELU, NONE):
+            break
+        units.append((conv, bn, pool))
+        if activation == NONE:
+            break
+    return units
+
+
+def _run_some(
+    x: Tensor, units: Sequence[Unit], plan: list[Any], relu: bool, residual: Any
+) -> tuple[Tensor, int]:
+    """The output of as many of the leading units as one kernel chain takes, and their number."""
+    routes = [route for route, _ in plan]
+    if count := training_chain_length(x, units, plan, residual):
+        ending = (relu, residual) if count == len(units) else (True, None)
+        return training_chain(x, units[:count], routes, *ending), count
+    if count := _winograd_length(x, units, routes, residual):
+        return winograd_chain(x, units[:count], relu or count < len(units)), count
+    ending = (relu, residual) if len(units) == 1 else (True, None)
+    return _run_unit(x, units[0], routes[0], *ending), 1
+
+
+def _run_other_stage(x: Tensor, stage: Stage, route: Route) -> Tensor:
+    """One without a batch norm, with an activation other than ReLU, or with a gate."""
+    conv, bn, pool, activation, excite = stage
+    if bn is None:
+        if route.kernel is Kernel.STOCK:
+            return conv(x)
+        y, bias = _convolve(x, conv, route.kernel), tensor_of(conv, "bias")
+        return y if bias is None else y + bias[:, None, None]
+    if activation in (RELU, NONE):
+        x = _run_unit(x, (conv, bn, pool), route, activation == RELU, None)
+    elif route.kernel is Kernel.STOCK:
+        x = bn_activation(conv(x), bn, activation)
+    elif route.kernel in (Kernel.WINOGRAD, Kernel.TENSOR_CORES):
+        x = activate_plain(_run_some(x, [(conv, bn, pool)], [(route, None)], False, None)[0], activation)
+    else:
+        x = bn_activation(_convolve(x, conv, route.kernel), bn, activation, tensor_of(conv, "bias"))
+    return x if excite is None else excite_plain(x, excite)
+
+
+def _only_we_keep_the_input(x: Tensor, stage: Stage, route: Route) -> bool:
     """Stock layers do not keep a frozen convolution's input for backward, so callers may overwrite it."""
     if route.kernel not in (Kernel.FIRST_LAYER, Kernel.WINOGRAD) or not torch.is_grad_enabled():
         return False
-    return not x.requires_grad and not unit[0].weight.requires_grad and learns(unit[0], unit[1])
+    assert stage.bn is not None
+    return not x.requires_grad and not stage.conv.weight.requires_grad and learns(stage.conv, stage.bn)
 
 
 def _winograd_length(x: Tensor, units: Sequence[Unit], routes: Sequence[Route], residual: Any) -> int:
@@ -66,6 +123,8 @@ def _run_unit(x: Tensor, unit: Unit, route: Route, relu: bool, residual: Any) ->
     if route.kernel is Kernel.TENSOR_CORES:
         return tensor_core_unit(x, conv, bn, pool, relu, residual)
     if route.kernel is Kernel.WINOGRAD:
+        if residual is None:
+            return winograd_chain(x, [unit], relu)
         out = winograd_chain(x, [(conv, bn, "none")], relu=False) + residual
         return pool_plain(out.relu_() if relu else out, pool)
     finish = fused_bn_relu_pool if route.fuses_norm else bn_relu_pool

@@ -13,6 +13,9 @@ OURS = {
     Kernel.WINOGRAD: "winograd_forward",
     Kernel.MATMUL: "conv_matmul_forward",
     Kernel.POINTWISE: "pointwise_forward",
+    Kernel.DEPTHWISE: "depthwise_forward",
+    Kernel.PIXELWISE: "conv_patches_forward",
+    Kernel.PATCHES: "conv_patches_forward",
 }
 
 
@@ -23,14 +26,18 @@ OURS = {
         (3, 5, {}, 8, Kernel.FIRST_LAYER),
         (8, 3, {"padding": "same"}, 8, Kernel.WINOGRAD),
         (8, 5, {}, 2, Kernel.TORCH),
-        (32, 1, {}, 8, Kernel.MATMUL),
+        (32, 1, {}, 8, Kernel.PIXELWISE),
+        (32, 1, {"stride": 2}, 16, Kernel.MATMUL),
+        (8, 5, {"groups": 8, "stride": 2}, 8, Kernel.DEPTHWISE),
+        (8, 3, {"groups": 8, "stride": 3}, 8, Kernel.TORCH),
+        (3, 7, {"stride": 2}, 8, Kernel.PATCHES),
         (32, 3, {"stride": 2, "padding": "valid"}, 17, Kernel.MATMUL),
         (64, 1, {}, 4, Kernel.POINTWISE),
         (64, 1, {"stride": 2}, 7, Kernel.POINTWISE),
-        (8, 1, {}, 8, Kernel.PRODUCT),
-        (8, 1, {}, 24, Kernel.TORCH),
+        (8, 1, {}, 2, Kernel.PRODUCT),
+        (8, 1, {"stride": 2}, 48, Kernel.TORCH),
         (32, 7, {}, 8, Kernel.TORCH),
-        (32, 3, {"stride": 2, "groups": 2}, 16, Kernel.TORCH),
+        (32, 3, {"stride": 2, "groups": 2}, 16, Kernel.PATCHES),
         (32, 3, {"stride": 2, "dilation": 2}, 20, Kernel.TORCH),
         (32, 3, {"stride": 2, "padding_mode": "reflect"}, 16, Kernel.TORCH),
     ],
@@ -42,15 +49,15 @@ def test_a_unit_and_a_fused_model_run_the_reported_kernel(backend, channels, siz
         before = backend.kernels.launch_counts()
         run(x)
         after = backend.kernels.launch_counts()
-        ran = {one for one, name in OURS.items() if after.get(name, 0) > before.get(name, 0)}
-        assert ran == {kernel} & set(OURS)
+        ran = {name for name in OURS.values() if after.get(name, 0) > before.get(name, 0)}
+        assert ran == ({OURS[kernel]} if kernel in OURS else set())
         assert fusion_report(fused).routes["0"].kernel is kernel
     assert assert_equals_stock(stock, x)
 
 
 def test_the_report_follows_the_latest_call():
     module = ConvBNReLUPool(64, 64, kernel_size=1)
-    assert fusion_report(module).routes["conv"].kernel is Kernel.MATMUL
+    assert fusion_report(module).routes["conv"].kernel is Kernel.PIXELWISE
     module(torch.randn(1, 64, 4, 4))
     assert fusion_report(module).routes["conv"].kernel is Kernel.POINTWISE
     with torch.autocast("cpu"):
