@@ -17,8 +17,9 @@ from .features.resample import resampled_length
 from .features.resample_filter import Sinc, find_filter
 from .inference.device import autocast, convolution_search
 from .models import create_model
-from .nn import ConvBNReLUPool, conv_chain
+from .nn import ConvBNReLUPool, conv_chain, fuse
 from .ops.backend import kernels_for
+from .ops.bn_activation import bn_activation, bn_activation_plain
 from .ops.bn_relu_pool import bn_relu_pool, bn_relu_pool_plain
 from .ops.conv.conv_matmul import conv_matmul
 from .ops.conv.pointwise import pointwise, pointwise_plain
@@ -74,7 +75,7 @@ class _Setting:
                 return [out], []
             if gradient is None:
                 gradient = torch.empty_like(out).copy_(self.noise(*out.shape))
-            return [out], torch.autograd.grad(out, inputs, gradient)
+            return [out], torch.autograd.grad(out, inputs, gradient, materialize_grads=True)
 
         return run
 
@@ -134,13 +135,39 @@ def _batch(setting: _Setting) -> Work:
     return lambda: ((mixup_batch if setting.fused else mixup_batch_plain)(*arguments), [])
 
 
-def _bn_relu_pool(setting: _Setting, pool: str) -> Work:
+def _batch_norm(
+    setting: _Setting, ours: Callable[..., Tensor], plain: Callable[..., Tensor], ending: object
+) -> Work:
     bn = torch.nn.BatchNorm2d(64)
     setting.place(bn)
     y = setting.noise(setting.clips, setting.frames, setting.mels, 64).permute(0, 3, 1, 2)
     y = y.to({"bf16": torch.bfloat16, "fp16": torch.float16}.get(setting.precision, y.dtype)).requires_grad_()
-    forward = functools.partial(bn_relu_pool if setting.fused else bn_relu_pool_plain, y, bn, pool)
+    forward = functools.partial(ours if setting.fused else plain, y, bn, ending)
     return setting.work(forward, [y, *bn.parameters()])
+
+
+def _bn_relu_pool(setting: _Setting, pool: str) -> Work:
+    return _batch_norm(setting, bn_relu_pool, bn_relu_pool_plain, pool)
+
+
+def _bn_silu(setting: _Setting) -> Work:
+    return _batch_norm(setting, bn_activation, bn_activation_plain, ("SiLU", 0.0))
+
+
+def _inverted_residual(setting: _Setting, training: bool) -> Work:
+    convs = (
+        torch.nn.Conv2d(12, 72, 1),
+        torch.nn.Conv2d(72, 72, 5, 2, 2, groups=72),
+        torch.nn.Conv2d(72, 20, 1),
+    )
+    block = torch.nn.Sequential()
+    for conv in convs:
+        block.extend([conv, torch.nn.BatchNorm2d(conv.out_channels), torch.nn.SiLU()])
+    setting.place(block.train(training))
+    if setting.fused:
+        fuse(block, verbose=False)
+    x = setting.noise(setting.clips, 12, setting.frames, setting.mels)
+    return setting.work(lambda: block(x), [conv.weight for conv in convs] if training else [])
 
 
 def _units(setting: _Setting, widths: tuple[int, ...], kernel_size: int, training: bool = True) -> Work:
@@ -178,11 +205,12 @@ def _gru(setting: _Setting) -> Work:
     return setting.work(forward, [x, *layer.parameters()])
 
 
-def _cnn9(setting: _Setting, training: bool) -> Work:
-    model = create_model("cnn9-avg", 10, fused=setting.fused).train(training)
+def _model(setting: _Setting, name: str, training: bool) -> Work:
+    model = create_model(name, 10, n_mels=setting.mels, fused=setting.fused).train(training)
     setting.place(model)
     x = setting.noise(setting.clips, 1, setting.frames, setting.mels)
-    return setting.work(lambda: model(x).clip_logits, list(model.parameters()) if training else [])
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return setting.work(lambda: model(x).clip_logits, learning if training else [])
 
 
 _FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
@@ -200,6 +228,7 @@ _FLOAT32_CHECKS: dict[str, Callable[[_Setting], Work]] = {
 _LAYER_CHECKS: dict[str, Callable[[_Setting], Work]] = {
     "BN-ReLU-pool, average": functools.partial(_bn_relu_pool, pool="avg"),
     "BN-ReLU-pool, maximum": functools.partial(_bn_relu_pool, pool="max"),
+    "BN-SiLU": _bn_silu,
     "first layer": functools.partial(_units, widths=(1, 64), kernel_size=3),
     "3x3 block, training": functools.partial(_units, widths=(64, 64, 128), kernel_size=3),
     "3x3 block, inference": functools.partial(_units, widths=(64, 64, 128), kernel_size=3, training=False),
@@ -210,8 +239,8 @@ _TIMED: dict[str, Callable[[_Setting], Work]] = {
     "mixup batch, 4x the clips": _batch,
     "BN-ReLU-pool, forward and backward": functools.partial(_bn_relu_pool, pool="avg"),
     "first layer, forward and backward": functools.partial(_units, widths=(1, 64), kernel_size=3),
-    "CNN9, forward and backward": functools.partial(_cnn9, training=True),
-    "CNN9, inference": functools.partial(_cnn9, training=False),
+    "CNN9, forward and backward": functools.partial(_model, name="cnn9-avg", training=True),
+    "CNN9, inference": functools.partial(_model, name="cnn9-avg", training=False),
 }
 
 
@@ -254,6 +283,10 @@ def check_kernels(device: torch.device) -> Iterator[Check]:
     cases = [(name, build, "fp32") for name, build in (_FLOAT32_CHECKS | _LAYER_CHECKS).items()]
     if device.type == "cpu":
         cases += [("1x1 convolution", _pointwise, "fp32"), ("strided convolution", _strided, "fp32")]
+        for job, training in (("training", True), ("inference", False)):
+            cases.append(
+                (f"depthwise block, {job}", functools.partial(_inverted_residual, training=training), "fp32")
+            )
     for precision in ("bf16", "fp16") if device.type == "cuda" else ():
         cases += [(f"{name}, {precision}", build, precision) for name, build in _LAYER_CHECKS.items()]
     for name, build, precision in cases:
@@ -281,13 +314,16 @@ class Timing(NamedTuple):
     stock: float
 
 
-def time_kernels(device: torch.device, clips: int, seconds: float) -> Iterator[Timing]:
+def time_kernels(
+    device: torch.device, clips: int, seconds: float, model: str | None = None
+) -> Iterator[Timing]:
     """Times our kernels beside stock PyTorch, which runs eagerly, channels last, and in bf16 on a GPU.
 
     Args:
         device: Where to run.
         clips: How many 10 s clips make a batch.
         seconds: About how long to time each job, on each side.
+        model: A name that `create_model` takes. That model is then timed instead of the kernels.
 
     Yields:
         A `Timing` for each job, as soon as it is done.
@@ -297,7 +333,13 @@ def time_kernels(device: torch.device, clips: int, seconds: float) -> Iterator[T
         ...     print(f"{timing.name}: {timing.stock / timing.ours:.1f}x")
     """
     setting = _Setting(device, clips, _TIMED_FRAMES, 64, "bf16" if device.type == "cuda" else "fp32")
-    for name, build in _TIMED.items():
+    jobs = _TIMED
+    if model is not None:
+        jobs = {
+            f"{model}, forward and backward": functools.partial(_model, name=model, training=True),
+            f"{model}, inference": functools.partial(_model, name=model, training=False),
+        }
+    for name, build in jobs.items():
         works = [_seeded(build, setting, fused=fused) for fused in (True, False)]
         with convolution_search(True):
             calls = [max(1, int(seconds / _TIMED_ROUNDS / _time(work, device, 1, 2))) for work in works]

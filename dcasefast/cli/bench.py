@@ -17,8 +17,14 @@ def bench(
     ] = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="The time for each measurement.")] = 0.5,
     device: Device = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Time this model instead: any name that train takes, such as timm/resnet18."
+        ),
+    ] = None,
 ) -> None:
-    """Time the kernels beside stock PyTorch on this machine."""
+    """Time the kernels, or a model, beside stock PyTorch on this machine."""
     import torch
 
     from ..diagnostics import time_kernels
@@ -33,6 +39,6 @@ def bench(
     print(f"Stock is eager torch {torch.__version__} with channels-last layers.\n", flush=True)
     rows = [
         [name, f"{1e3 * ours:.3f}", f"{1e3 * stock:.3f}", f"{stock / ours:.1f}x"]
-        for name, ours, stock in time_kernels(chosen, clips, seconds)
+        for name, ours, stock in time_kernels(chosen, clips, seconds, model)
     ]
     print_table([f"{clips} clips of 10 s", "ours, ms", "stock, ms", "speed-up"], rows)

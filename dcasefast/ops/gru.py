@@ -1,4 +1,4 @@
-"""A GRU whose steps run in one kernel. The products that need no earlier step are left to torch."""
+"""A GRU whose steps run in one kernel. The products that need no earlier step are made beforehand."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .backend import is_exporting, kernels_for, launcher
 from .batch_norm import can_use_kernels, is_unhooked
+from .conv.conv_matmul import linear
 from .operator import operator
 
 _KEPT_VALUES = 5  # of GruStep in csrc/common/gru.h; the last is the state before the step
@@ -30,7 +31,7 @@ def gru(x: Tensor, layer: nn.GRU) -> Tensor:
             torch.stack([getattr(layer, f"{name}_{suffix}") for suffix in suffixes])
             for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         )
-        inputs = F.linear(x, input_weights.flatten(0, 1), input_bias.flatten()).float()
+        inputs = linear(x, input_weights.flatten(0, 1), input_bias.flatten()).float()
         x = _recur(inputs, weights, bias, torch.is_grad_enabled())[0].flatten(2)
     return x
 

@@ -1,7 +1,10 @@
 """Reuses large blocks of host memory: malloc gives them back, and faulting them in again is slow."""
 
+import bisect
 import dataclasses
+import itertools
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,13 +24,18 @@ ALIGNMENT = 64
 class _Block:
     memory: np.ndarray
     user: Callable[[], Any]  # a weak reference to the array that a tensor's storage holds
+    lent: int = 0  # when it was last lent
+
+
+_size_of = operator.attrgetter("memory.size")
 
 
 class Pool:
     """Lends blocks as tensors. A block is free again once its tensor and all views of it are gone."""
 
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []  # the least recently lent first
+        self._blocks: list[_Block] = []  # by size, and of equals the most recently lent first
+        self._clock = itertools.count()
         self._busiest = 0
         self._lock = threading.Lock()
 
@@ -39,8 +47,8 @@ class Pool:
         with self._lock:
             block = self._free_block(size, math.inf if brief else size * SLACK)
             array = np.ndarray(shape, np.float32, block.memory, strides=strides)
-            block.user = weakref.ref(array)
-            self._blocks.append(block)
+            block.user, block.lent = weakref.ref(array), next(self._clock)
+            bisect.insort_left(self._blocks, block, key=_size_of)
         return torch.from_numpy(array)
 
     def size(self) -> int:
@@ -54,11 +62,12 @@ class Pool:
             self._busiest = 0
 
     def _free_block(self, size: int, largest: float) -> _Block:
-        free = [block for block in self._blocks if block.user() is None]
-        if fitting := [block for block in reversed(free) if size <= block.memory.size <= largest]:
-            block = min(fitting, key=lambda block: block.memory.size)
-            self._blocks.remove(block)
-            return block
+        for index in range(bisect.bisect_left(self._blocks, size, key=_size_of), len(self._blocks)):
+            if self._blocks[index].memory.size > largest:
+                break
+            if self._blocks[index].user() is None:
+                return self._blocks.pop(index)
+        free = sorted((block for block in self._blocks if block.user() is None), key=lambda block: block.lent)
         held = self.size() + size
         self._busiest = max(self._busiest, held - sum(block.memory.size for block in free))
         while held > self._busiest * SLACK + SPARE:

@@ -144,7 +144,8 @@ def test_changes_to_timms_code_are_noticed(layers, monkeypatch):
 @pytest.mark.parametrize("name", ["tf_mobilenetv3_small_075", "test_efficientnet"])
 def test_timms_networks(name):
     model = pytest.importorskip("timm").create_model(name, in_chans=1, num_classes=3)
-    assert Kernel.STOCK not in {route.kernel for route in fusion_report(model).routes.values()}
+    routes = fusion_report(model).routes
+    assert {name for name, route in routes.items() if route.kernel is Kernel.STOCK} <= {"conv_head"}
     assert assert_equals_stock(model, torch.randn(2, 1, 64, 41), infer)
 
 

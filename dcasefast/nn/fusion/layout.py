@@ -76,7 +76,8 @@ def _inputs(node: fx.Node) -> list[fx.Node]:
 def _aliases(node: fx.Node, modules: Sequence[nn.Module]) -> bool:
     if kind := layer_of(node, modules):
         # These keep or drop whole examples. The tracer does not follow their random numbers.
-        return is_defined_in(getattr(kind, "forward", None), _EXAMPLE_DROPS.get(kind.__name__, "?"))
+        home = _EXAMPLE_DROPS.get(kind.__name__)
+        return home == kind.__module__ and is_defined_in(vars(kind).get("forward"), home)
     if node.target is F.dropout:
         # Its mask follows the order in memory, so only an idle one is indifferent.
         return bool(node.kwargs["training"] is False or node.kwargs["p"] == 0)

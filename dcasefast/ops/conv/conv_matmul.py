@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import host_memory
-from ..backend import launcher
+from ..backend import has_kernels, is_traced, launcher, runs_cuda_source
 from ..batch_norm import channels_last
 from ..operator import operator, plain_gradients
-from .convolution import convolved_shape, zero_padding
+from .convolution import convolution_dtype, convolved_shape, zero_padding
+
+_FEWEST_ROWS = 128
 
 
 def conv_matmul(x: Tensor, conv: nn.Conv2d) -> Tensor:
@@ -18,6 +21,23 @@ def conv_matmul(x: Tensor, conv: nn.Conv2d) -> Tensor:
     padding = zero_padding(conv, filters.shape)
     assert padding is not None
     return convolve(channels_last(x), channels_last(filters), *conv.stride, *padding)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """F.linear, on our products for many rows on a CPU: torch's BLAS may run at half their rate."""
+    is_ours = (
+        x.is_cpu
+        and x.dtype == weight.dtype == bias.dtype == convolution_dtype(x) == torch.float32
+        and x.numel() >= _FEWEST_ROWS * x.shape[-1] > 0
+        and not is_traced(x)
+        and has_kernels(x.device)
+        and not runs_cuda_source(x.device)
+    )
+    if not is_ours:
+        return F.linear(x, weight, bias)
+    pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    y = convolve(channels_last(pixels), weight[:, :, None, None], 1, 1, 0, 0)
+    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1) + bias
 
 
 def _new_output(x: Tensor, filters: Tensor, down: int, across: int, top: int, left: int) -> Tensor:

@@ -33,7 +33,7 @@ class Kernel(enum.Enum):
     TENSOR_CORES = "tensor cores"
     MATMUL = "matrix product"
     DEPTHWISE = "depthwise"
-    PIXELWISE = "1x1"
+    PIXELWISE = "pixelwise"
     PATCHES = "patches"
     GATE = "squeeze and excite"  # only in reports: a gate is part of the stage before it
     POINTWISE = "small 1x1"

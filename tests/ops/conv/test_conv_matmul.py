@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from dcasefast.ops.backend import runs_cuda_source
-from dcasefast.ops.conv.conv_matmul import conv_matmul
+from dcasefast.ops.conv.conv_matmul import conv_matmul, linear
 
 
 @pytest.fixture
@@ -56,6 +56,18 @@ def test_any_geometry(cpu_backend):
         size, stride, padding = ([draw.randint(low, 3) for _ in "hw"] for low in (1, 1, 0))
         conv = nn.Conv2d(draw.randint(1, 70), draw.randint(1, 70), size, stride, padding, bias=False)
         check(conv, (draw.randint(1, 3), conv.in_channels, draw.randint(3, 9), draw.randint(3, 9)), learns)
+
+
+def test_linear_matches_float64(cpu_backend):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 50, 21), (37, 21), (37,))]
+    exact = [one.detach().double().requires_grad_() for one in inputs]
+    with cpu_backend.launches("conv_matmul_forward"):
+        found, expected = linear(*inputs), nn.functional.linear(*exact)
+    gradients = [
+        torch.autograd.grad(out.square().sum(), by) for out, by in ((found, inputs), (expected, exact))
+    ]
+    for ours, truth in zip((found, *gradients[0]), (expected, *gradients[1]), strict=True):
+        assert (ours - truth).norm() <= 1e-6 * truth.norm()
 
 
 def test_the_operator_passes_opcheck():
