@@ -30,35 +30,29 @@ class Batch(NamedTuple):
     lines: Iterable[tuple[int, np.ndarray]]  # a class, and its scores in one clip after another
 
 
-class _Track:
+class _Track(NamedTuple):
     """One class's reference events in a batch, on a clock that runs on through the clips."""
-
-    def __init__(self, onset: np.ndarray, offset: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
-        self.onset, self.offset = onset, offset
-        self.clip_bounds = np.unique(starts), np.unique(ends)  # of the clips that have any
-        self._times = np.c_[onset, offset].ravel()
-        self._sums = np.cumsum(np.c_[np.zeros_like(onset), offset - onset])
-
-    def covered(self, onset: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        if not len(self.onset):
-            return np.zeros_like(onset)
-        return np.interp(offset, self._times, self._sums) - np.interp(onset, self._times, self._sums)
-
-
-class _Detections(NamedTuple):
-    """All that any threshold gives, by the place of their lowest score."""
 
     onset: np.ndarray
     offset: np.ndarray
-    place: np.ndarray
-    merges_at: np.ndarray  # the place of the score at which it ends
+    seconds: np.ndarray  # at each of the batch's times; two in a clip differ by how long it sounds between
+
+
+class _Detections(NamedTuple):
+    """All that any threshold gives. The first four are places among the batch's times."""
+
+    begin: np.ndarray
+    end: np.ndarray
+    lowest: np.ndarray  # the step whose score is the highest threshold that gives it
+    merges_at: np.ndarray  # the step whose score makes it part of a longer one
     scores: np.ndarray  # at each place, with -inf after each clip
 
-    def changes(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The thresholds at which the sum of the weights of those that exist changes, and by how much."""
-        change = -np.bincount(self.merges_at, weights, len(self.scores))
-        change[self.place] += weights
-        places = np.flatnonzero((change != 0) & (self.scores > -np.inf))
+    def changes(self, rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The thresholds at which the summed weight of those `rows` that exist changes, and by how much."""
+        change = np.zeros(len(self.scores))
+        change[self.lowest[rows]] = weights
+        np.subtract.at(change, self.merges_at[rows], weights)
+        places = np.flatnonzero(change != 0)
         return self.scores[places], change[places]
 
 
@@ -67,23 +61,26 @@ class _Tally:
 
     def __init__(self) -> None:
         self._parts: list[tuple[np.ndarray, np.ndarray]] = [(np.empty(0), np.empty(0))]
+        self._size, self._limit = 0, _BATCH_STEPS
 
     def add(self, thresholds: np.ndarray, changes: np.ndarray) -> None:
         self._parts.append((thresholds, changes))
-        if sum(len(own) for own, _ in self._parts[1:]) > max(len(self._parts[0][0]), _BATCH_STEPS):
-            self.thresholds()
+        self._size += len(thresholds)
+        if self._size > self._limit:  # kept scores have few levels, so this bounds their memory
+            self._parts = [self._summed()]
+            self._size = len(self._parts[0][0])
+            self._limit = max(4 * self._size, _BATCH_STEPS)
 
-    def thresholds(self) -> np.ndarray:
-        """Where it changes, rising. Equal ones become one, so kept scores give no more than their levels."""
+    def counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rising thresholds at which it changes, and the count at each. The last is infinite."""
+        thresholds, changes = self._summed()
+        is_real = thresholds > -np.inf
+        return np.append(thresholds[is_real], np.inf), np.append(changes[is_real][::-1].cumsum()[::-1], 0)
+
+    def _summed(self) -> tuple[np.ndarray, np.ndarray]:
         thresholds, changes = map(np.concatenate, zip(*self._parts, strict=True))
         thresholds, positions = np.unique(thresholds, return_inverse=True)
-        self._parts = [(thresholds, np.bincount(positions, changes))]
-        return thresholds
-
-    def at(self, thresholds: np.ndarray) -> np.ndarray:
-        """After `thresholds`: the count at each."""
-        ((own, changes),) = self._parts
-        return np.r_[np.cumsum(changes[::-1])[::-1], 0][np.searchsorted(own, thresholds)]
+        return thresholds, np.bincount(positions, changes)
 
 
 def psds_from_scores(
@@ -179,67 +176,82 @@ def _psds(
     tallies = [{label: (_Tally(), _Tally()) for label in present} for _ in scenarios]
 
     for batch in batches:
-        times, tracks = _on_one_clock(reference, batch, present)
+        times, tracks = _on_one_clock(reference, batch)
         is_step = np.ones(len(times), bool)
         is_step[np.cumsum([len(own) for own in batch.times]) - 1] = False
         for label, scores in batch.lines:
-            if label not in tracks:
+            if label not in trigger_rates:
                 continue
-            found = _all_detections(scores, times, is_step)
-            lengths = found.offset - found.onset
-            covered = tracks[label].covered(found.onset, found.offset)
+            found = _all_detections(scores, is_step)
+            lengths = times[found.end] - times[found.begin]
+            covered = np.zeros(len(lengths))
+            if (true := tracks.get(label)) is not None:
+                covered = true.seconds[found.end] - true.seconds[found.begin]
             for scenario, by_class in zip(scenarios, tallies, strict=True):
                 hits, false_rate = by_class[label]
-                is_right = _reaches(covered, scenario.dtc * lengths)
-                _count_hits(found, is_right, tracks[label], scenario.gtc, hits)
-                rates = ~is_right * (3600 / total_seconds)
+                is_right = covered >= _least(scenario.dtc * lengths)
+                if true is not None:
+                    _count_hits(found, np.flatnonzero(is_right), times, true, scenario.gtc, hits)
+                false = np.flatnonzero(~is_right & (lengths > 0))
+                rates = np.full(len(false), 3600 / total_seconds)
                 if scenario.alpha_ct:
-                    others = [(tracks[own], rate) for own, rate in trigger_rates.items() if own != label]
-                    rates += scenario.alpha_ct * ~is_right * _cross_triggers(found, others, scenario.cttc)
-                false_rate.add(*found.changes(rates))
+                    begin, end, least = (
+                        found.begin[false],
+                        found.end[false],
+                        _least(scenario.cttc * lengths[false]),
+                    )
+                    for other, track in tracks.items():
+                        if other != label:
+                            triggers = track.seconds.take(end) - track.seconds.take(begin) >= least
+                            rates += triggers * (scenario.alpha_ct * trigger_rates[other])
+                false_rate.add(*found.changes(false, rates))
 
     results = []
     for scenario, by_class in zip(scenarios, tallies, strict=True):
         rates_of, recalls_of = [], []
         for label, (hits, false_rate) in by_class.items():
-            thresholds = np.r_[np.union1d(hits.thresholds(), false_rate.thresholds()), np.inf]
-            rates_of.append(np.maximum(false_rate.at(thresholds), 0))
-            recalls_of.append(hits.at(thresholds) / references[label])
+            (of_hits, hit), (of_rates, rates) = hits.counts(), false_rate.counts()
+            thresholds = np.concatenate([of_hits, of_rates[rates < scenario.max_false_per_hour]])
+            rates_of.append(np.maximum(rates[np.searchsorted(of_rates, thresholds)], 0))
+            recalls_of.append(hit[np.searchsorted(of_hits, thresholds)] / references[label])
         results.append(area(rates_of, recalls_of, scenario))
     return results
 
 
-def _reaches(seconds: np.ndarray, needed: np.ndarray) -> np.ndarray:
-    return np.rint(seconds * 10**_DECIMALS) >= np.rint(needed * 10**_DECIMALS)
+def _least(seconds: np.ndarray) -> np.ndarray:
+    """The shortest time above 0 that is no less than `seconds` once both are rounded."""
+    return (np.maximum(np.rint(seconds * 10**_DECIMALS), 1) - 0.5) / 10**_DECIMALS
 
 
-def _on_one_clock(reference: Events, batch: Batch, labels: list[int]) -> tuple[np.ndarray, dict[int, _Track]]:
-    """The batch's times and each class's events, with a clip starting after all of the one before."""
-    first, end = (np.searchsorted(reference.clip, batch.clips, side) for side in ("left", "right"))
-    clip, rows = expand_ranges(first, end)
-    ends = np.array([own[-1] for own in batch.times])
+def _on_one_clock(reference: Events, batch: Batch) -> tuple[np.ndarray, dict[int, _Track]]:
+    """The batch's times and the events of each class in it, with a clip starting after the one before."""
+    clip, rows = expand_ranges(*(np.searchsorted(reference.clip, batch.clips + after) for after in (0, 1)))
+    ends, sizes = np.array([own[-1] for own in batch.times]), np.array([len(own) for own in batch.times])
     np.maximum.at(ends, clip, reference.offset[rows])
     spans = np.ceil(ends) + 1
     starts = spans.cumsum() - spans
-    onset, offset = reference.onset[rows] + starts[clip], reference.offset[rows] + starts[clip]
-    tracks = {}
-    for label in labels:
+    times, tracks = np.concatenate(batch.times) + np.repeat(starts, sizes), {}
+    for label in np.unique(reference.label[rows]).tolist():
         own = reference.label[rows] == label
-        tracks[label] = _Track(onset[own], offset[own], starts[clip[own]], (starts + spans)[clip[own]])
-    return np.concatenate(batch.times) + np.repeat(starts, list(map(len, batch.times))), tracks
+        onset, offset = (edge[rows[own]] + starts[clip[own]] for edge in (reference.onset, reference.offset))
+        sums, seconds = np.cumsum(np.c_[np.zeros_like(onset), offset - onset]), np.zeros(len(times))
+        clips = np.unique(clip[own])  # the zeros of the others take no memory
+        places = np.flatnonzero(np.repeat(np.isin(np.arange(len(sizes)), clips), sizes))
+        seconds[places] = np.interp(times[places], np.c_[onset, offset].ravel(), sums)
+        tracks[label] = _Track(onset, offset, seconds)
+    return times, tracks
 
 
-def _all_detections(scores: np.ndarray, times: np.ndarray, is_step: np.ndarray) -> _Detections:
-    line = np.full(len(times), -np.inf, np.result_type(scores, np.float32))
+def _all_detections(scores: np.ndarray, is_step: np.ndarray) -> _Detections:
+    line = np.full(len(is_step), -np.inf, np.result_type(scores, np.float32))
     line[is_step] = scores
-    is_new = np.r_[True, line[1:] != line[:-1]]
-    line, times = line[is_new], times[is_new]
-    longest = int(np.diff(np.flatnonzero(line == -np.inf), prepend=-1).max())
+    longest = int(np.diff(np.flatnonzero(~is_step), prepend=-1).max())
     before, after = _lower_neighbours(line, longest)
     # The place -1 is the last, and so outside every clip. Of equal lowest scores, the first stands for all.
-    merges_at = np.where(line[before] > line[after], before % len(line), after)
-    place = np.flatnonzero(line[merges_at] < line)
-    return _Detections(times[before[place] + 1], times[after[place]], place, merges_at[place], line)
+    left, right = line.take(before), line.take(after)
+    merges_at = after + (left > right) * (before - after)
+    lowest = np.flatnonzero(np.maximum(left, right) < line)
+    return _Detections(before[lowest] + 1, after[lowest], lowest, merges_at[lowest], line)
 
 
 def _lower_neighbours(line: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
@@ -254,43 +266,30 @@ def _lower_neighbours(line: np.ndarray, longest: int) -> tuple[np.ndarray, np.nd
     begin = np.arange(margin, margin + len(line))
     end, floor = begin + 1, np.where(line > -np.inf, line, np.inf)
     for power in reversed(range(len(lowest))):
-        begin -= (lowest[power][begin - (1 << power)] > floor) * (1 << power)
-        end += (lowest[power][end] >= floor) * (1 << power)
+        begin -= (lowest[power].take(begin - (1 << power)) > floor) * (1 << power)
+        end += (lowest[power].take(end) >= floor) * (1 << power)
     return begin - margin - 1, np.minimum(end - margin, len(line) - 1)
 
 
-def _count_hits(found: _Detections, is_right: np.ndarray, true: _Track, share: float, hits: _Tally) -> None:
-    """At any threshold an event lies within one detection, or else it may be cut by several."""
-    rows = np.flatnonzero(is_right)
-    onset, offset = found.onset[rows], found.offset[rows]
+def _count_hits(
+    found: _Detections, rows: np.ndarray, times: np.ndarray, true: _Track, share: float, hits: _Tally
+) -> None:
+    """At any threshold an event lies within one of the detections `rows`, or else several may cut it."""
+    onset, offset = times[found.begin[rows]], times[found.end[rows]]
     first, end = np.searchsorted(true.offset, onset, "right"), np.searchsorted(true.onset, offset)
-    rows, onset, offset, first, end = (own[first < end] for own in (rows, onset, offset, first, end))
     cuts_first = (true.onset[first] < onset) | (true.offset[first] > offset)
     cuts_last = (end - 1 > first) & (true.offset[end - 1] > offset)
-    within = np.zeros(len(is_right))
-    within[rows] = end - first - cuts_first - cuts_last
-    hits.add(*found.changes(within))
+    hits.add(*found.changes(rows, (end - first - cuts_first - cuts_last).astype(np.float64)))
 
-    rows, event = np.r_[rows[cuts_first], rows[cuts_last]], np.r_[first[cuts_first], end[cuts_last] - 1]
-    overlap = np.minimum(found.offset[rows], true.offset[event])
-    overlap -= np.maximum(found.onset[rows], true.onset[event])
-    thresholds, event = found.scores[np.r_[found.place[rows], found.merges_at[rows]]], np.tile(event, 2)
-    order = np.lexsort((-thresholds, event))
-    thresholds, event = thresholds[order], event[order]
+    cuts = np.concatenate([np.flatnonzero(cuts_first), np.flatnonzero(cuts_last)])
+    rows, event = rows[cuts], np.concatenate([first[cuts_first], end[cuts_last] - 1])
+    overlap = np.minimum(offset[cuts], true.offset[event]) - np.maximum(onset[cuts], true.onset[event])
+    thresholds = found.scores[np.concatenate([found.lowest[rows], found.merges_at[rows]])]
+    event = np.concatenate([event, event]).astype(np.min_scalar_type(len(true.onset)))  # sorts faster
+    order = np.argsort(-thresholds)
+    order = order[np.argsort(event[order], kind="stable")]
     # Each event's sum ends at zero, so one running sum serves them all.
-    covered = np.cumsum(np.r_[overlap, -overlap][order])
-    is_hit = _reaches(covered, share * (true.offset - true.onset)[event]) & (covered > 10**-_DECIMALS / 2)
-    changes = np.diff(is_hit.astype(np.float64), prepend=0)
-    counts = (changes != 0) & (thresholds > -np.inf)
-    hits.add(thresholds[counts], changes[counts])
-
-
-def _cross_triggers(found: _Detections, others: list[tuple[_Track, float]], share: float) -> np.ndarray:
-    """For each detection, the sum of the rates of the classes that cover a share of it."""
-    rates = np.zeros(len(found.onset))
-    for other, rate in others:
-        # Onsets are in order from clip to clip, which is all that a search for a clip's bounds needs.
-        _, rows = expand_ranges(*(np.searchsorted(found.onset, bound) for bound in other.clip_bounds))
-        onset, offset = found.onset[rows], found.offset[rows]
-        rates[rows[_reaches(other.covered(onset, offset), share * (offset - onset))]] += rate
-    return rates
+    covered = np.cumsum(np.concatenate([overlap, -overlap])[order])
+    is_hit = covered >= _least(share * (true.offset - true.onset)).take(event[order])
+    changes = np.flatnonzero(np.diff(is_hit, prepend=False))
+    hits.add(thresholds[order[changes]], np.where(is_hit[changes], 1.0, -1.0))

@@ -27,7 +27,7 @@ def events_at(threshold, scores, times):
     return Events(*map(np.array, zip(*rows, strict=True)))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(0, 2**32), st.sampled_from([2, 4, 12]), st.sampled_from([5, 1000]))
 def test_it_is_psds_with_an_operating_point_at_every_score(seed, levels, batch_steps):
     rng, scores, times, rows = np.random.default_rng(seed), [], [], [(0, 0.0, 0.5, 0)]

@@ -1,7 +1,6 @@
 """PSDS from scores over time: those that `predict` kept, or a table for each recording."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from ..._core.tables import text_from_cell
 from ...data.labels.rows import LABEL_COLUMNS
-from ...data.sheets import FILE_COLUMNS, Sheet, read_sheet, title_key
+from ...data.sheets import FILE_COLUMNS, Sheet, read_sheet, read_text, title_key
 from ...decoding.kept_scores import KeptFolder, has_kept_scores, open_kept
 from ...decoding.line import line_groups, lines, step_times
 from ...errors import InputError
@@ -57,7 +56,7 @@ def score_frames(truth: Truth, folder: Path, seconds: np.ndarray | None = None) 
         wanted = [(clip, path) for clip, path in zip(clips.tolist(), paths, strict=True) if clip >= 0]
         batches = in_batches(((clip, *_scores_in(path, titles)) for clip, path in wanted), labels.tolist())
         if seconds is None:
-            total = sum(_end_of(path) for _, path in wanted)
+            total = sum(float(_scores_in(path, titles)[1][-1]) for _, path in wanted)
     if seconds is not None:
         total = float(seconds[truth.wanted].sum())
     report = threshold_free_report(truth.on_wanted(truth.table.events), batches, truth.classes, total)
@@ -111,21 +110,39 @@ def _read(path: Path) -> Sheet:
     return sheet
 
 
-def _end_of(path: Path) -> float:
-    sheet = _read(path)
-    return read_numbers(dataclasses.replace(sheet, rows=sheet.rows[-1:]), [1]).item()
-
-
 def _scores_in(path: Path, titles: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The (steps, classes) scores under `titles`, and the steps' times."""
+    values = _plain_numbers(path, titles)
+    if values is None or any(faults.any() for faults in _bad_times(values)):
+        values = _checked_numbers(path, titles)
+    return values[:, 2:], np.maximum.accumulate(np.append(values[:, 0], values[-1, 1]))
+
+
+def _plain_numbers(path: Path, titles: list[str]) -> np.ndarray | None:
+    """For a table just as sed_scores_eval writes it, which needs none of a sheet's care."""
+    header, *rows = read_text(path).rstrip().split("\n")
+    if rows and header.split("\t") == [*_TIMES, *titles]:
+        with contextlib.suppress(ValueError):
+            values = np.loadtxt(rows, delimiter="\t", comments=None, ndmin=2)
+            if values.shape[1] == 2 + len(titles) and np.isfinite(values).all():
+                return values
+    return None
+
+
+def _bad_times(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose onset is wrong, and those whose offset is."""
+    onset, offset = values[:, 0], values[:, 1]
+    return np.append(onset[0] < 0, np.abs(onset[1:] - offset[:-1]) > _JOIN_SECONDS), offset < onset
+
+
+def _checked_numbers(path: Path, titles: list[str]) -> np.ndarray:
     sheet = _read(path)
     own = sheet.titles[2:]
     if sorted(own) != sorted(titles):
         different = sorted({*own} ^ {*titles}) or own
         raise InputError(f"{path} has other columns than the first table: {some_of(different)}")
     values = read_numbers(sheet, [0, 1, *(2 + own.index(title) for title in titles)])
-    onset, offset = values[:, 0], values[:, 1]
-    is_apart = np.r_[onset[0] < 0, np.abs(onset[1:] - offset[:-1]) > _JOIN_SECONDS]
+    is_apart, is_reversed = _bad_times(values)
     refuse_cells(sheet, [0], is_apart, "the offset of the row before, or 0")
-    refuse_cells(sheet, [1], offset < onset, "after the onset")
-    return values[:, 2:], np.maximum.accumulate(np.r_[onset, offset[-1]])
+    refuse_cells(sheet, [1], is_reversed, "after the onset")
+    return values
