@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import InputError
 
 LONGEST_MEDIAN_SECONDS = 3600
+METHODS = MEDIAN, CHANGE_POINTS = "median", "change-points"
 
 
 def check_threshold(threshold: float | None) -> None:

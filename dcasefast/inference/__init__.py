@@ -3,12 +3,22 @@
 from typing import TYPE_CHECKING, Any
 
 from .frame_scores import FrameScores, load_scores
+from .precision import ClassPrecision
 from .results import Event, Predictions, Summary
 
 if TYPE_CHECKING:
     from .predictor import Predictor, load_model
 
-__all__ = ["Event", "FrameScores", "Predictions", "Predictor", "Summary", "load_model", "load_scores"]
+__all__ = [
+    "ClassPrecision",
+    "Event",
+    "FrameScores",
+    "Predictions",
+    "Predictor",
+    "Summary",
+    "load_model",
+    "load_scores",
+]
 
 
 def __getattr__(name: str) -> Any:

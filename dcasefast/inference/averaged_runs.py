@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,13 @@ import numpy as np
 from .._core.progress import Progress
 from ..data.audio.recordings import Recordings
 from ..data.clips import Events
-from ..decoding.kept_scores import KeptSteps, ScoreFile
+from ..decoding.kept_scores import KeptRecording, KeptSteps, ScoreFile
 from ..decoding.settings import Decoding
 from ..errors import InputError
 from ..models import DirectionCNN
 from ..models.run import Run, run_settings
 from .decoding import decode_events
-from .scores import Collector, RecordingScores
+from .scores import Collector, RecordingScores, S
 from .streaming.ensemble import front_ends, mean_into, step_length
 from .streaming.event_finder import EventFinder, ScoreKeeper
 from .streaming.pipeline import Pipeline, plan_groups
@@ -77,23 +77,38 @@ class AveragedRuns:
         self, root: Path, filenames: list[str], failed: dict[str, str]
     ) -> Iterator[RecordingScores]:
         """The scores of files under `root`, in order. Those that cannot be read go to `failed` instead."""
+        return (sink.scores(self.step_seconds) for sink in self._sinks(root, filenames, failed, Collector))
+
+    def _sinks(
+        self, root: Path, filenames: list[str], failed: dict[str, str], new_sink: Callable[[], S]
+    ) -> Iterator[S]:
         pipeline, groups = Pipeline(self.runs, root), plan_groups(Recordings(root, filenames))
-        for sinks, unread in pipeline.map_for_latency(lambda group: pipeline.score(group, Collector), groups):
+        for sinks, unread in pipeline.map_for_latency(lambda group: pipeline.score(group, new_sink), groups):
             failed |= unread
-            yield from (sink.scores(self.step_seconds) for sink in sinks)
+            yield from sinks
 
     def score_all(self, recordings: Recordings, progress: Progress | None) -> list[RecordingScores]:
         """For a figure or a search that needs every recording, so one that cannot be read is an error."""
-        clips, failed = list[RecordingScores](), dict[str, str]()
-        for clip in self.score_files(*recordings, failed):
+        return [sink.scores(self.step_seconds) for sink in self._all_sinks(recordings, Collector, progress)]
+
+    def keep_all(
+        self, recordings: Recordings, file: ScoreFile, progress: Progress | None
+    ) -> list[KeptRecording]:
+        """As `score_all`, with the scores over time in `file` and not in memory."""
+        return [sink.kept() for sink in self._all_sinks(recordings, lambda: self.keeper(file), progress)]
+
+    def _all_sinks(
+        self, recordings: Recordings, new_sink: Callable[[], S], progress: Progress | None
+    ) -> Iterator[S]:
+        failed = dict[str, str]()
+        for done, sink in enumerate(self._sinks(*recordings, failed, new_sink), 1):
             if failed:
                 break
-            clips.append(clip)
+            yield sink
             if progress:
-                progress(len(clips), len(recordings.filenames))
+                progress(done, len(recordings.filenames))
         for filename, cause in failed.items():
             raise InputError(f"{recordings.root / filename}: {cause}; nothing is lost: mend it and try again")
-        return clips
 
     def detect(self, scores: RecordingScores, threshold: float | None = None) -> Events:
         """A recording's events. `threshold` replaces both of the runs' thresholds."""
