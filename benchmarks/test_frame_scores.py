@@ -1,4 +1,8 @@
-"""PSDS over all thresholds beside sed_scores_eval, and kept scores decoded again."""
+"""PSDS over all thresholds beside sed_scores_eval, and kept scores decoded again.
+
+sed_scores_eval is in no extra: it is built from source, and requires an obsolete `pathlib` package. Install
+it with `pip install --no-deps sed_scores_eval lazy_dataset einops`, beside the `sed-eval` extra.
+"""
 
 import subprocess
 import sys
@@ -45,10 +49,11 @@ def desed(real_data):
 def test_psds(record, desed, source, tmp_path):
     peer, pd = pytest.importorskip("sed_scores_eval.intersection_based"), pytest.importorskip("pandas")
     classes, events, scores, times = desed
-    tables = {
-        f"clip{clip}": pd.DataFrame(np.c_[times[:-1], times[1:], own], columns=["onset", "offset", *classes])
-        for clip, own in enumerate(scores)
-    }
+    tables = {}
+    for clip, own in enumerate(scores):
+        # Separate columns, as from a file: under pandas 3 the peer fails on a view of one block.
+        columns = {"onset": times[:-1], "offset": times[1:]} | dict(zip(classes, own.T.copy(), strict=True))
+        tables[f"clip{clip}"] = pd.DataFrame(columns, copy=False)
     true, durations, figures = {name: [] for name in tables}, dict.fromkeys(tables, 10.0), {}
     for clip, onset, offset, label in zip(*events, strict=True):
         true[f"clip{clip}"].append((onset, offset, classes[label]))

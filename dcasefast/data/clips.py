@@ -22,7 +22,7 @@ class Events:
         onset: Its start in seconds.
         offset: Its end in seconds.
         label: Its position in the table's classes.
-        score: Of a detected event, the highest score within it.
+        score: Of a detected event, the highest score within it, or their mean under change points.
         direction: From a model that locates sounds, (events, 2) azimuth and elevation in degrees.
 
     Example:

@@ -78,7 +78,16 @@ def search_precision(
             # Of those that do equally well, the middle one is furthest from doing otherwise.
             best = best[low[best] == low[best].max()]
             column = best[np.argsort(own[best])[len(best) // 2]]
-        numbers = (int(count[column]) for count in (hits, detections, references))
-        interval = float(low[column]), float(high[column])
-        found.append(ClassPrecision(label, float(own[column]), bool(reaches.any()), *numbers, *interval))
+        found.append(
+            ClassPrecision(
+                label,
+                float(own[column]),
+                reached=bool(reaches.any()),
+                hits=int(hits[column]),
+                detections=int(detections[column]),
+                references=int(references[column]),
+                low=float(low[column]),
+                high=float(high[column]),
+            )
+        )
     return dataclasses.replace(decoding, thresholds=np.array([one.threshold for one in found])), found

@@ -43,9 +43,9 @@ def default_collar(events: Events) -> float:
     return next((collar for collar in _COLLARS if 2 * collar <= shortest + 1e-9), _COLLARS[-1])
 
 
-def default_method(events: Events) -> str:
-    """Change points did better on held-out sounds of a second or so, and a little worse on short syllables."""
-    return CHANGE_POINTS if default_collar(events) >= _SHORTEST_CHANGE_COLLAR else MEDIAN
+def default_method(events: Events, collar: float) -> str:
+    """Change points do better on sounds of a second or so, and a little worse on short syllables."""
+    return CHANGE_POINTS if min(collar, default_collar(events)) >= _SHORTEST_CHANGE_COLLAR else MEDIAN
 
 
 def with_method(decoding: Decoding, method: str, collar: float) -> Decoding:

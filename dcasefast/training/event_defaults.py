@@ -11,7 +11,7 @@ from ..data.clips import ClipTable
 from ..data.splits import TUNING_FOLDS, count_groups
 from ..features import LogMelSettings
 from ..features.foa import count_maps
-from ..inference.thresholds import default_collar
+from ..inference.thresholds import default_collar, default_method
 from ..models import create_model
 from ..models.compact import COMPACT_MODELS
 from .batches.pools import step_count
@@ -26,6 +26,7 @@ _FEWEST_CROP_FRAMES = 128
 EXAMPLES_PER_EVENT = 10
 # With fewer in the held-out clips, a search finds less than the lost training data is worth.
 _FEWEST_HELD_OUT_EVENTS = 20
+_OF_MEDIAN_DECODING = "threshold", "median_seconds", "peak_threshold", "max_gap_seconds"
 
 
 def event_defaults(
@@ -65,6 +66,8 @@ def event_defaults(
         "median_seconds": min(collar, typical) / 2,
         "tune_on": _tune_on(recipe, data.training, events.label),
     }
+    if not any(map(recipe.asks_for, _OF_MEDIAN_DECODING)):
+        defaults["decoding"] = default_method(events, collar)
     if recipe.model not in COMPACT_MODELS:  # they have a rule of their own
         usual = step_count(recipe.replace(front_end=front_end).settings(), data.pools)
         defaults["steps"] = max(usual, math.ceil(EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size))

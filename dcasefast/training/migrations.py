@@ -6,7 +6,7 @@ from .._core.formats import Content
 _DECIDED_BY_RULES = (
     *("sample_rate", "n_fft", "hop_length", "win_length", "fmin", "fmax", "steps", "crop_seconds", "collar"),
     *("frames_per_step", "event_share", "noise_share", "target_gap_seconds", "time_mask", "median_seconds"),
-    *("tune_on", "background_class", "model"),
+    *("tune_on", "background_class", "model", "decoding"),
 )
 
 
@@ -27,7 +27,7 @@ def record_from_2(record: Content) -> Content:
     added = {
         **{"background_class": None, "mixup_share": 1.0, "background_share": 0.0, "time_stretch": 0.0},
         **{"mel_shift": 0.0, "equaliser_db": 0.0, "teacher": "mean", "optimiser": "adamw", "minutes": None},
-        **{"peak_matching_db": 0.0, "patience": None},
+        **{"peak_matching_db": 0.0, "patience": None, "decoding": "median"},
     }
     recipe = added | record["recipe"]
     return record | {"recipe": recipe, "decided": list(_DECIDED_BY_RULES), "old_split": True}

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from .._core.settings import check_settings, setting
+from ..decoding.settings import MEDIAN, METHODS
 from ..errors import InputError, option
 from ..features import LogMelSettings, front_end_from
 from ..features.foa import count_maps
@@ -350,6 +351,12 @@ class DecodingSettings(InputSettings):
         within=_SOME_SECONDS,
         default_text="by the events",
         flag=True,
+    )
+    decoding: str = setting(
+        MEDIAN,
+        "Whether a threshold on filtered scores or their change points give the events' edges.",
+        choices=METHODS,
+        default_text="by the events",
     )
     threshold: float = setting(0.5, "A class is active at or above this score.", within=_SHARE)
     median_seconds: float = setting(

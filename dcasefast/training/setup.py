@@ -5,6 +5,7 @@ import torch
 
 from ..decoding.settings import Decoding
 from ..errors import InputError, option
+from ..inference.thresholds import with_method
 from ..models import Model, create_model
 from ..models.compact import COMPACT_MODELS
 from ..models.run import Run
@@ -65,6 +66,14 @@ def new_run(
     rate, segmented = plan.front_end.frame_rate, plan.crops == "segments"
     # What a GRU has learnt holds for the length that it was trained on.
     keeps_length = segmented or model.context_frames is None
+    decoding = Decoding.uniform(
+        len(classes),
+        plan.threshold,
+        plan.median_seconds,
+        max_gap_seconds=plan.max_gap_seconds,
+        peak_threshold=plan.peak_threshold,
+        min_event_seconds=plan.min_event_seconds,
+    )
     return Run(
         model_name=plan.model,
         model=model,
@@ -75,14 +84,7 @@ def new_run(
         single_label=plan.objective == "class",
         min_frames=frames,
         window_frames=frames if keeps_length else max(frames, round(_WINDOW_SECONDS * rate)),
-        decoding=Decoding.uniform(
-            len(classes),
-            plan.threshold,
-            plan.median_seconds,
-            max_gap_seconds=plan.max_gap_seconds,
-            peak_threshold=plan.peak_threshold,
-            min_event_seconds=plan.min_event_seconds,
-        ),
+        decoding=with_method(decoding, plan.decoding, plan.collar),
         audio_channels=plan.audio_channels,
         channel=plan.channel,
         intensity=plan.intensity,

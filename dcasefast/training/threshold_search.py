@@ -64,5 +64,7 @@ def tune_run(run: Run, plan: TrainingPlan, table: ClipTable | None, store: Featu
         table = dataclasses.replace(
             table, events=events.select(events.onset < longest / rate), bands=None, directions=None
         )
-    run.decoding = search_decoding(run.decoding, table, scores, plan.collar)
+    run.decoding = search_decoding(
+        run.decoding, table, scores, plan.collar, trained_on=plan.tune_on == "training"
+    )
     return len(table)

@@ -83,6 +83,18 @@ def test_with_few_recordings_the_search_does_not_lose_to_a_fixed_threshold(metho
     assert np.median(searched) > fixed - 0.02 and np.mean(searched) > f1(*unseen, start).mean() + 0.1
 
 
+def test_training_clips_do_not_raise_a_threshold_to_where_new_events_are_missed():
+    """The model gives its training events 0.98 and a few look-alikes 0.7, but new events only 0.65."""
+    table, scores = simulated(30, 0, levels=[(0.02, 0.98)], noise=0.01)
+    for clip in np.flatnonzero(table.targets[:, 0] == 0):
+        scores[clip].steps[50:80] = 0.7
+    unseen = simulated(20, 1, levels=[(0.02, 0.65)], noise=0.01)
+    for method in METHODS:
+        start = with_method(Decoding.uniform(1), method, 0.2)
+        assert f1(*unseen, search_decoding(start, table, scores)) == 0
+        assert f1(*unseen, search_decoding(start, table, scores, trained_on=True)) == 1
+
+
 def test_verdicts_raise_a_threshold_but_neither_lower_one_nor_move_a_filter():
     table, scores = simulated(30, 0, levels=((0.02, 0.4), (0.02, 0.98)), noise=0.03)
     for one in scores:

@@ -85,6 +85,16 @@ def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):
     assert followed(1, tmp_path, Recipe(objective="tag")).event_share == 0
 
 
+def test_change_points_decode_all_but_short_events_unless_a_setting_of_the_filters_is_given(tmp_path):
+    assert followed(1, tmp_path).decoding == "change-points"
+    for length, recipe in (
+        (0.05, Recipe(collar=0.2)),
+        (1, Recipe(threshold=0.3)),
+        (1, Recipe(objective="tag")),
+    ):
+        assert followed(length, tmp_path, recipe).decoding == "median"
+
+
 def test_many_events_get_more_steps_and_clips_held_out_for_the_search(tmp_path):
     assert followed(1, tmp_path, clips=200).steps == math.ceil(1200 * math.sqrt(2000) / 32)
     recipe = followed(1, tmp_path, Recipe(model="cnn9-avg"), clips=200)
