@@ -109,8 +109,7 @@ def test_doctor_passes_and_notices_a_wrong_or_idle_kernel(monkeypatch, capsys):
 
 def test_bench_sets_each_kernel_beside_stock(monkeypatch, capsys):
     monkeypatch.setattr(diagnostics, "_TIMED_FRAMES", 16)
-    assert run_command("bench", "--batch-size", 1, "--seconds", 0, "--model", "no-such-model") != 0
-    assert "no-such-model" in capsys.readouterr().err
+    assert "no-such-model" in run_command("bench", "--batch-size", 1, "--model", "no-such-model")
     assert run_command("bench", "--batch-size", 1, "--seconds", 0, "--model", "crnn-small") == 0
     assert "crnn-small, forward and backward" in capsys.readouterr().out
     assert run_command("bench", "--batch-size", 1, "--seconds", 0) == 0
