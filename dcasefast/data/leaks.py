@@ -18,11 +18,12 @@ from .._core.formats import Format, interpreting
 from ..errors import InputError
 from .audio import AudioError, AudioReader
 from .audio.recordings import Recordings
-from .splits import groups_from_names
+from .clips import ClipTable, fold_name
+from .splits import EarlierSplit, Split, groups_from_names, hold_out
 from .store import FeatureStore
 from .store.workers import digest
 
-FORMAT = Format("dcasefast-clips", 1)
+FORMAT = Format("dcasefast-clips", 2)
 CLIPS_FILE = "clips.json"
 HELD_OUT, LABELLED = "held out", "labelled"
 _OUTLINE_RATE, _OUTLINE_BLOCK, _OUTLINE_BLOCKS = 8000, 200, 400
@@ -59,6 +60,7 @@ class KnownClips:
     held_out: dict[str, int]  # each file's digest, by its path from the root
     labelled: dict[str, int]
     groups: Groups | None = None
+    fold: str | None = None  # the number of the automatic fold that was held out
 
     @classmethod
     def of(
@@ -108,7 +110,10 @@ class KnownClips:
         return [name for name, content in labelled.items() if content in contents]
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"groups": self.groups and self.groups._asdict()}
+        content = vars(self) | {"groups": self.groups and self.groups._asdict()}
+        if self.fold is None:  # a sheet of pseudo-labels is known by a digest of this
+            del content["fold"]
+        return content
 
     def save(self, run: Path) -> None:
         FORMAT.write(run / CLIPS_FILE, self.to_dict())
@@ -122,12 +127,38 @@ class KnownClips:
     def from_dict(cls, content: dict[str, Any], path: Path) -> Self:
         with interpreting(path):
             groups = content["groups"] and Groups(**content["groups"])
-            return cls(content["root"], dict(content["held_out"]), dict(content["labelled"]), groups)
+            held_out, labelled = dict(content["held_out"]), dict(content["labelled"])
+            return cls(content["root"], held_out, labelled, groups, content.get("fold"))
 
 
 def clips_of_runs(runs: Iterable[Path]) -> list[KnownClips]:
     """A run that was imported, or trained by version 0.1.0, has no list."""
     return [KnownClips.load(run) for run in runs if (run / CLIPS_FILE).exists()]
+
+
+def earlier_split(recordings: Recordings, runs: Sequence[KnownClips]) -> EarlierSplit:
+    held_out = {name for known in runs for name in known.held_out_among(recordings)}
+    trained = {name for known in runs for name in known.trained_on(recordings)}
+    return EarlierSplit(
+        *(np.array([name in own for name in recordings.filenames]) for own in (held_out, trained))
+    )
+
+
+def split_as_trained(
+    table: ClipTable,
+    audio: Path,
+    runs: Iterable[Path],
+    fold: int | str | None,
+    count: int | None,
+    group_by: str | None,
+) -> Split:
+    """`hold_out`, where the fold that one of `runs` was validated on holds the clips that it held then.
+
+    They differ from a new split if it started from another run, or if labels have been added since.
+    """
+    own = [known for known in clips_of_runs(runs) if known.fold == fold_name(str(fold))]
+    earlier = earlier_split(Recordings(audio, table.filenames), own) if own else None
+    return hold_out(table, fold, count, group_by, earlier)
 
 
 def refuse_trained_on(validation: Recordings, known: Iterable[KnownClips], model: object) -> None:

@@ -93,6 +93,7 @@ def tune(
     predictor = load_model(*folders, device=device, channel=channel)
     sheets = as_paths(labels)
     origin = " and ".join(map(str, sheets))
+    members = [member for folder in folders for member, _ in members_of(folder)]
     table = read_for_model(
         sheets,
         audio,
@@ -100,6 +101,7 @@ def tune(
         predictor.has_background,
         fold=fold,
         folds=folds,
+        runs=members,
         with_test=False,
         **label_options,
     )
@@ -124,7 +126,6 @@ def tune(
             found, reached = search_precision(found, table, scores, collar or COLLAR, precision, start)
     with OutputFolder(out).claim("tuning"):
         note_searched(out, audio, table.filenames)
-        members = [member for folder in folders for member, _ in members_of(folder)]
         save_ensemble(out, members, found, collar, channel=predictor.channel, classes=predictor.classes)
     if missed := [one.label for one in reached or () if not one.reached]:
         warn(f"no threshold reaches a precision of {precision:g} for {some_of(missed)}")

@@ -82,7 +82,14 @@ def report(
         if not (root := Path(audio)).is_dir():
             raise InputError(f"{audio}: no such folder of recordings")
         table = read_for_model(
-            labels, root, predictor.classes, predictor.has_background, fold=fold, folds=folds, **label_options
+            labels,
+            root,
+            predictor.classes,
+            predictor.has_background,
+            fold=fold,
+            folds=folds,
+            runs=[run for run, _ in members_of(folder)],
+            **label_options,
         )
         if not len(table):
             raise InputError(f"{labels} has no annotated clip{'' if fold is None else f' in fold {fold}'}")

@@ -26,12 +26,11 @@ from ..data.labels.pseudo_sheet import (
 from ..data.labels.reviews import as_annotated, beside_held_out, check_negatives, merge_reviews
 from ..data.labels.rows import LabelOptions
 from ..data.labels.subsets import other_classes
-from ..data.leaks import Groups, KnownClips
+from ..data.leaks import Groups, KnownClips, earlier_split
 from ..data.problems import raise_errors
 from ..data.sheets import Sheet
 from ..data.splits import (
     TEST_FOLDS,
-    EarlierSplit,
     check_groups_apart,
     every_fold,
     hold_out,
@@ -112,6 +111,8 @@ def read_training_data(
     labelled = [name for table in trained.values() for name in table.filenames if is_by_people]
     named = Groups(os.path.realpath(audio), group_by, sorted(held.groups)) if group_by else None
     known = distributed.on_leader(lambda: KnownClips.of(audio, sorted(held.withheld), labelled, named))
+    if is_automatic_fold(validation):
+        known = dataclasses.replace(known, fold=fold_name(str(valid_fold)))
     data = TrainingData(audio, trained, validation, known=known, origin=origin, has_background=has_background)
     if is_automatic_fold(validation) or not history.began_with_old_split:
         data = data.without_copies(set(distributed.on_leader(known.copies_of_held_out)))
@@ -281,7 +282,7 @@ def _hold_out(
     names, earlier = np.array(table.filenames, object), None
     if history.start and not history.began_with_old_split:
         earlier = distributed.on_leader(
-            lambda: _earlier_split(Recordings(audio, table.filenames), history.start)
+            lambda: earlier_split(Recordings(audio, table.filenames), history.start)
         )
     split = hold_out(table, valid_fold, folds, group_by, earlier, balances=not history.began_with_old_split)
     withheld = set(names[split.validation | split.test])
@@ -298,14 +299,6 @@ def _hold_out(
         groups = set(table.groups[is_withheld].tolist()) - {""}
         withheld |= set(names[np.isin(table.groups, list(groups)) & ~table.annotated])
     return _HeldOut(set(names[split.validation]), withheld, groups, split.reason, " or ".join(others))
-
-
-def _earlier_split(recordings: Recordings, start: Sequence[KnownClips]) -> EarlierSplit:
-    held_out = {name for known in start for name in known.held_out_among(recordings)}
-    trained = {name for known in start for name in known.trained_on(recordings)}
-    return EarlierSplit(
-        *(np.array([name in own for name in recordings.filenames]) for own in (held_out, trained))
-    )
 
 
 def _describe(held: _HeldOut, validated: int, trained: int) -> str:

@@ -8,8 +8,10 @@ import soundfile
 
 import dcasefast
 from dcasefast import InputError, InputWarning
+from dcasefast.data.audio.recordings import Recordings
 from dcasefast.data.labels import read_labels
 from dcasefast.data.leaks import KnownClips
+from dcasefast.inference.saving.searched_clips import count_searched
 from dcasefast.training.sources import History, read_training_data
 from tests.support.command_line import run_command
 from tests.support.tones import QUICK, QUICK_FLAGS, RATE, tone, write_tones
@@ -98,6 +100,8 @@ def test_what_the_starting_run_held_out_stays_held_out(added, newly_held_out, tm
     second = dcasefast.train(*given, tmp_path / "two", valid_fold=1, init=first, **BRIEF)
     before, after = (set(read_labels(one.run / "validation.tsv").filenames) for one in (first, second))
     assert before <= after and [name[:4] for name in after - before] == ["more"] * newly_held_out
+    tuned = dcasefast.tune(second, *given, tmp_path / "tuned", fold=1)
+    assert tuned.clips == count_searched(tuned.folder, Recordings(given[0], sorted(after))) == len(after)
     unvalidated = dcasefast.train(*given, tmp_path / "three", init=second, **BRIEF)
     assert set(KnownClips.load(unvalidated.run).held_out) == after
     assert unvalidated.record["data"]["training"]["clips"] == 20 + added - len(after)

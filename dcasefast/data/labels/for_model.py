@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 from ..._core.files import PathLike, as_paths
 from ...errors import InputError
 from ..clips import ClipTable, join_tables
+from ..leaks import split_as_trained
 from ..problems import raise_errors
-from ..splits import hold_out
 from .agreement import conflicts
 from .cells import label_key
 from .reading import read_labels
@@ -24,14 +25,15 @@ def read_for_model(
     *,
     fold: int | str | None = None,
     folds: int | None = None,
+    runs: Sequence[Path] = (),
     with_test: bool = True,
     **options: Any,
 ) -> ClipTable:
     """The annotated and reviewed clips, with the model's classes. It may have none.
 
-    `fold` is that of `train`: it is found before any class is left out, and beside annotated clips it has no
-    reviewed ones. A class that the model lacks is an error, unless it only has verdicts or the model
-    `has_background` for it. `options` are those of `read_labels`.
+    `fold` is that of `train`, for the model's `runs`: it is found before any class is left out, and beside
+    annotated clips it has no reviewed ones. A class that the model lacks is an error, unless it only has
+    verdicts or the model `has_background` for it. `options` are those of `read_labels`.
     """
     if not (paths := as_paths(labels)):
         raise InputError("give at least one label sheet")
@@ -47,7 +49,9 @@ def read_for_model(
     reviewed = merge_reviews(parts, annotated, origin)
 
     def wanted(table: ClipTable) -> ClipTable:
-        in_fold, is_test, _ = hold_out(as_annotated(table), fold, folds, options.get("group_by"))
+        in_fold, is_test, _ = split_as_trained(
+            as_annotated(table), Path(audio), runs, fold, folds, options.get("group_by")
+        )
         is_known = table.annotated | table.reviewed
         return table.select(is_known & (with_test | ~is_test) & (in_fold | (fold is None)))
 
