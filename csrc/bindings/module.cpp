@@ -13,6 +13,7 @@ std::vector<void (*)(py::module_&)>& bindings() {
 }
 
 std::map<std::string, int64_t> launch_counts;  // guarded by the GIL
+bool skips_launches = false;                   // for timing the host's share of a call
 
 DType numpy_dtype(const py::dtype& type) {
   require(type.byteorder() == '=' || type.byteorder() == '|', "an array", "is not in native byte order");
@@ -142,7 +143,7 @@ void launch_kernel(const char* name, py::handle description,
   }
   ++launch_counts[name];
   py::gil_scoped_release released;
-  run_on(queue, [&] { kernel(queue); });
+  if (!skips_launches) run_on(queue, [&] { kernel(queue); });
 }
 
 Binding::Binding(void (*bind)(py::module_&)) { bindings().push_back(bind); }
@@ -152,6 +153,7 @@ int fill_module(PyObject* object) {
     py::detail::get_internals();
     auto module = py::reinterpret_borrow<py::module_>(object);
     module.def("launch_counts", [] { return launch_counts; });
+    module.def("skip_launches", [](bool skips) { skips_launches = skips; });
     for (const auto bind : bindings()) bind(module);
     return 0;
   } catch (const std::exception& error) {

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ..errors import InputError, InputWarning
+from ..errors import InputError, warn
 from .capture import WARM_UP_STEPS, Recorder
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -252,4 +251,4 @@ def _host_random_state() -> tuple[Any, ...]:
 
 
 def _warn(cause: str) -> None:
-    warnings.warn(f"the step runs without a CUDA graph, as {cause}", InputWarning, stacklevel=4)
+    warn(f"the step runs without a CUDA graph, as {cause}")

@@ -6,7 +6,7 @@ Each pass has its twin on torch's convolution beside it, and `kernel_choice` pic
 import functools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,11 @@ from .kernel_choice import faster
 
 _CHANNEL_STEP = 64
 _TILE_WIDTH = 8  # on a map half as wide, half of each product would be wasted
+_WITH_STATISTICS, _INPUT_GRADIENT, _FILTER_GRADIENT = (
+    "forward with statistics",
+    "input gradient",
+    "filter gradient",
+)
 
 
 def takes(filters: Sequence[int], width: int, dtype: torch.dtype, device: torch.device) -> bool:
@@ -94,11 +99,27 @@ class _Convolved(torch.autograd.Function):
         return None, grad_x, filter_gradient(x, grad_y) if wants_filters else None
 
 
-def _key(name: str, x: Tensor, channels: int) -> str:
-    return f"{name} {x.dtype} {'x'.join(map(str, x.shape))} to {channels}"
+class TrainingKeys(NamedTuple):
+    """What `kernel_choice` calls the passes of a unit that trains. Checkpoints store these names."""
+
+    forward: str
+    input_gradient: str
+    filter_gradient: str
 
 
-def _aligned(x: Tensor) -> Tensor:
+def training_keys(dtype: torch.dtype, x: Sequence[int], y: Sequence[int]) -> TrainingKeys:
+    return TrainingKeys(
+        _key(_WITH_STATISTICS, dtype, x, y[1]),
+        _key(_INPUT_GRADIENT, dtype, y, x[1]),
+        _key(_FILTER_GRADIENT, dtype, x, y[1]),
+    )
+
+
+def _key(name: str, dtype: torch.dtype, shape: Sequence[int], channels: int) -> str:
+    return f"{name} {dtype} {'x'.join(map(str, shape))} to {channels}"
+
+
+def aligned(x: Tensor) -> Tensor:
     x = channels_last(x)
     return x.clone() if x.data_ptr() % 16 else x
 
@@ -119,10 +140,12 @@ def _tensor_core_conv(x: Tensor, filters: Tensor, mirrored: bool) -> Tensor:
     def ours() -> Tensor:
         kernels, queue = launcher(x)
         y = _new_result(x, filters, mirrored)
-        kernels.conv_tensor_core(queue, _aligned(x), filters.contiguous(), mirrored, y, None)
+        kernels.conv_tensor_core(queue, aligned(x), filters.contiguous(), mirrored, y, None)
         return y
 
-    key = _key("input gradient", x, filters.shape[1]) if mirrored else _key("forward", x, filters.shape[0])
+    key = _key(
+        _INPUT_GRADIENT if mirrored else "forward", x.dtype, x.shape, filters.shape[1 if mirrored else 0]
+    )
     return faster(key, x, ours, lambda: _torch_convolve(x, filters, mirrored))()
 
 
@@ -138,13 +161,25 @@ def _tensor_core_conv_statistics(
     batches_tracked: Tensor | None,
     momentum: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    chosen, _ = _choose_forward(x, filters)
+    return chosen(Running(running_mean, running_variance, batches_tracked, momentum))
+
+
+def prefers_cudnn(x: Tensor, filters: Tensor) -> bool:
+    """For the forward pass with statistics. It times both if that is due."""
+    chosen, ours = _choose_forward(x, filters)
+    return chosen is not ours
+
+
+def _choose_forward(x: Tensor, filters: Tensor) -> tuple[Any, Any]:
+    """The chosen forward pass with statistics, and ours."""
     untracked = Running()
 
     def ours(running: Running = untracked) -> tuple[Tensor, Tensor, Tensor]:
         kernels, queue = launcher(x)
         y, mean, variance = _new_result_and_moments(x, filters)
         kernels.conv_tensor_core(
-            queue, _aligned(x), filters.contiguous(), False, y, (mean, variance, *running)
+            queue, aligned(x), filters.contiguous(), False, y, (mean, variance, *running)
         )
         return y, mean, variance
 
@@ -153,8 +188,7 @@ def _tensor_core_conv_statistics(
         mean, variance = statistics(y, *running)
         return y, mean, variance
 
-    chosen = faster(_key("forward with statistics", x, filters.shape[0]), x, ours, twin)
-    return chosen(Running(running_mean, running_variance, batches_tracked, momentum))
+    return faster(_key(_WITH_STATISTICS, x.dtype, x.shape, filters.shape[0]), x, ours, twin), ours
 
 
 def _tensor_core_inference(
@@ -173,13 +207,13 @@ def _tensor_core_inference(
     def ours() -> Tensor:
         kernels, queue = launcher(x)
         out = new_map(x, filters.shape[0], pool)
-        kernels.conv_bn_relu_pool(queue, _aligned(x), filters.contiguous(), norm, relu, pool, out)
+        kernels.conv_bn_relu_pool(queue, aligned(x), filters.contiguous(), norm, relu, pool, out)
         return out
 
     def twin() -> Tensor:
         return normalise(_torch_convolve(x, filters), *norm, False, relu, pool, None)
 
-    return faster(_key(f"inference, pool {pool}", x, filters.shape[0]), x, ours, twin)()
+    return faster(_key(f"inference, pool {pool}", x.dtype, x.shape, filters.shape[0]), x, ours, twin)()
 
 
 def _new_filters(x: Tensor, grad_y: Tensor) -> Tensor:
@@ -190,14 +224,14 @@ def _tensor_core_filter_gradient(x: Tensor, grad_y: Tensor) -> Tensor:
     def ours() -> Tensor:
         kernels, queue = launcher(x)
         gradient = _new_filters(x, grad_y)
-        kernels.conv_filter_gradient(queue, _aligned(x), _aligned(grad_y), gradient)
+        kernels.conv_filter_gradient(queue, aligned(x), aligned(grad_y), gradient)
         return gradient
 
     def twin() -> Tensor:
         gradient = _new_filters(x, grad_y)
         return gradient.copy_(conv2d_weight(x, gradient.shape, grad_y, padding=1))
 
-    return faster(_key("filter gradient", x, grad_y.shape[1]), x, ours, twin)()
+    return faster(_key(_FILTER_GRADIENT, x.dtype, x.shape, grad_y.shape[1]), x, ours, twin)()
 
 
 convolve = operator(_tensor_core_conv, _new_result)

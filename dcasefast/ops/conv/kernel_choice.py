@@ -4,8 +4,8 @@ Ours runs unless `torch.backends.cudnn.benchmark` is on and deterministic mode i
 the first time a shape is seen, and the faster is kept.
 """
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -32,13 +32,36 @@ def faster(
     key: str, on: torch.Tensor, ours: Callable[..., Result], cudnn: Callable[..., Result]
 ) -> Callable[..., Result]:
     """One of the two. Called without arguments, neither may have side effects."""
-    if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+    if _is_deterministic():
         return ours
-    if key not in _choices and on.is_cuda and torch.backends.cudnn.benchmark:
+    if key not in _choices and _times(on):
         with torch.cuda.device(on.device):
             if not torch.cuda.is_current_stream_capturing():
                 _choices[key] = OURS if _milliseconds(ours) <= _milliseconds(cudnn) else CUDNN
     return cudnn if _choices.get(key) == CUDNN else ours
+
+
+def not_ours(on: torch.Tensor) -> Container[str]:
+    """The keys for which `faster` may not give ours, under the present settings."""
+    if _is_deterministic():
+        return ()
+    return _NotOurs(CUDNN if _times(on) else OURS)
+
+
+class _NotOurs:
+    def __init__(self, undecided: str) -> None:
+        self._undecided = undecided
+
+    def __contains__(self, key: Any) -> bool:
+        return _choices.get(key, self._undecided) == CUDNN
+
+
+def _is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
+def _times(on: torch.Tensor) -> bool:
+    return on.is_cuda and torch.backends.cudnn.benchmark
 
 
 def _milliseconds(run: Callable[[], object]) -> float:

@@ -6,48 +6,30 @@ and makes the first layer's output again rather than keep it: that is the larges
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backend import runs_cuda_source
-from ..batch_norm import (
-    Normalisation,
-    Running,
-    channels_last,
-    new_map,
-    normalise_plain,
-    running_buffers,
-    tensor_of,
-)
-from ..bn_relu_pool import is_alike, normalise, normalise_backward, statistics
+from ..backend import interference, is_traced, runs_cuda_source
+from ..batch_norm import channels_last, pool_plain, running_buffers, tensor_of
+from ..bn_relu_pool import is_alike
 from ..operator import needs_plain_backward, plain_gradients
-from . import conv_tensor_core as tensor_core
 from . import first_layer
-from .convolution import Unit, convolution_dtype, zero_padding
-from .route import Kernel, Maps, Route
+from .chain_passes import Pass, torch_gradients
+from .chain_plan import Call, Plan, describe_call, known_plan, make_plan
+from .convolution import Unit
+from .route import Kernel, Maps, Route, taken
 
-_SAVED_PER_UNIT = 7
-
-
-class _Step(NamedTuple):
-    kernel: Kernel
-    geometry: tuple[Any, ...]  # stride, padding, dilation, groups
-    eps: float
-    relu: bool
-    pool: str
-    is_remade: bool  # whether the backward pass makes this unit's input again
+_SAVED_PER_UNIT = 5  # x, the filters as used, y, the weight and the bias. A first layer has more.
 
 
 def training_chain_length(
     x: Tensor, units: Sequence[Unit], plan: Sequence[tuple[Route, Maps | None]], residual: Any
 ) -> int:
     """How many of the leading units learn in the usual way on our CUDA kernels. `residual` is the last's."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return 0
-    if not plan[0][0].fuses_norm or not runs_cuda_source(x.device):
+    if not plan[0][0].fuses_norm or not may_be_training_chain(x):
         return 0
     for index, ((conv, bn, pool), (route, out)) in enumerate(zip(units, plan, strict=False)):
         if not route.fuses_norm or (index > 0 and route.kernel is Kernel.FIRST_LAYER):
@@ -69,6 +51,12 @@ def training_chain_length(
     return len(plan)
 
 
+def may_be_training_chain(x: Any) -> bool:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    return isinstance(x, Tensor) and runs_cuda_source(x.device)
+
+
 def _learns(parameter: Tensor | None) -> bool:
     return type(parameter) is nn.Parameter and parameter.requires_grad and parameter.dtype == torch.float32
 
@@ -77,83 +65,38 @@ def training_chain(
     x: Tensor, units: Sequence[Unit], routes: Sequence[Route], relu: bool, residual: Tensor | None
 ) -> Tensor:
     """The output of units that `training_chain_length` has counted. `relu` and `residual` are the last's."""
-    steps: list[_Step] = []
-    buffers, parameters = list[Running](), list[Tensor]()
-    for (conv, bn, pool), route in zip(units, routes, strict=False):
-        filters = tensor_of(conv, "weight")
-        is_remade = bool(steps) and steps[-1].kernel is Kernel.FIRST_LAYER and steps[-1].pool == "none"
-        geometry = conv.stride, zero_padding(conv, filters.shape), conv.dilation, conv.groups
-        steps.append(
-            _Step(route.kernel, geometry, bn.eps, relu or len(steps) < len(units) - 1, pool, is_remade)
-        )
-        buffers.append(
-            Running(
-                tensor_of(bn, "running_mean"),
-                tensor_of(bn, "running_var"),
-                tensor_of(bn, "num_batches_tracked"),
-                bn.momentum or 0.0,
-            )
-        )
-        parameters += filters, tensor_of(bn, "weight"), tensor_of(bn, "bias")
-    dtype, has_first_layer = convolution_dtype(x), steps[0].kernel is Kernel.FIRST_LAYER
-    adds_input = residual is x and not has_first_layer
-    x = x.float().contiguous() if has_first_layer else channels_last(x.to(dtype))
-    return _Chain.apply(steps, buffers, dtype, adds_input, x, None if adds_input else residual, *parameters)
+    call = describe_call(x, units, relu, residual)
+    return _run(known_plan(call) or make_plan(call, x, units, routes, relu, residual), call, x, residual)
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    """A channels-last map's pixels, or 1x1 filters, as a matrix."""
-    columns = tensor.shape[1]
-    return tensor.as_strided((tensor.numel() // columns, columns), (columns, 1))
+def repeat_training_chain(x: Tensor, units: Sequence[Unit], relu: bool, residual: Any) -> Tensor | None:
+    """The units' output, if `training_chain` has had a call just like this. It chooses no routes."""
+    if interference():
+        return None
+    try:
+        call = describe_call(x, units, relu, residual)
+        plan = known_plan(call)
+    except (AttributeError, RuntimeError, TypeError):  # no chain takes such layers or tensors
+        return None
+    if plan is None:
+        return None
+    for unit, route in zip(units, plan.routes, strict=True):
+        taken[unit[0]] = route
+    return _run(plan, call, x, residual)
 
 
-def _convolve(step: _Step, x: Tensor, filters: Tensor, running: Running) -> tuple[Tensor, ...]:
-    """The filters as used, the result (for the first layer, its patches' moments), its mean and variance."""
-    if step.kernel is Kernel.FIRST_LAYER:
-        return filters, *first_layer.statistics(x, filters, *running)
-    if step.kernel is Kernel.TENSOR_CORES:
-        return filters, *tensor_core.convolve_with_statistics(x, filters, *running)
-    filters = filters.to(x.dtype, memory_format=torch.channels_last)
-    if step.kernel is Kernel.PRODUCT:
-        y = new_map(x, len(filters))
-        torch.mm(_rows(x), _rows(filters).t(), out=_rows(y))
+def _run(plan: Plan, call: Call, x: Tensor, residual: Tensor | None) -> Tensor:
+    if plan.steps[0].kernel is Kernel.FIRST_LAYER:
+        x = x.float().contiguous()
     else:
-        y = channels_last(F.conv2d(x, filters, None, *step.geometry))
-    return filters, y, *statistics(y, *running)
-
-
-def _filter_gradient(step: _Step, x: Tensor, filters: Tensor, grad_y: Tensor) -> Tensor:
-    if step.kernel is Kernel.TENSOR_CORES:
-        return tensor_core.filter_gradient(x, grad_y)
-    return x.new_empty(filters.shape, dtype=torch.float32).copy_(_stock_gradient(step, x, filters, grad_y, 1))
-
-
-def _input_gradient(
-    step: _Step, x: Tensor | None, filters: Tensor, grad_y: Tensor, onto: Tensor | None
-) -> Tensor:
-    """Adds it to `onto`, if that is given. Only torch's convolution needs `x`."""
-    if step.kernel is Kernel.PRODUCT:
-        gradient = new_map(grad_y, filters.shape[1]) if onto is None else onto
-        _rows(gradient).addmm_(_rows(grad_y), _rows(filters), beta=int(onto is not None))
-        return gradient
-    if x is None:
-        gradient = tensor_core.convolve(grad_y, filters, True)
-    else:
-        gradient = _stock_gradient(step, x, filters, grad_y, 0)
-    return gradient if onto is None else onto.add_(gradient)
-
-
-def _stock_gradient(step: _Step, x: Tensor, filters: Tensor, grad_y: Tensor, which: int) -> Tensor:
-    *spacing, groups = step.geometry
-    return torch.ops.aten.convolution_backward.default(
-        grad_y, x, filters, None, *spacing, False, (0, 0), groups, (which == 0, which == 1, False)
-    )[which]
+        x = channels_last(x if x.dtype == plan.dtype else x.to(plan.dtype))
+    return _Chain.apply(plan, call.buffers, x, None if plan.adds_input else residual, *call.parameters)
 
 
 def _plain_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Those of x, the residual and the parameters."""
-    steps, dtype, adds_input = ctx.settings
-    *saved, out = ctx.saved_tensors
+    plan, steps = ctx.plan, ctx.plan.steps
+    x, *_, out = ctx.saved_tensors
     if out is not None and steps[-1].relu:
         # The residual was not kept, but the output shows where the ReLU let the sum through.
         gradient, steps = gradient * (out > 0), [*steps[:-1], steps[-1]._replace(relu=False)]
@@ -162,71 +105,72 @@ def _plain_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         given = x
         for index, step in enumerate(steps):
             filters, weight, bias = parameters[3 * index : 3 * index + 3]
-            mean, variance = saved[_SAVED_PER_UNIT * index + 3 : _SAVED_PER_UNIT * index + 5]
             y = F.conv2d(x, filters.to(x.dtype), None, *step.geometry)
-            norm = Normalisation(mean, variance, weight, bias, step.eps)
-            x = normalise_plain(y, norm, True, step.relu, step.pool).to(dtype)
-        return x + given if adds_input else x
+            y = F.batch_norm(y, None, None, weight, bias, training=True, eps=step.eps)
+            x = pool_plain(y.relu() if step.relu else y, step.pool).to(plan.dtype)
+        return x + given if plan.adds_input else x
 
-    grad_x, *of_parameters = plain_gradients(reference, [saved[0], *ctx.parameters], gradient)
-    return grad_x, None if out is None or adds_input else gradient, *of_parameters
+    grad_x, *of_parameters = plain_gradients(reference, [x, *ctx.parameters], gradient)
+    return grad_x, None if out is None or plan.adds_input else gradient, *of_parameters
 
 
 class _Chain(torch.autograd.Function):
+    """Python allocates between the launches, so that each map is freed as soon as it has been used."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        steps: list[_Step],
-        buffers: list[Running],
-        dtype: torch.dtype,
-        adds_input: bool,
-        x: Tensor,
-        residual: Tensor | None,
-        *parameters: Tensor,
+        ctx: Any, plan: Plan, buffers: list[Tensor], x: Tensor, residual: Tensor | None, *parameters: Tensor
     ) -> Tensor:
-        residual, saved = x if adds_input else residual, list[Tensor | None]()
-        for index, step in enumerate(steps):
-            filters, *affine = parameters[3 * index : 3 * index + 3]
-            filters, y, *moments = _convolve(step, x, filters, buffers[index])
-            saved += None if step.is_remade else x, filters, y, *moments, *affine
+        moments = parameters[0].new_empty(plan.moment_count)
+        work, last = Pass(moments, plan.forward_workspace), plan.steps[-1]
+        residual, saved = x if plan.adds_input else residual, list[Tensor | None]()
+        for index, step in enumerate(plan.steps):
+            own, running = parameters[3 * index : 3 * index + 3], buffers[3 * index : 3 * index + 3]
             if step.kernel is Kernel.FIRST_LAYER:
-                x = first_layer.convolve(x, filters, y, *moments, *affine, step.eps, step.pool, dtype)
+                saved += x, own[0], *first_layer.statistics(x, own[0], *running, step.momentum), *own[1:]
+                x = first_layer.convolve(*saved, step.eps, step.pool, plan.dtype)
             else:
-                added = residual if index == len(steps) - 1 else None
-                x = normalise(y, *moments, *affine, step.eps, True, step.relu, step.pool, added)
-        ctx.save_for_backward(*saved, None if residual is None else x)
-        ctx.settings, ctx.parameters = (steps, dtype, adds_input), parameters
+                saved.append(None if step.is_remade else x)
+                filters, y, x = work.forward(step, x, own, running, residual if step is last else None)
+                saved += filters, y, *own[1:]
+        ctx.save_for_backward(*saved, moments, None if residual is None else x)
+        ctx.plan, ctx.parameters, plan.forward_workspace = plan, parameters, max(work.wanted_bytes)
         return x
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
-        if needs_plain_backward(gradient):
-            return None, None, None, None, *_plain_gradients(ctx, gradient)
-        steps, dtype, adds_input = ctx.settings
-        *saved, out = ctx.saved_tensors
+        if needs_plain_backward(gradient) or is_traced(gradient):
+            return None, None, *_plain_gradients(ctx, gradient)
+        plan, first = ctx.plan, ctx.plan.steps[0]
+        *saved, moments, out = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # so that each unit's maps are freed when it is done
+        work = Pass(moments, plan.backward_workspace)
         of_parameters: list[Tensor] = []
         grad_residual = None
-        for step in reversed(steps):
-            x, filters, y, *norm = saved[-_SAVED_PER_UNIT:]
-            del saved[-_SAVED_PER_UNIT:]
-            wants_x = bool(saved) or ctx.needs_input_grad[4]
+        for step in reversed(plan.steps):
+            wants_x = step is not first or ctx.needs_input_grad[2]
             if step.kernel is Kernel.FIRST_LAYER:
                 found = first_layer.convolve_backward(
-                    x, filters, wants_x, gradient, y, *norm, step.eps, step.pool
+                    *saved[:2], wants_x, gradient, *saved[2:], step.eps, step.pool
                 )
                 of_parameters[:0], gradient = found[:3], found[3] if wants_x else None
                 break
-            gradient, *found = normalise_backward(
-                y, out, gradient, *norm, step.eps, True, step.relu, step.pool
+            x, filters, y, weight, bias = saved[-_SAVED_PER_UNIT:]
+            del saved[-_SAVED_PER_UNIT:]
+            gradient, grad_added, grad_weight, grad_bias = work.norm_gradients(
+                step, y, weight, bias, out, gradient
             )
             if out is not None:
-                grad_residual = found.pop()
+                grad_residual = grad_added
             y = out = None
             if step.is_remade:
-                x = first_layer.convolve(*saved, steps[0].eps, steps[0].pool, dtype)
-            of_parameters[:0] = _filter_gradient(step, x, filters, gradient), *found
-            x = x if step.kernel is Kernel.TORCH else None
-            onto = grad_residual if adds_input and not saved else None
-            gradient = _input_gradient(step, x, filters, gradient, onto) if wants_x else None
-        return None, None, None, None, gradient, None if adds_input else grad_residual, *of_parameters
+                x = first_layer.convolve(*saved, first.eps, first.pool, plan.dtype)
+            onto = grad_residual if plan.adds_input and step is first else None
+            if step.kernel is Kernel.TENSOR_CORES:
+                grad_filters, x = work.filter_gradient(step, x, gradient), None
+                gradient = work.input_gradient(step, filters, gradient, onto) if wants_x else None
+            else:
+                gradient, grad_filters = torch_gradients(step, x, filters, gradient, wants_x, onto)
+            of_parameters[:0] = grad_filters, grad_weight, grad_bias
+        plan.backward_workspace = max(work.wanted_bytes)
+        return None, None, gradient, None if plan.adds_input else grad_residual, *of_parameters

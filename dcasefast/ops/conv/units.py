@@ -17,7 +17,12 @@ from .first_layer import first_layer
 from .pointwise import pointwise, pointwise_plain
 from .route import Kernel, Route, plan_routes
 from .stage_chain import excite_plain, stage_chain, stage_chain_length
-from .training_chain import training_chain, training_chain_length
+from .training_chain import (
+    may_be_training_chain,
+    repeat_training_chain,
+    training_chain,
+    training_chain_length,
+)
 from .winograd import learns, winograd_chain, winograd_chain_length
 
 
@@ -31,6 +36,10 @@ def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any
 
 def run_stages(x: Tensor, stages: Sequence[Stage], residual: Any = None) -> Tensor:
     """Each stage in turn. The last adds `residual` after its batch norm."""
+    if stages and may_be_training_chain(x) and len(units := _leading_units(stages)) == len(stages):
+        out = repeat_training_chain(x, units, stages[-1].activation == RELU, residual)
+        if out is not None:
+            return out
     plan: list[Any] = []
     while stages:
         plan = plan or plan_routes(x, stages, residual is not None)
