@@ -48,6 +48,17 @@ class Graphed(Eager):
         self.graph.replay()
 
 
+def passes(model, dtype):
+    """A function that runs the forward and backward passes on a batch."""
+
+    def run(x):
+        model.zero_grad()
+        with torch.autocast("cuda", dtype, cache_enabled=False):
+            model(x).float().square().mean().backward()
+
+    return run
+
+
 def device_clock(calls):
     """Seconds per input. An untimed round goes first, so that the card is not idle at the start."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

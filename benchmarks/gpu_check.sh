@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds, tests, sanitizes and benchmarks on a card, with no network. Usage: gpu_check.sh RESULTS_FOLDER [STEP...]
+# Builds, tests, sanitizes and benchmarks on a GPU, with no network. Usage: gpu_check.sh RESULTS_FOLDER [STEP...]
 # $PYTHON must already have the dependencies: see docs/internals/gpu-checks.md.
 set -uo pipefail
 mkdir -p "$1" && results=$(realpath "$1") && cd "$(dirname "$0")/.." || exit 1
@@ -28,28 +28,32 @@ run() {
   [ $outcome = passed ]
 }
 
+# No step takes 8 minutes, not even one that hangs. An interrupted benchmark saves its figures.
 step() {
-  if [[ $chosen == *" $1 "* ]]; then run "$@"; fi
+  local name=$1
+  shift
+  if [[ $chosen == *" $name "* ]]; then run "$name" timeout --signal INT --kill-after 30 420 "$@"; fi
 }
 
 # Without torch's caching, every tensor is an allocation of its own and an overrun cannot land in another.
 sanitize() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --error-exitcode 1 --print-limit 10 --tool "$@" \
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$1" compute-sanitizer --error-exitcode 1 --print-limit 10 --tool "$@" \
     "${pytest[@]}" tests/ops/test_every_kernel.py
 }
 
 run card "$python" -c "import torch; print(torch.cuda.get_device_name(), torch.__version__)" || exit 1
-run build "$python" -m pip install --no-build-isolation --no-deps --no-index --target "$scratch/site" . || exit 1
+# The build folder stays, so that a later call for other steps compiles nothing.
+run build "$python" -m pip install --no-build-isolation --no-deps --no-index --target "$scratch/site" \
+  --config-settings build-dir=build/gpu-check . || exit 1
 step doctor "$python" -m dcasefast doctor &
 OMP_NUM_THREADS=2 step tests "${pytest[@]}" --numprocesses 8 --dist loadfile tests &
-step memcheck sanitize memcheck --kernel-name kns=dcf &
-step racecheck sanitize racecheck --kernel-name kns=dcf &
-step initcheck sanitize initcheck &
+sanitize memcheck --kernel-name kns=dcf &
+sanitize racecheck --kernel-name kns=dcf &
+sanitize initcheck &
 wait
-# A process for each file, so that one fault or hang costs no other's figures. An interrupted one saves its own.
+# A process for each file, so that one fault or hang costs no other's figures.
 for name in "${benchmarks[@]}"; do
-  step "$name" timeout --signal INT --kill-after 30 600 \
-    "${pytest[@]}" "benchmarks/test_gpu_$name.py" --benchmark-disable --save-results "$results"
+  step "$name" "${pytest[@]}" "benchmarks/test_gpu_$name.py" --benchmark-disable --save-results "$results"
 done
 run targets "$python" benchmarks/gpu_targets.py "$results"
 [ ! -e "$scratch/failed" ]

@@ -48,6 +48,13 @@ def targets() -> Iterator[Target]:
     yield Target(*large, "times the memory floor", lambda row: 1 / row["share_of_copy"], most=2)
     for other in ("16000 Hz, FFT 400, hop 160, 80 mels", "44100 Hz, FFT 2048, hop 512, 128 mels"):
         yield Target("logmel", f"batch 512, {other}, graphed", "vs torchaudio", against("torchaudio"), 5)
+    backward = ("logmel", "batch 32, FFT 1024, forward and backward, graphed")
+    yield Target(*backward, "vs torchaudio", against("torchaudio"), 6)
+    yield Target("logmel", "Kaldi's filter bank, batch 32, eager", "vs torchaudio", against("torchaudio"), 20)
+    for rates in ("44100 to 32000", "44100 to 16000", "48000 to 16000"):
+        for name in ("soxr", "torchaudio"):
+            case = f"32 clips of 10 s, {rates} Hz, {name}'s filter"
+            yield Target("resample", case, "vs torchaudio", against("torchaudio"), 5)
 
     for shape, pools in (((32, 64, 640, 64), ("avg", "max")), ((32, 128, 320, 32), ("avg", "none"))):
         for case in (("bn_relu_pool", f"{shape}, pool {pool}") for pool in pools):
@@ -75,6 +82,13 @@ def targets() -> Iterator[Target]:
         yield Target("own_loop", f"{name} step, batch 32, eager", "vs best stock", against("stock"), least)
     # One point is three of the 320 clips.
     yield Target("accuracy", "ESC-10, four folds, fused", "points below stock", column("points_lost"), most=1)
+
+    # A precision that meets these can become the default of predict, embed and pseudo-label.
+    for name in ("cnn9-avg", "crnn-cnn9-avg"):
+        for case in (("predict", f"{name} on ESC-10, {precision}") for precision in ("fp16", "bf16")):
+            yield Target(*case, "largest difference from float32", column("largest_difference"), most=0.01)
+            yield Target(*case, "points below float32", column("points_lost"), most=0)
+    yield Target("predict", "WAV files of 10 s to pseudo-labels, fp16", "vs best stock", against("stock"), 3)
 
 
 def saved_rows(folder: Path) -> dict[tuple[str, str], Row]:

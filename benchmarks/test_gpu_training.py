@@ -1,20 +1,25 @@
 """The batch kernel, the whole training loop and `fuse` on a GPU."""
 
 import copy
+import functools
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from comparison import OURS
-from device_timing import HALF_TYPES, Eager, Graphed, device_clock, needs_gpu, note_memory_share
-from test_mixup_batch import SHAPES, contenders, moved_bytes
+from device_timing import HALF_TYPES, Eager, Graphed, device_clock, needs_gpu, note_memory_share, passes
+from test_mixup_batch import SHAPES, contenders, host_bank, moved_bytes
 
 import dcasefast
 from dcasefast.data.labels import read_labels
 from dcasefast.data.store import FeatureStore
 from dcasefast.data.synthetic import write_soundscapes
+from dcasefast.ops.mixup_batch import AUGMENTED_EXAMPLE, EXAMPLE, mixup_batch, mixup_batch_plain, plan_tensor
+from dcasefast.training.batches.sampling import Sampler
+from dcasefast.training.settings import BatchSettings
 from tests.support.plans import run_and_step
 
 pytestmark = needs_gpu
@@ -28,6 +33,27 @@ def test_batch(compare, batch, frames, timed, calls):
     case = f"batch kernel, {case}, {calls.__name__.lower()}"
     comparison = compare(case, runs.pop(OURS), runs, clock=device_clock)
     note_memory_share(comparison, moved_bytes(batch, frames, timed))
+
+
+def test_augmented_batch(compare):
+    """Stretched, shifted and equalised crops, mixed as powers over a background, beside plain ones."""
+    bank = host_bank()
+    plain = Sampler(bank, BatchSettings(batch_size=32), 640).block(0).reshape(-1, 32)[:64]
+    examples = np.zeros(plain.shape, AUGMENTED_EXAMPLE)
+    for name in EXAMPLE.names:
+        examples[name] = plain[name]
+    examples["background_weight"], examples["log2_per_unit"], examples["mixes_powers"] = 0.1, 0.3, 1
+    for name, value in {"speed": 3000, "shift": 1.5, "equaliser": 0.1}.items():
+        examples["alterations"][name] = value
+    bank = bank.to("cuda")
+    make = functools.partial(mixup_batch, bank, frames=640)
+    plans, plain_plans = ([plan_tensor(step).cuda() for step in steps] for steps in (examples, plain))
+    torch.testing.assert_close(make(plans[0]), mixup_batch_plain(bank, plans[0], 640), rtol=1e-3, atol=1e-3)
+    peers = {
+        "reference": Eager(functools.partial(mixup_batch_plain, bank, frames=640), plans),
+        "dcasefast, not augmented": Graphed(make, plain_plans),
+    }
+    compare("batch kernel, 32 x 640 frames, augmented", Graphed(make, plans), peers, clock=device_clock)
 
 
 def progress_of_training(*arguments, **options):
@@ -83,14 +109,6 @@ def test_fused_resnet50(compare, monkeypatch, keeps_time):
             layer.stride = (1, 2)
     stock.to("cuda", memory_format=torch.channels_last)
     batches = [torch.randn(shape, device="cuda") for _ in range(4)]
-
-    def passes(model, dtype):
-        def run(x):
-            model.zero_grad()
-            with torch.autocast("cuda", dtype, cache_enabled=False):
-                model(x).float().square().mean().backward()
-
-        return run
 
     for calls in (Eager, Graphed):
         ours = calls(passes(dcasefast.nn.fuse(copy.deepcopy(stock), verbose=False), torch.bfloat16), batches)

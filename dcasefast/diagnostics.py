@@ -15,7 +15,7 @@ from torch import Tensor
 from .features import LogMelSettings, mel_filters
 from .features.resample import resampled_length
 from .features.resample_filter import Sinc, find_filter
-from .inference.device import autocast, convolution_search
+from .inference.device import autocast, convolution_search, default_precision
 from .models import create_model
 from .nn import ConvBNReLUPool, conv_chain, fuse
 from .ops.backend import kernels_for
@@ -317,7 +317,7 @@ class Timing(NamedTuple):
 def time_kernels(
     device: torch.device, clips: int, seconds: float, model: str | None = None
 ) -> Iterator[Timing]:
-    """Times our kernels beside stock PyTorch, which runs eagerly, channels last, and in bf16 on a GPU.
+    """Times our kernels beside stock PyTorch, which runs eagerly, channels last, and in 16 bits on a GPU.
 
     Args:
         device: Where to run.
@@ -332,7 +332,8 @@ def time_kernels(
         >>> for timing in time_kernels(torch.device("cpu"), clips=4, seconds=1):
         ...     print(f"{timing.name}: {timing.stock / timing.ours:.1f}x")
     """
-    setting = _Setting(device, clips, _TIMED_FRAMES, 64, "bf16" if device.type == "cuda" else "fp32")
+    precision = default_precision(device) if device.type == "cuda" else "fp32"
+    setting = _Setting(device, clips, _TIMED_FRAMES, 64, precision)
     jobs = _TIMED
     if model is not None:
         jobs = {

@@ -28,13 +28,15 @@ def bench(
     import torch
 
     from ..diagnostics import time_kernels
-    from ..inference.device import choose_device
+    from ..inference.device import choose_device, default_precision
 
     chosen = choose_device(device)
     clips = batch_size or _DEFAULT_CLIPS[chosen.type]
     print(
         f"{chosen}:",
-        describe_cpu() if chosen.type == "cpu" else f"{torch.cuda.get_device_name(chosen)}, bf16",
+        describe_cpu()
+        if chosen.type == "cpu"
+        else f"{torch.cuda.get_device_name(chosen)}, {default_precision(chosen)}",
     )
     print(f"Stock is eager torch {torch.__version__} with channels-last layers.\n", flush=True)
     rows = [

@@ -18,6 +18,9 @@ EventFormat = Annotated[
         "one Raven table for all.",
     ),
 ]
+Precision = Annotated[
+    str, Option(help="fp32; or fp16 or bf16, to score in 16 bits on a GPU and make the features there too.")
+]
 Channel = Annotated[
     int | None, Option(help="Read this channel alone, counted from 0, and not the average of them all.")
 ]

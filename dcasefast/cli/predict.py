@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Channel, Device, EventFormat
+from .options import Channel, Device, EventFormat, Precision
 from .show import counts_text, progress_bars, warn_of_files
 
 
@@ -22,12 +22,13 @@ def predict(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace results that are there.")] = False,
     channel: Channel = None,
     device: Device = None,
+    precision: Precision = "fp32",
 ) -> None:
     """Score recordings and find the events in them. After an interruption the same command resumes."""
     from ..inference import load_model
     from ..inference.results import FAILED_FILE, REMARKS_FILE
 
-    predictor = load_model(*runs, device=device, channel=channel)
+    predictor = load_model(*runs, device=device, channel=channel, precision=precision)
     with progress_bars() as progress:
         report = functools.partial(progress, "Scoring")
         done = predictor.predict_to(

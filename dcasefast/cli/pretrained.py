@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Channel, Device
+from .options import Channel, Device, Precision
 from .show import progress_bars, warn_of_files
 
 
@@ -43,11 +43,12 @@ def embed(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is there.")] = False,
     channel: Channel = None,
     device: Device = None,
+    precision: Precision = "fp32",
 ) -> None:
     """Save a vector for each recording, from a run's last layer before the classes."""
     from ..inference import load_model
 
-    predictor = load_model(run, device=device, channel=channel)
+    predictor = load_model(run, device=device, channel=channel, precision=precision)
     with progress_bars() as progress:
         report = functools.partial(progress, "Embedding")
         found = predictor.embed(audio, out, windows=windows, overwrite=overwrite, progress=report)

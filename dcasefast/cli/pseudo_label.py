@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..data.labels.pseudo_sheet import MAX_LABELS, THRESHOLD
-from .options import Channel, Device
+from .options import Channel, Device, Precision
 from .show import counts_text, progress_bars, warn_of_files
 
 
@@ -23,6 +23,7 @@ def pseudo_label(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier pseudo-labels.")] = False,
     channel: Channel = None,
     device: Device = None,
+    precision: Precision = "fp32",
 ) -> None:
     """Tag unlabelled recordings with a model, as a sheet for `train`. The same command resumes.
 
@@ -41,6 +42,7 @@ def pseudo_label(
             overwrite=overwrite,
             channel=channel,
             device=device,
+            precision=precision,
             progress=functools.partial(progress, "Scoring"),
         )
     warn_of_files("warning", done.remarks, done.remarks_path)

@@ -51,6 +51,8 @@ class AveragedRuns:
         for run in self.runs:
             settings = run_settings(run) | {"version": None, "decoding": None}
             del settings["collar"]
+            if run.precision != "fp32":
+                settings["precision"] = run.precision
             digest.update(json.dumps(settings).encode())
             for _, tensor in sorted(run.model.state_dict().items()):
                 digest.update(tensor.cpu().contiguous().numpy())

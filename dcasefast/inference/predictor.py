@@ -14,7 +14,7 @@ from ..decoding.settings import Decoding, check_threshold
 from ..errors import InputError, option
 from ..models.run import SETTINGS_FILE, Run, load_run
 from .averaged_runs import AveragedRuns
-from .device import choose_device
+from .device import choose_device, scoring_precision
 from .embeddings import Embeddings, check_embeddings_file, embed_files, embed_waveforms
 from .results import Predictions, Summary, check_output_folder, nothing_readable
 from .saving.ensemble_folder import read_ensemble
@@ -30,7 +30,11 @@ _RATE_OF_A_FILE = "sample_rate is for waveforms in one array or tensor; a file s
 
 
 def load_model(
-    *runs: PathLike, device: str | torch.device | None = None, fused: bool = True, channel: int | None = None
+    *runs: PathLike,
+    device: str | torch.device | None = None,
+    fused: bool = True,
+    channel: int | None = None,
+    precision: str = "fp32",
 ) -> "Predictor":
     """Loads a run, or several whose scores are averaged. Loading never executes code.
 
@@ -40,6 +44,8 @@ def load_model(
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
         fused: Whether the model uses this package's kernels, or stock PyTorch layers.
         channel: The one channel of the recordings to read, counted from 0. By default, as in training.
+        precision: "fp32"; or "fp16" or "bf16", with which a GPU runs the model in 16 bits and also makes the
+            features of files. A CPU uses float32.
 
     Returns:
         A predictor for files and waveforms.
@@ -50,6 +56,7 @@ def load_model(
     if not runs:
         raise InputError("load_model needs a run folder")
     chosen = choose_device(device)
+    precision = scoring_precision(chosen, precision)
     members = [member for folder in runs for member in members_of(folder)]
     loaded = [_on_channel(run, channel) for folder in runs for run in _load_members(folder, fused)]
     decodings = [decoding or run.decoding for (_, decoding), run in zip(members, loaded, strict=True)]
@@ -60,6 +67,7 @@ def load_model(
         if len(decoding.thresholds) != len(run.classes):
             raise InputError(f"the ensemble's thresholds do not fit the classes of {folder}")
         run.model.to(chosen)
+        run.precision = precision
     if len(runs) == 1 and (ensemble := read_ensemble(runs[0])):
         return Predictor(loaded, ensemble.decoding, ensemble.collar)
     return Predictor(loaded, Decoding.mean(decodings))

@@ -80,6 +80,7 @@ def pseudo_label(
     overwrite: bool = False,
     channel: int | None = None,
     device: str | torch.device | None = None,
+    precision: str = "fp32",
     progress: Progress | None = None,
 ) -> PseudoLabels:
     """Tags unlabelled recordings with a model. The same call resumes, or returns the finished result.
@@ -96,6 +97,7 @@ def pseudo_label(
         overwrite: Whether to replace earlier pseudo-labels.
         channel: The one channel of the recordings to read, counted from 0. By default, as in training.
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
+        precision: As for `load_model`.
         progress: Called with the number of recordings done and their total.
 
     Returns:
@@ -110,7 +112,7 @@ def pseudo_label(
     if not isinstance(max_labels, numbers.Integral) or max_labels < 1:
         raise InputError(f"max_labels must be a whole number from 1 up, got {max_labels!r}")
     folders, excluded, sheet = as_paths(runs), as_paths(exclude), Path(out)
-    predictor = load_model(*folders, device=device, channel=channel)
+    predictor = load_model(*folders, device=device, channel=channel, precision=precision)
     work = sheet.with_name(f".{sheet.name}.work")
     distributed.on_leader(lambda: _check_output(sheet, overwrite))
     known = distributed.on_leader(lambda: _known_clips(folders, is_optional=bool(excluded)))

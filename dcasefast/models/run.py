@@ -17,7 +17,7 @@ from .._core.files import PathLike, atomic_write
 from .._core.formats import Format, interpreting
 from ..data.audio.reader import check_channel
 from ..decoding.settings import Decoding
-from ..errors import DamagedFile, InputError, NotFinite, UnknownModel
+from ..errors import DamagedFile, InputError, NotFinite, UnknownModel, option
 from ..features import LogMelSettings
 from ..features.foa import count_maps
 from .base import Model
@@ -58,6 +58,7 @@ class Run:
     collar: float | None = None  # in seconds, if it was trained for one
     has_background: bool = False  # it was trained on some of its labels' classes, and knows the rest as none
     origin: str = "the model"  # what messages call it
+    precision: str = "fp32"  # in which it scores audio; never stored
 
     def __post_init__(self) -> None:
         check_channel(self.channel, self.audio_channels == 1)
@@ -80,9 +81,10 @@ class Run:
     def checked(self, outputs: np.ndarray) -> np.ndarray:
         """The model's scores or embeddings, unless one of them is NaN or infinite."""
         if not np.isfinite(outputs).all():
-            raise NotFinite(
-                f"{self.origin} gives NaN or infinity: its weights are damaged, or its training diverged"
-            )
+            cause = "its weights are damaged, or its training diverged"
+            if self.precision == "fp16":
+                cause = f"it may overflow in fp16, so try {option('precision', 'fp32')}"
+            raise NotFinite(f"{self.origin} gives NaN or infinity: {cause}")
         return outputs
 
     def scaler(self) -> torch.Tensor:

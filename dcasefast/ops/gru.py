@@ -16,6 +16,10 @@ _KEPT_VALUES = 5  # of GruStep in csrc/common/gru.h; the last is the state befor
 
 def gru_plain(x: Tensor, layer: nn.GRU) -> Tensor:
     """What `gru` computes, in the stock layer."""
+    if x.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16:
+        # Autocast would give cuDNN float16. bf16 training has no loss scale, so gradients would underflow.
+        with torch.autocast("cuda", enabled=False):
+            return layer(x.to(next(layer.parameters()).dtype))[0]
     return layer(x)[0]
 
 

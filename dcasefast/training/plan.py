@@ -8,12 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .._core.settings import settings_of
 from ..data.audio.band import HIGHEST_USUAL_RATE, band_settings, recorded_rate
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
 from ..errors import InputError, InputWarning, option
 from ..features import FRONT_END_SETTINGS, LogMelSettings
+from ..inference.device import default_precision
 from ..models.compact import COMPACT_MODELS
 from .batches.pools import step_count
 from .compact_defaults import compact_defaults, default_model, front_end_defaults, typical_seconds
@@ -55,6 +58,7 @@ def make_plan(
     features: Path | None = None,
     decided: Mapping[str, Any] | None = None,
     step_seconds: Callable[[TrainingPlan], float] | None = None,
+    device: torch.device | None = None,
 ) -> TrainingPlan:
     """What the recipe asks for stands. Each rule below fills in settings that are still open.
 
@@ -64,6 +68,8 @@ def make_plan(
     if recipe.minutes and recipe.steps:
         raise InputError(f"give either {option('minutes')} or {option('steps')}, not both")
     kept = {name: value for name, value in (decided or {}).items() if not recipe.asks_for(name)}
+    if device:
+        recipe = recipe.with_defaults(precision=default_precision(device))
     if start:
         recipe = recipe.with_defaults(**start.settings_for(recipe))
     is_size_open = not recipe.asks_for("model")

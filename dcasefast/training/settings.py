@@ -316,7 +316,11 @@ class StepSettings(ModelSettings):
         False, "Keep batch norm's statistics fixed. Its scales and shifts learn."
     )
     precision: str = setting(
-        "bf16", "On a GPU. A CPU uses float32.", choices=("bf16", "fp16", "fp32"), flag=True
+        "bf16",
+        "On a GPU. A CPU uses float32.",
+        choices=("bf16", "fp16", "fp32"),
+        default_text="bf16; fp16 on a T4 or V100",
+        flag=True,
     )
     cuda_graph: bool = setting(True, "On a GPU, capture the step once and replay it.", flag=True)
     patience: int | None = setting(

@@ -96,7 +96,7 @@ def _plan_job(
 ) -> tuple[TrainingPlan, dict[str, Any]]:
     """The plan, and the part of the training record that tells this job from any other."""
     timer = functools.partial(step_seconds, data=data, device=runtime.device, ranks=ranks)
-    plan = make_plan(recipe, data, start, runtime.features, folder.decided_settings(), timer)
+    plan = make_plan(recipe, data, start, runtime.features, folder.decided_settings(), timer, runtime.device)
     decided = [name for name in SETTINGS if not recipe.asks_for(name)]
     job = {"recipe": plan.to_dict(), "decided": decided, "data": data.description()}
     if start:

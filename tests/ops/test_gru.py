@@ -73,3 +73,15 @@ def test_other_layers_match_too(device, options):
 def test_compiles_without_a_graph_break(backend, device):
     with backend.launches("gru_forward", "gru_backward"), torch._dynamo.config.patch(allow_rnn=True):
         check(device, make(32), 2, 3, function=torch.compile(gru, fullgraph=True, backend="aot_eager"))
+
+
+@pytest.mark.gpu
+def test_the_stock_layer_runs_in_float32_under_bf16_autocast(gpu_without_kernels):
+    layer = torch.nn.GRU(5, 32, batch_first=True).cuda()
+    x = torch.randn(2, 7, 5, device="cuda").bfloat16()
+    with torch.autocast("cuda", torch.bfloat16):
+        found = gru(x, layer)
+    # Too small for float16, and bf16 training scales no loss.
+    (gradient,) = torch.autograd.grad(1e-9 * found.sum(), layer.weight_hh_l0)
+    assert found.dtype == torch.float32 and gradient.cpu().all()
+    torch.testing.assert_close(found.cpu(), layer(x.float())[0].cpu())

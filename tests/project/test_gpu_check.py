@@ -39,7 +39,7 @@ def check(tmp_path):
 def test_a_failed_step_fails_the_check_and_stops_no_other(check, failing, step):
     status, outcomes = check(failing=failing)
     assert status == 1 and outcomes.pop(step) == "FAILED" and set(outcomes.values()) == {"passed"}
-    assert {"tests", "memcheck", "initcheck", "logmel", "training", "targets"} <= set(outcomes)
+    assert {"tests", "memcheck", "initcheck", "logmel", "predict", "training", "targets"} <= set(outcomes)
 
 
 def test_steps_can_be_chosen(check):

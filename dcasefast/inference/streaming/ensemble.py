@@ -37,7 +37,7 @@ class Ensemble:
     def __init__(self, runs: Sequence[Run], lanes: Lanes | None = None) -> None:
         self.front_ends, self.audio_channels = front_ends(runs), runs[0].audio_channels
         self._uses = [self.front_ends.index(FrontEnd(run.front_end, run.intensity)) for run in runs]
-        self._batchers = [Batcher(run, lanes=lanes) for run in runs]
+        self._batchers = [Batcher(run, run.precision, lanes) for run in runs]
         self._step_lengths = [step_length(run) for run in runs]
 
     def add(self, blocks: Iterable[tuple[int, np.ndarray]], sink: Sink) -> None:

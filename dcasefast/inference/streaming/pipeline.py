@@ -22,6 +22,7 @@ from ...models.run import Run
 from ..device import convolution_search
 from ..scores import S
 from .ensemble import Ensemble, FrontEnd, front_ends
+from .gpu_features import gpu_blocks
 from .scoring import Outcome
 from .sources import Blocks, file_blocks
 
@@ -178,7 +179,8 @@ class Pipeline:
         return reader
 
     def _watched(self, reader: AudioReader, wanted: list[FrontEnd], group: Group, place: int) -> Blocks:
-        for block in file_blocks(reader, wanted):
+        is_float32 = self._runs[0].precision == "fp32"
+        for block in file_blocks(reader, wanted) if is_float32 else gpu_blocks(reader, wanted, self._device):
             if self._stopping:
                 raise CancelledError
             # Short of the end, which is reached when the group's work is done.

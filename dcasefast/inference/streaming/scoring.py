@@ -186,10 +186,14 @@ def _run_batch(run: Run, pieces: list[Piece], device: torch.device, precision: s
 
 def _inputs(run: Run, pieces: list[Piece], device: torch.device) -> Tensor:
     frames, channels, mels = pieces[0].features.shape
-    inputs = torch.empty(
-        (len(pieces), channels, frames, mels), dtype=torch.float32, pin_memory=device.type == "cuda"
-    )
-    np.stack([piece.features.swapaxes(0, 1) for piece in pieces], out=inputs.numpy())
+    maps = [piece.features.swapaxes(0, 1) for piece in pieces]
+    if any(isinstance(one, Tensor) for one in maps):
+        inputs = torch.stack([torch.as_tensor(one).to(device) for one in maps]).contiguous()
+    else:
+        inputs = torch.empty(
+            (len(pieces), channels, frames, mels), dtype=torch.float32, pin_memory=device.type == "cuda"
+        )
+        np.stack(maps, out=inputs.numpy())
     mean, scale = run.scaler().to(device, non_blocking=True).unsqueeze(2)
     return inputs.to(device, non_blocking=True).sub_(mean).mul_(scale)
 

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +16,22 @@ from ..device import convolution_search
 from ..scores import S
 from .ensemble import Ensemble, FrontEnd
 
-Blocks = Iterator[tuple[int, np.ndarray]]  # (frames, channels, mels), with the index of their front end
+# (frames, channels, mels) arrays, or tensors on the model's device, with the index of their front end
+Blocks = Iterator[tuple[int, Any]]
 
 
-def file_blocks(reader: AudioReader, front_ends: Sequence[FrontEnd]) -> Blocks:
-    """The front end that is furthest behind goes next, so that little audio waits for it."""
+def file_blocks(
+    reader: AudioReader, front_ends: Sequence[FrontEnd], source: Iterator[np.ndarray] | None = None
+) -> Blocks:
+    """The front end that is furthest behind goes next, so that little audio waits for it.
+
+    `source` stands in for `reader.source_blocks()`.
+    """
     rates = collections.Counter(one.settings.sample_rate for one in front_ends)
-    if list(rates) == [reader.sample_rate]:
+    if source is None and list(rates) == [reader.sample_rate]:
         resampled = [reader.blocks()]
     else:
-        sources = _branches(reader.source_blocks(), len(rates))
+        sources = _branches(source or reader.source_blocks(), len(rates))
         resampled = list(map(reader.resampled, sources, rates))
     samples = {rate: _branches(blocks, rates[rate]) for rate, blocks in zip(rates, resampled, strict=True)}
     streams = [feature_blocks(reader, *one, samples[one.settings.sample_rate].pop()) for one in front_ends]

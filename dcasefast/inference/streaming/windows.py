@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...data.store.file_features import silent_frame
 from ...models.run import Run
@@ -63,7 +64,7 @@ class Segmenter:
 class Piece(NamedTuple):
     """What goes through the model as one row of a batch."""
 
-    features: np.ndarray  # (frames, channels, mels)
+    features: Any  # (frames, channels, mels): an array, or a tensor on the model's device
     first_step: int  # in the recording
     steps: int  # at most this many are the recording's; the rest are filling, or context
     # Set for a stretch of a long recording: it opens with this many steps of context, and has no windows.
@@ -115,8 +116,10 @@ class Cutter:
                 self._next += self._stretch
 
 
-def _filled(run: Run, features: np.ndarray) -> np.ndarray:
+def _filled(run: Run, features: np.ndarray | torch.Tensor) -> np.ndarray | torch.Tensor:
     """At least `min_frames`, made as in training."""
+    if isinstance(features, torch.Tensor):
+        return _filled_tensor(run, features)
     if run.pad_with_silence and len(features) < run.min_frames + run.model.frames_per_step:
         filled = np.empty((run.min_frames, *features.shape[1:]), np.float32)
         filled[: len(features)] = features[: run.min_frames]
@@ -126,6 +129,17 @@ def _filled(run: Run, features: np.ndarray) -> np.ndarray:
     if len(features) < run.min_frames:
         return np.resize(features, (run.min_frames, *features.shape[1:]))
     return features
+
+
+def _filled_tensor(run: Run, features: torch.Tensor) -> torch.Tensor:
+    missing = run.min_frames - len(features)
+    if missing <= 0:
+        is_cut = run.pad_with_silence and -missing < run.model.frames_per_step
+        return features[: run.min_frames] if is_cut else features
+    if not run.pad_with_silence:
+        return features.repeat(math.ceil(run.min_frames / len(features)), 1, 1)[: run.min_frames]
+    silence = torch.from_numpy(silent_frame(run.front_end, run.audio_channels, run.intensity))
+    return torch.cat([features, silence.to(features.device, non_blocking=True).expand(missing, -1, -1)])
 
 
 class Window(NamedTuple):
