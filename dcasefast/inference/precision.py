@@ -10,7 +10,6 @@ from ..data.clips import ClipTable
 from ..decoding.line import Scored
 from ..decoding.settings import Decoding
 from .curves import count_events, count_tags
-from .thresholds import lowest_thresholds
 
 _THRESHOLDS = np.r_[np.arange(1, 100) / 100, 0.995, 0.999]
 # The normal quantile of a 95% interval.
@@ -61,7 +60,10 @@ def search_precision(
 ) -> tuple[Decoding, list[ClassPrecision]]:
     """`decoding` with new thresholds. `start` has those that any reviewed detections were found with."""
     thresholds = np.c_[decoding.thresholds, np.tile(_THRESHOLDS, (len(table.classes), 1))]
-    thresholds = np.maximum(thresholds, lowest_thresholds(start, table)[:, None])
+    if table.rejected is not None:
+        # Below what was reviewed, the verdicts would vouch for detections that nobody has judged.
+        judged = np.unique(np.r_[table.accepted.label, table.rejected.label])
+        thresholds[judged] = np.maximum(thresholds[judged], start.thresholds[judged, None])
     if table.events is None:
         counts = count_tags(table, scores, thresholds)
     else:

@@ -92,7 +92,7 @@ def search_decoding(
         tried = [start, *_other_filters(start, timed, collar)]
         labels = np.unique(table.events.label).tolist()
         counts = count_events(table, scores, tried, thresholds, collar, labels)
-    is_allowed = np.repeat((thresholds >= lowest_thresholds(start, table)[:, None])[:, None], len(tried), 1)
+    is_allowed = np.repeat((thresholds >= _lowest_thresholds(start, table)[:, None])[:, None], len(tried), 1)
     is_allowed[~_is_annotated(table), 1:] = False  # verdicts say nothing of edges
     if trained_on:
         is_allowed &= _holds_for_new_clips(counts, thresholds)
@@ -101,7 +101,7 @@ def search_decoding(
     return dataclasses.replace(_each_from(tried, rows), thresholds=thresholds[classes, columns])
 
 
-def lowest_thresholds(start: Decoding, table: ClipTable) -> np.ndarray:
+def _lowest_thresholds(start: Decoding, table: ClipTable) -> np.ndarray:
     """Nobody has reviewed what a lower threshold would find, so verdicts alone cannot lower one."""
     if not table.reviewed.any():
         return np.zeros_like(start.thresholds)

@@ -73,6 +73,7 @@ def tables(tmp_path, monkeypatch):
     "text",
     [
         "onset\toffset\tcat\tdog\n0\t1\t0.8\t0.2\n1\t2\t0.1\t0.1\n",
+        "dog\tnote\tcat\toffset\tonset\n0.2\tloud\t0.8\t1\t0\n0.1\t\t0.1\t2\t1\n",
         "\ufeffScores\r\n\r\nOnset;Offset;dog;cat\r\n0;1;0,2;0,8\r\n\r\n1;2;0,1;0,1\r\n",
     ],
 )
@@ -86,7 +87,7 @@ def test_tables_are_read_as_people_save_them(tables, text):
     ("text", "cause"),
     [
         (None, "lacks 1 of the reference's 2 recordings"),
-        ("onset\toffset\tcat\n0\t1\t0.8\n", "other columns.*dog"),
+        ("onset\toffset\tcat\n0\t1\t0.8\n", "one column for 'dog'"),
         ("onset\toffset\tcat\tdog\n", "needs rows"),
         ("onset\toffset\tcat\tdog\n0\t1\tnan\t0\n", "line 2.*cat"),
         ("onset\toffset\tcat\tdog\n0\t1\t1\t0\n5\t6\t1\t0\n", "line 3.*the row before"),

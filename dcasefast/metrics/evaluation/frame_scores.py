@@ -1,6 +1,7 @@
 """PSDS from scores over time: those that `predict` kept, or a table for each recording."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ...errors import InputError
 from ..figures import Report, note_on, some_of
 from ..threshold_free import Batch, in_batches, threshold_free_report
 from .alignment import Truth
-from .columns import read_numbers, refuse_cells
+from .columns import read_numbers, refuse_cells, required_column
 from .name_matching import class_positions
 
 _TIMES = ("onset", "offset")
@@ -30,8 +31,7 @@ def holds_frame_scores(folder: Path, classes: Sequence[str]) -> bool:
         return False
     for path in _tables(folder)[:1]:
         with contextlib.suppress(InputError):
-            sheet = _read(path)
-            others = [text_from_cell(title) for title in sheet.titles[2:]]
+            others = list(map(text_from_cell, _other_titles(path)))
             is_known = class_positions(others, classes) >= 0
             rest = {title_key(title) for title, known in zip(others, is_known, strict=True) if not known}
             return bool(is_known.any()) and rest.isdisjoint((*FILE_COLUMNS, *LABEL_COLUMNS))
@@ -51,8 +51,9 @@ def score_frames(truth: Truth, folder: Path, seconds: np.ndarray | None = None) 
         paths = _tables(folder)
         names = [path.relative_to(folder).with_suffix("").as_posix() for path in paths]
         truth, clips = _aligned(truth, names, folder)
-        titles = _read(paths[0]).titles[2:]
+        titles = _other_titles(paths[0])
         labels, notes = _labels(truth, list(map(text_from_cell, titles)))
+        titles, labels = list(itertools.compress(titles, labels >= 0)), labels[labels >= 0]
         wanted = [(clip, path) for clip, path in zip(clips.tolist(), paths, strict=True) if clip >= 0]
         batches = in_batches(((clip, *_scores_in(path, titles)) for clip, path in wanted), labels.tolist())
         if seconds is None:
@@ -105,9 +106,12 @@ def _kept_batches(kept: KeptFolder, clip_of: dict[str, int], labels: np.ndarray)
 
 def _read(path: Path) -> Sheet:
     sheet = read_sheet(path, _TIMES, _TIMES[:1])
-    if tuple(map(title_key, sheet.titles[:2])) != _TIMES or not sheet.rows:
-        raise InputError(f"{path} needs rows of onset, offset and a score for each class")
+    required_column(sheet, _TIMES[1:])
     return sheet
+
+
+def _other_titles(path: Path) -> list[str]:
+    return [title for title in _read(path).titles if title and title_key(title) not in _TIMES]
 
 
 def _scores_in(path: Path, titles: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -121,11 +125,12 @@ def _scores_in(path: Path, titles: list[str]) -> tuple[np.ndarray, np.ndarray]:
 def _plain_numbers(path: Path, titles: list[str]) -> np.ndarray | None:
     """For a table just as sed_scores_eval writes it, which needs none of a sheet's care."""
     header, *rows = read_text(path).rstrip().split("\n")
-    if rows and header.split("\t") == [*_TIMES, *titles]:
+    own, wanted = header.split("\t"), [*_TIMES, *titles]
+    if rows and all(own.count(title) == 1 for title in wanted):
         with contextlib.suppress(ValueError):
             values = np.loadtxt(rows, delimiter="\t", comments=None, ndmin=2)
-            if values.shape[1] == 2 + len(titles) and np.isfinite(values).all():
-                return values
+            if values.shape[1] == len(own) and np.isfinite(values).all():
+                return values[:, list(map(own.index, wanted))]
     return None
 
 
@@ -137,12 +142,13 @@ def _bad_times(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _checked_numbers(path: Path, titles: list[str]) -> np.ndarray:
     sheet = _read(path)
-    own = sheet.titles[2:]
-    if sorted(own) != sorted(titles):
-        different = sorted({*own} ^ {*titles}) or own
-        raise InputError(f"{path} has other columns than the first table: {some_of(different)}")
-    values = read_numbers(sheet, [0, 1, *(2 + own.index(title) for title in titles)])
+    if not sheet.rows:
+        raise InputError(f"{path} needs rows of onset, offset and a score for each class")
+    if lacking := [title for title in titles if sheet.titles.count(title) != 1]:
+        raise InputError(f"{path} needs one column for {some_of(lacking)}, as the first table has")
+    times = [required_column(sheet, (title,)) for title in _TIMES]
+    values = read_numbers(sheet, [*times, *map(sheet.titles.index, titles)])
     is_apart, is_reversed = _bad_times(values)
-    refuse_cells(sheet, [0], is_apart, "the offset of the row before, or 0")
-    refuse_cells(sheet, [1], is_reversed, "after the onset")
+    refuse_cells(sheet, times[:1], is_apart, "the offset of the row before, or 0")
+    refuse_cells(sheet, times[1:], is_reversed, "after the onset")
     return values
