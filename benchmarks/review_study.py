@@ -73,6 +73,7 @@ def one_seed(work, truth, seed, steps):
     verdicts, figures = folder / "verdicts.csv", {}
     # Searching thresholds on the training clips is left out, so that all the runs decode alike.
     common = {"classes": CLASSES, "steps": steps, "batch_size": 16, "crop_seconds": 2, "tune_on": "nothing"}
+    common["decoding"] = "median"
     common |= {"seed": seed, "report": False, "features": work / "features", "unlisted": "unlabelled"}
 
     def test(name, run):
