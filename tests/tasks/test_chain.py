@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 
 import dcasefast
 from dcasefast import InputError
@@ -264,6 +265,14 @@ def test_the_real_sheets_are_read_with_most_clips_missing(real_data, tmp_path):
 def test_bad_settings_are_named_before_any_work(root, tmp_path, flags, cause):
     assert cause in run_command("train", root, "--out", tmp_path / "run", "--recipe", NAME, *flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_ultrasound_is_not_resampled_away_unasked(tmp_path):
+    for index in range(4):
+        (tmp_path / "bats" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        soundfile.write(tmp_path / "bats" / "ab"[index % 2] / f"{index}.wav", np.full(99, index / 9), 256000)
+    with pytest.raises(InputError, match=r"audio is at 256000 Hz.* pass sample_rate=16000"):
+        dcasefast.train_chain(tmp_path / "bats", tmp_path / "run", labels=tmp_path / "bats", **TINY)
 
 
 def test_other_files_and_commands_are_refused(root, tmp_path):

@@ -14,6 +14,7 @@ from ... import distributed
 from ..._core.files import PathLike
 from ..._core.outputs import OutputExists, OutputFolder
 from ..._core.progress import StageProgress, one_stage
+from ...data.audio.band import HIGHEST_USUAL_RATE, recorded_rate
 from ...data.audio.recordings import Recordings, find_recordings
 from ...data.labels.pseudo_sheet import open_pseudo_labels, read_pseudo_labels, refuse_leaking_tagger
 from ...data.leaks import clips_of_runs, refuse_trained_on
@@ -96,13 +97,27 @@ def train_chain(
             )
         return run_chain(Path(audio), Path(out), chain, runtime)
 
+    first = recipe.training
+
     def read() -> DataSet:
         runs = [TrainingFolder(path.parent) for path in Path(out).glob(f"*/*/{RECORD_FILE}")]
         history = History(began_with_old_split=any(run.history(None).began_with_old_split for run in runs))
         data = read_training_data(Path(audio), labels, unlabelled, valid_fold, folds, history, **options)
+        if not runs:
+            _refuse_lost_ultrasound(data, first)
         return assign_roles(data, Path(audio), chain, valid_fold)
 
     return _Job(chain, distributed.on_leader(read), Path(out), runtime).run()
+
+
+def _refuse_lost_ultrasound(data: TrainingData, recipe: Recipe) -> None:
+    """The front end is the paper's, which nobody chose for this audio."""
+    rate, own_rate = recorded_rate(data.root, data.labelled) or 0, recipe.front_end.sample_rate
+    if rate > HIGHEST_USUAL_RATE and "sample_rate" not in recipe.asked:
+        raise InputError(
+            f"the audio is at {rate} Hz, but the recipe resamples it to {own_rate} Hz; if that is meant, "
+            f"pass {option('sample_rate', own_rate)}, or else give a copy of the recipe another front end"
+        )
 
 
 def run_chain(root: Path, out: Path, chain: Chain, runtime: Runtime) -> TaskResult:
