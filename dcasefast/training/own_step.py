@@ -196,7 +196,7 @@ def _set_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | No
 @contextlib.contextmanager
 def _rates_as_tensors(groups: Sequence[dict[str, Any]], device: torch.device) -> Iterator[list[Tensor]]:
     """A graph would build a number in. Outside the block, schedulers and checkpoints see the user's own."""
-    saved = [{name: group[name] for name in ("lr", "capturable") if name in group} for group in groups]
+    saved = [{name: group[name] for name in group.keys() & {"lr", "capturable"}} for group in groups]
     rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in groups]
     versions = [rate._version for rate in rates]
     for group, rate in zip(groups, rates, strict=True):
