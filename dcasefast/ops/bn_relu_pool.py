@@ -21,6 +21,7 @@ from .batch_norm import (
     running_buffers,
     running_normalisation,
     takes_dtype,
+    tensor_of,
     uses_batch_statistics,
 )
 from .operator import operator, plain_gradients
@@ -35,6 +36,9 @@ def bn_relu_pool_plain(
     conv_bias: Tensor | None = None,
 ) -> Tensor:
     """What `bn_relu_pool` computes, in stock layers."""
+    weight = tensor_of(bn, "weight") if type(bn) is nn.BatchNorm2d else None
+    if is_plain_tensor(weight) and weight is not None and weight.is_cpu and not weight.is_contiguous():
+        y = y.contiguous()  # for a channels-last map, torch's backward pass ignores the weight's stride
     out = bn(y if conv_bias is None else y + conv_bias.to(y.dtype)[:, None, None])
     if residual is not None:
         out = out + residual

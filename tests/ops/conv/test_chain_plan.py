@@ -63,6 +63,7 @@ CHANGES = {
     "storage": lambda conv, bn: replace_data(conv.weight, conv.weight.detach().flip(0)),
     "smaller filters": lambda conv, bn: replace_data(conv.weight, conv.weight.detach()[:, :, :2].clone()),
     "channels last": lambda conv, bn: conv.to(memory_format=torch.channels_last),
+    "strided weight": lambda conv, bn: replace_data(bn.weight, spread(bn.weight)),
     "strided bias": lambda conv, bn: replace_data(bn.bias, spread(bn.bias)),
     "strided buffer": lambda conv, bn: setattr(bn, "running_var", spread(bn.running_var)),
     "new buffer": lambda conv, bn: setattr(bn, "running_mean", bn.running_mean + 1),
