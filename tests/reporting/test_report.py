@@ -299,7 +299,7 @@ def test_each_class_has_its_curve_and_threshold(tmp_path, monkeypatch):
 
 def test_it_says_when_the_thresholds_were_tuned_on_its_clips(tmp_path):
     audio, sheet = write_tones(tmp_path)
-    run = save_random_run(tmp_path / "run", classes=["high", "low", "middle"])
+    run = save_random_run(tmp_path / "run", classes=["high", "low"], has_background=True)
     tuned = dcasefast.tune(run, audio, sheet, tmp_path / "tuned", fold=1, device="cpu")
     for fold, is_said in ((1, True), (2, False)):
         page = dcasefast.report(tuned, audio, sheet, fold=fold, errors=0, overwrite=True, device="cpu")
