@@ -11,7 +11,7 @@ WITH_HOST_CUDA := --config-settings cmake.define.DCASEFAST_HOST_CUDA=ON
 SANITIZED := LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 
-.PHONY: demo checkers test lint docs bench gpu-check
+.PHONY: demo checkers test lint docs bench portability gpu-check
 
 # Without build isolation, sed_eval's source needs a setuptools here that can make wheels.
 $(BIN)/cmake: Makefile
@@ -51,6 +51,10 @@ docs: checkers
 bench: $(BIN)/cmake
 	$(INSTALL) --editable ".[bench]"
 	$(BIN)/pytest benchmarks --save-results
+
+portability: $(BIN)/cmake
+	$(INSTALL) --editable .
+	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHON=$(BIN)/python bash tools/portability.sh $(STEPS)
 
 gpu-check:
 	PYTHON=$(PYTHON) bash benchmarks/gpu_check.sh $(OUT) $(STEPS)

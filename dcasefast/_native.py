@@ -37,10 +37,10 @@ def cpu_kernels() -> ModuleType:
 
 
 def get_num_threads() -> int:
-    """How many threads the CPU kernels use when this thread calls them.
+    """How many threads the CPU kernels use when this thread calls them, and how many workers read files.
 
     Returns:
-        The number of threads. It is 1 in a forked child, and in a build without OpenMP.
+        The number of threads. It is 1 in a forked child. Without OpenMP only the file workers follow it.
 
     Example:
         threads = dcasefast.get_num_threads()

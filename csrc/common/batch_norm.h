@@ -60,7 +60,7 @@ DCF_INLINE V larger(V a, V b) {
   return b != b ? b : most;
 }
 
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 DCF_INLINE float larger(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -1,12 +1,16 @@
 #include "cpu/runtime.h"
 
 #include <pthread.h>
+#include <sched.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <sstream>
+#include <thread>
 
 #include "common/portable.h"
 #include "cpu/parallel.h"
+#include "cpu/workers.h"
 
 namespace dcf {
 namespace {
@@ -29,20 +33,34 @@ bool was_forked_before_loading() {
 bool is_forked_child = was_forked_before_loading();
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
+#ifndef _OPENMP
+// As OpenMP would choose.
+int default_worker_count() {
+  const char* asked = std::getenv("OMP_NUM_THREADS");
+  if (asked && std::atoi(asked) > 0) return std::atoi(asked);
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+thread_local int workers = default_worker_count();
+#endif
+
 }  // namespace
 
-int thread_count() {
 #ifdef _OPENMP
-  if (!is_forked_child && !omp_in_parallel()) return omp_get_max_threads();
+int thread_count() { return is_forked_child || omp_in_parallel() ? 1 : omp_get_max_threads(); }
+int worker_count() { return thread_count(); }
+void set_thread_count(int threads) { omp_set_num_threads(threads); }
+bool has_openmp() { return true; }
+#else
+int thread_count() { return 1; }
+int worker_count() { return is_forked_child ? 1 : workers; }
+void set_thread_count(int threads) { workers = threads; }
+bool has_openmp() { return false; }
 #endif
-  return 1;
-}
-
-void set_thread_count([[maybe_unused]] int threads) {
-#ifdef _OPENMP
-  omp_set_num_threads(threads);
-#endif
-}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> sets;

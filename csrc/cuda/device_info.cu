@@ -39,7 +39,9 @@ std::string device_problem(int device) {
     return "";
   } catch (const std::runtime_error& error) {
     cudaGetLastError();
-    return std::string(error.what()) + " (the kernels need sm_80 or newer, and a driver as new as nvcc)";
+    return std::string(error.what()) + " (the kernels were built by nvcc " +
+           std::to_string(__CUDACC_VER_MAJOR__) + "." + std::to_string(__CUDACC_VER_MINOR__) +
+           ", and need a driver for that CUDA or newer, and sm_75 or newer)";
   }
 }
 

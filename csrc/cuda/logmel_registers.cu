@@ -136,8 +136,8 @@ struct Columns {
 #pragma unroll Unroll
       for (int row = 0; row < kRows; ++row) {
         const int n = 2 * (row * Shared::kColumns + column);
-        store_packet(matrix + row * Shared::kRowPitch + column,
-                     Packet<Point, 1>{sample_at(n), sample_at(n + 1)});
+        const Point point{sample_at(n), sample_at(n + 1)};
+        store_packet(matrix + row * Shared::kRowPitch + column, Packet<Point, 1>{{point}});
       }
     }
   }

@@ -13,7 +13,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .. import _native
+from .. import _driver, _native
 from .compiling import assume_constant_result
 
 Queue = tuple[int, int, Callable[[int], torch.Tensor]]
@@ -25,8 +25,27 @@ def cuda_problem(index: int) -> str | None:
     try:
         kernels = _native.load("cuda")
     except ImportError:
-        return "dcasefast was built without nvcc 12 or newer; put it on PATH and reinstall"
+        return f"dcasefast was built without a working nvcc; {_how_to_get_nvcc()}"
     return kernels.device_problem(index) or None
+
+
+def _how_to_get_nvcc() -> str:
+    driver = _driver.driver_cuda_version()
+    if driver is None:
+        return "the kernels need an NVIDIA GPU and its driver"
+    major, minor = driver
+    if major < 12:
+        return f"update the driver, which runs only CUDA {major}.{minor}, and install dcasefast again"
+    from_conda = f"conda install -c conda-forge 'cuda-nvcc<{major}.{minor + 1}'"
+    if _driver.compiler_requirement(driver):
+        return (
+            "run `pip install .` again on this machine, which fetches one. If that nvcc refuses your C++ "
+            f"compiler, first run `{from_conda}`"
+        )
+    return (
+        f"PyPI has no nvcc for this driver's CUDA {major}.{minor}, so run `{from_conda}` or update the "
+        "driver, and install dcasefast again"
+    )
 
 
 @functools.cache
@@ -38,7 +57,7 @@ def _cuda_kernels(index: int) -> ModuleType | None:
 
 
 def kernels_for(device: torch.device) -> ModuleType | None:
-    """The kernel module for tensors on `device`, or None where the plain twins have to do."""
+    """The kernel module for tensors on `device`, or None where the reference implementations run."""
     if device.type == "cuda":
         return _cuda_kernels(torch.cuda.current_device() if device.index is None else device.index)
     return _native.cpu_kernels() if device.type == "cpu" else None
@@ -68,7 +87,7 @@ def is_exporting() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.jit.trace, torch.func or forward-mode autograd is at work. Only the twins serve those."""
+    """Whether torch.jit.trace, torch.func or forward-mode autograd is at work, which no kernel serves."""
     return (
         torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()

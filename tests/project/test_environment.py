@@ -47,7 +47,7 @@ def test_wav_and_flac_need_no_ffmpeg_no_network_and_no_peer(tmp_path):
 @pytest.mark.parametrize(
     ("load", "cause"),
     [
-        (mock.Mock(side_effect=ImportError), "built without nvcc"),
+        (mock.Mock(side_effect=ImportError), "built without a working nvcc"),
         (lambda name: mock.Mock(device_problem=lambda index: "the driver is too old"), "driver is too old"),
     ],
 )
