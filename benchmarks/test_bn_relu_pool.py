@@ -22,7 +22,7 @@ def both_passes(function, x, *layers, pool):
 
 
 def stock(y, bn, pool):
-    """The twin, but with the in-place ReLU that a tuned model has."""
+    """The reference, but with the in-place ReLU that a tuned model has."""
     return pool_plain(bn(y).relu_(), pool)
 
 

@@ -1,1 +1,1 @@
-"""torch operators: allocation, autograd, and the plain PyTorch twin beside each."""
+"""torch operators: allocation, autograd, and the plain PyTorch reference beside each."""

@@ -12,7 +12,7 @@ _EPSILON = 1e-8  # as in csrc/common/foa.h
 
 
 def foa_features(waveform: Tensor, settings: LogMelSettings) -> Tensor:
-    """What features.foa_features is for an array. A call that needs a gradient runs the twin."""
+    """What features.foa_features is for an array. A call that needs a gradient runs the reference."""
     waveform, plan = as_waveform(waveform), settings.plan
     check_foa_settings(settings)
     recordings, samples = count_recordings(waveform.shape), waveform.shape[-1]

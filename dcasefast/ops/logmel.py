@@ -1,4 +1,4 @@
-"""Spectrograms and log-mel features of tensors. The plain twins are in logmel_plain.py."""
+"""Spectrograms and log-mel features of tensors. The plain references are in logmel_plain.py."""
 
 import math
 from collections.abc import Mapping

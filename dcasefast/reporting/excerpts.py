@@ -44,10 +44,10 @@ def make_excerpt(
     with AudioReader(path, channel=channel) as reader:
         rate = reader.source_rate
         blocks = reader.source_blocks(round(start * rate), max(1, round((stop - start) * rate)))
-        heard = list(converted(blocks, rate, front_end.sample_rate))
-    if not heard:
+        blocks_at_rate = list(converted(blocks, rate, front_end.sample_rate))
+    if not blocks_at_rate:
         raise AudioError(path, f"has no samples at {start:.2f} s")
-    wave = np.concatenate(heard)
+    wave = np.concatenate(blocks_at_rate)
     return Excerpt(
         _spectrogram(wave[:, 0], front_end), _sound(wave, front_end), len(wave) / front_end.sample_rate
     )

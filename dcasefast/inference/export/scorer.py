@@ -99,15 +99,15 @@ class Scorer(nn.Module):
 
         from_latest = scores_in(latest, steps - firsts[latest])
         if self.run.segment_hop_frames:
-            scores, heard = from_latest[:, :, 0], pick(clips, 1, latest)
+            scores, of_clips = from_latest[:, :, 0], pick(clips, 1, latest)
         else:
             holders = latest[:, None] - torch.arange(math.ceil(window / hop) + 1)
             exists, holders = holders >= 0, holders.clamp(min=0)
             places = steps[:, None] - firsts[holders]
             weights = ((places + 1).minimum(length - places).clamp(min=0) * exists).float()[..., None]
             scores = (scores_in(holders, places)[:, :, :, 0] * weights).sum(2) / weights.sum(1)
-            heard = (pick(clips, 1, holders) * weights.sign()).amax(2)
-        return torch.cat([scores.minimum(heard).unsqueeze(2), from_latest[:, :, 1:]], 2)
+            of_clips = (pick(clips, 1, holders) * weights.sign()).amax(2)
+        return torch.cat([scores.minimum(of_clips).unsqueeze(2), from_latest[:, :, 1:]], 2)
 
 
 def _starts(last: Tensor, hop: Tensor | int) -> Tensor:

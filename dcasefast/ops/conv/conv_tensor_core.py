@@ -1,6 +1,6 @@
 """A wide 3x3 unit in fp16 or bf16 on Hopper's tensor cores.
 
-Each pass has its twin on torch's convolution beside it, and `kernel_choice` picks one of the two.
+Each pass has its reference on torch's convolution beside it, and `kernel_choice` picks one of the two.
 """
 
 import functools
@@ -183,12 +183,12 @@ def _choose_forward(x: Tensor, filters: Tensor) -> tuple[Any, Any]:
         )
         return y, mean, variance
 
-    def twin(running: Running = untracked) -> tuple[Tensor, Tensor, Tensor]:
+    def reference(running: Running = untracked) -> tuple[Tensor, Tensor, Tensor]:
         y = _torch_convolve(x, filters)
         mean, variance = statistics(y, *running)
         return y, mean, variance
 
-    return faster(_key(_WITH_STATISTICS, x.dtype, x.shape, filters.shape[0]), x, ours, twin), ours
+    return faster(_key(_WITH_STATISTICS, x.dtype, x.shape, filters.shape[0]), x, ours, reference), ours
 
 
 def _tensor_core_inference(
@@ -210,10 +210,10 @@ def _tensor_core_inference(
         kernels.conv_bn_relu_pool(queue, aligned(x), filters.contiguous(), norm, relu, pool, out)
         return out
 
-    def twin() -> Tensor:
+    def reference() -> Tensor:
         return normalise(_torch_convolve(x, filters), *norm, False, relu, pool, None)
 
-    return faster(_key(f"inference, pool {pool}", x.dtype, x.shape, filters.shape[0]), x, ours, twin)()
+    return faster(_key(f"inference, pool {pool}", x.dtype, x.shape, filters.shape[0]), x, ours, reference)()
 
 
 def _new_filters(x: Tensor, grad_y: Tensor) -> Tensor:
@@ -227,11 +227,11 @@ def _tensor_core_filter_gradient(x: Tensor, grad_y: Tensor) -> Tensor:
         kernels.conv_filter_gradient(queue, aligned(x), aligned(grad_y), gradient)
         return gradient
 
-    def twin() -> Tensor:
+    def reference() -> Tensor:
         gradient = _new_filters(x, grad_y)
         return gradient.copy_(conv2d_weight(x, gradient.shape, grad_y, padding=1))
 
-    return faster(_key(_FILTER_GRADIENT, x.dtype, x.shape, grad_y.shape[1]), x, ours, twin)()
+    return faster(_key(_FILTER_GRADIENT, x.dtype, x.shape, grad_y.shape[1]), x, ours, reference)()
 
 
 convolve = operator(_tensor_core_conv, _new_result)

@@ -1,4 +1,4 @@
-"""A chain of units through Winograd convolutions on the CPU. Its twin is the chain of stock layers.
+"""A chain of units through Winograd convolutions on the CPU. Its reference is the chain of stock layers.
 
 Training stores each convolution's output and nothing else: the next convolution applies batch norm, ReLU
 and pooling as it reads. Inference applies them as it writes. A first layer is never stored at all.
