@@ -29,7 +29,10 @@ _EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_EVENT = 2400, 1200
 _RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0}
 _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}
 _ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_db": 5}
-_TEACHING = {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5}
+_TEACHING: dict[str, dict[str, Any]] = {
+    "class": {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5},
+    "tag": {"teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1},
+}
 
 
 def default_model(recipe: Recipe, objective: str) -> str:
@@ -81,8 +84,7 @@ def compact_defaults(recipe: Recipe, data: TrainingData, seconds: float | None) 
         defaults |= _ON_LEVELS
         if data.training.events is None:
             defaults["peak_matching_db"] = 30
-    if recipe.asked.get("teacher", "labelling") == "labelling":
-        defaults |= _TEACHING
+    defaults |= _TEACHING.get(recipe.objective, {})
     if seconds and recipe.objective in ("class", "tag"):
         # A tag may hold for any part of its clip.
         longest = LONGEST_DEFAULT_CROP_SECONDS if recipe.objective == "tag" else 0

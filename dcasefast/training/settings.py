@@ -184,7 +184,7 @@ class BatchSettings(InputSettings):
         0.0,
         "A crop is moved up or down by at most this share of the mel bands.",
         within=_SHARE,
-        default_text="compact: 0.04; else 0",
+        default_text="compact, up to 50 kHz: 0.04; else 0",
     )
     equaliser_db: float = setting(
         0.0,
@@ -250,16 +250,19 @@ class PoolSettings(BatchSettings):
         2.0,
         "The part of a batch for unlabelled clips.",
         within=_POOL_SHARE,
-        default_text="compact: 1.5; else 2",
+        default_text="a compact classifier: 1.5; a compact tagger: 1; else 2",
     )
     teacher: str = setting(
         "mean",
         "How unlabelled clips are learnt from: by a teacher's labels, or by a mean teacher's scores.",
         choices=("labelling", "mean"),
-        default_text="compact: labelling; else mean",
+        default_text="a compact classifier: labelling; else mean",
     )
     consistency: float = setting(
-        2.0, "The weight of the teacher's loss.", within=(0, 1000), default_text="compact: 1.5; else 2"
+        2.0,
+        "The weight of the teacher's loss.",
+        within=(0, 1000),
+        default_text="a compact classifier or tagger: 1.5; else 2",
     )
     consistency_ramp: float = setting(
         0.25, "The share of the steps over which that weight rises.", within=_SHARE
@@ -268,7 +271,7 @@ class PoolSettings(BatchSettings):
         0.999,
         "How much of itself the teacher keeps in a step.",
         within=_SHARE,
-        default_text="compact: 0.98; else 0.999",
+        default_text="a compact classifier or tagger: 0.98; else 0.999",
     )
 
 
@@ -387,5 +390,7 @@ class TrainingSettings(DecodingSettings, StepSettings, PoolSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.teacher == "labelling" and self.objective not in (None, "class"):
+            raise InputError("teacher 'labelling' is for classifiers; taggers and detectors take 'mean'")
         if self.objective == "doa" and self.mixup:
             raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")

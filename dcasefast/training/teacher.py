@@ -94,17 +94,16 @@ class MeanTeacher(Teacher):
 
 
 class LabellingTeacher(Teacher):
-    """Labels the unlabelled examples as they are, which are then augmented as labelled ones would be.
+    """Labels a classifier's unlabelled examples as they are. They are then augmented like labelled ones.
 
-    Its labels are sharper than its scores, so the student's scores do not sink. It follows FixMatch (Sohn et
-    al., arXiv 2001.07685), with soft labels, and with times for a tagger or detector.
+    It is FixMatch (Sohn et al., arXiv 2001.07685) with soft labels.
     """
 
     def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
         """`rows` counts this rank's examples from each pool."""
         self._count, self._scaler = rows["unlabelled"], run.scaler().to(device)
         settings = dataclasses.replace(plan, mixup_on="features") if plan.mixup_on == "waveforms" else plan
-        remix = Remix(settings, run.min_frames, self._scaler, self._count, self._count, run.single_label)
+        remix = Remix(settings, run.min_frames, self._scaler, self._count, self._count, single_label=True)
         super().__init__(run, plan, remix, device)
         self.model.eval()
         # The teacher's recent mean score for each class. As a buffer, it is saved in checkpoints.
@@ -116,34 +115,25 @@ class LabellingTeacher(Teacher):
     def lesson(self, batch: Examples) -> Examples:
         labelled, plain = batch.inputs[: -self._count], batch.inputs[-self._count :]
         lengths = None if batch.lengths is None else batch.lengths[-self._count :]
-        targets = self._labels(self.model(plain, lengths))
+        labels = self._labels(self.model(plain, lengths).clip_logits.float())
         mean, scale = self._scaler.unsqueeze(2)
-        altered = self._remix(Examples(plain / scale + mean, *targets, lengths))
+        altered = self._remix(Examples(plain / scale + mean, labels, labels[:, None][:, :0], lengths))
         if batch.lengths is not None and altered.lengths is not None:
             lengths = torch.cat([batch.lengths[: -self._count], altered.lengths])
         return altered._replace(inputs=torch.cat([labelled, altered.inputs]), lengths=lengths)
 
-    def _labels(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        """Clip and frame targets. Where a classifier is unsure they are zero, and teach nothing."""
-        of_clips, of_frames = outputs.clip_logits.float(), outputs.frame_logits.float()
-        if not self._single_label:
-            tags = (_SHARPNESS * of_clips).sigmoid()
-            return tags, (_SHARPNESS * of_frames).sigmoid().minimum(tags[:, None])
-        self._shares.lerp_(of_clips.softmax(1).mean(0), _SHARES_PULL)
+    def _labels(self, logits: Tensor) -> Tensor:
+        """Where the teacher is unsure they are zero, and teach nothing."""
+        self._shares.lerp_(logits.softmax(1).mean(0), _SHARES_PULL)
         # Without this, the classes that are learnt first would take over the others' clips.
-        evened = of_clips - (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING).log()
+        favour = (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING)
+        evened = logits - favour.log()
         is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
-        return (_SHARPNESS * evened).softmax(1) * is_sure, of_frames[:, :0]
+        return (_SHARPNESS * evened).softmax(1) * is_sure
 
     def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
-        of_clips = outputs.clip_logits[-self._count :].float()
-        if self._single_label:
-            return self._weight * F.cross_entropy(of_clips, lesson.clip_targets)
-        of_frames = outputs.frame_logits[-self._count :].float()
-        errors = F.binary_cross_entropy_with_logits(of_frames, lesson.frame_targets)
-        if self._student.head == "clip":
-            errors = errors + F.binary_cross_entropy_with_logits(of_clips, lesson.clip_targets)
-        return self._weight * errors
+        logits = outputs.clip_logits[-self._count :].float()
+        return self._weight * F.cross_entropy(logits, lesson.clip_targets)
 
     def _averaged(self, model: torch.nn.Module) -> list[Tensor]:
         statistics = [buffer for name, buffer in model.named_buffers() if ".running_" in name]

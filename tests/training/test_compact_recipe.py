@@ -163,18 +163,16 @@ def test_muon_steps_as_torchs_does_and_skips_a_step_that_overflowed():
     assert (ours.flatten(1) - theirs).norm() < 0.05 * (ours - start).norm()
 
 
-def teacher_of(objective, monkeypatch, **settings):
+def teacher_of(monkeypatch, **settings):
     """For batches of one labelled example and two unlabelled ones."""
     thin_models(monkeypatch)
-    recipe = Recipe(model="compact", n_mels=16, objective=objective, steps=9, teacher="labelling", **settings)
-    run = untrained_run(
-        recipe, objective, "abcd", 32, (np.full((1, 16), -40, "f4"), np.full((1, 16), 9, "f4"))
-    )
+    recipe = Recipe(model="compact", n_mels=16, objective="class", steps=9, teacher="labelling", **settings)
+    run = untrained_run(recipe, "class", "abcd", 32, (np.full((1, 16), -40, "f4"), np.full((1, 16), 9, "f4")))
     return run, LabellingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, torch.device("cpu"))
 
 
 def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
-    _, teacher = teacher_of("class", monkeypatch, mixup=0)
+    _, teacher = teacher_of(monkeypatch, mixup=0)
     logits = torch.tensor([[3.0, 0, 0, 0], [0.1, 0, 0, 0]])
     monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
     inputs = torch.randn(3, 1, 32, 16)
@@ -184,23 +182,21 @@ def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
     assert torch.equal(lesson.inputs[0], inputs[0]) and not torch.equal(lesson.inputs[1], inputs[1])
 
 
-def test_the_teachers_times_move_with_the_augmented_audio(monkeypatch):
-    plain = {"mixup": 0, "time_mask": 0, "mel_mask": 0, "level_shift": 0}
-    _, teacher = teacher_of("event", monkeypatch, time_stretch=0.3, **plain)
-    inputs = torch.full((3, 1, 32, 16), -5.0)
-    inputs[:, :, 8:17] = 5
-
-    def loud_frames(features, lengths):
-        return Outputs(features[:, 0, :, :4].amax(1), features[:, 0, :, :4])
-
-    monkeypatch.setattr(teacher.model, "forward", loud_frames)
-    lesson = teacher.lesson(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 32, 4)))
-    assert not torch.allclose(lesson.inputs[1:], inputs[1:], atol=1)
-    assert torch.equal(lesson.frame_targets > 0.5, lesson.inputs[1:, 0, :, :4] > 0)
+@pytest.mark.parametrize(
+    ("label", "expected"),
+    [("{name}", ("labelling", 0.98)), ('"{name},tone"', ("mean", 0.98)), ("{name},0.1,0.6", ("mean", 0.999))],
+)
+def test_each_kind_of_model_has_its_teacher(tmp_path, label, expected):
+    data = clips_of(tmp_path, 1, RATE, label)
+    plan = make_plan(Recipe(), data)
+    assert (plan.teacher, plan.teacher_decay) == expected
+    if plan.teacher == "mean":
+        with pytest.raises(InputError, match="for classifiers"):
+            make_plan(Recipe(teacher="labelling"), data)
 
 
 def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
-    run, teacher = teacher_of("tag", monkeypatch, teacher_decay=0.75)
+    run, teacher = teacher_of(monkeypatch, teacher_decay=0.75)
     before = copy.deepcopy(run.model.state_dict())
     averaged = [name for name, tensor in before.items() if tensor.is_floating_point()]
     for name in averaged:
@@ -258,3 +254,15 @@ def test_a_run_of_minutes_is_timed_once_and_repeats_from_its_record(tones, tmp_p
     dcasefast.train(*tones, tmp_path / "again", **chosen, **SMALL)
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("timed", "again")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.gpu(mock=False)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_graph_replays_the_default_recipe_with_its_teacher(tones, tmp_path, monkeypatch, precision):
+    thin_models(monkeypatch)
+    (tmp_path / "pool").mkdir()
+    soundfile.write(tmp_path / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
+    options = SMALL | {"device": "cuda", "batch_size": 4, "steps": 2, "crop_seconds": 0.1}
+    options |= {"unlabelled": tmp_path / "pool", "precision": precision, "deterministic": True}
+    runs = [dcasefast.train(*tones, tmp_path / f"{on}", cuda_graph=on, **options) for on in (True, False)]
+    torch.testing.assert_close(*(load_file(result.run / "model.safetensors") for result in runs))
