@@ -39,8 +39,8 @@ def _how_to_get_nvcc() -> str:
     from_conda = f"conda install -c conda-forge 'cuda-nvcc<{major}.{minor + 1}'"
     if _driver.compiler_requirement(driver):
         return (
-            "run `pip install .` again on this machine, which fetches one. If that nvcc refuses your C++ "
-            f"compiler, first run `{from_conda}`"
+            "run `pip install --no-cache-dir .` again on this machine, which fetches one. If that nvcc "
+            f"refuses your C++ compiler, first run `{from_conda}`"
         )
     return (
         f"PyPI has no nvcc for this driver's CUDA {major}.{minor}, so run `{from_conda}` or update the "

@@ -98,7 +98,7 @@ def test_a_driver_without_nvcc_gets_a_compiler_that_it_can_run(requirements, mon
 
 @pytest.mark.parametrize(
     ("driver", "remedy"),
-    [((11, 8), "update the driver"), ((12, 4), "'cuda-nvcc<12.5'"), ((13, 0), "`pip install .` again")],
+    [((11, 8), "update the driver"), ((12, 4), "'cuda-nvcc<12.5'"), ((13, 0), "which fetches one")],
 )
 def test_without_kernels_the_remedy_suits_the_driver(monkeypatch, driver, remedy):
     monkeypatch.setattr(_native, "load", mock.Mock(side_effect=ImportError))
