@@ -1,9 +1,12 @@
 """Depthwise networks on the CPU after `fuse`, beside stock PyTorch, torch.compile and ONNX Runtime."""
 
 import copy
+import statistics
+import time
 
 import pytest
 import torch
+from comparison import wall_clock
 from engines import onnx_runtime
 from test_fuse import timm_model, work
 
@@ -43,6 +46,12 @@ def title(name, job, shape):
     return f"{name}, {job}, {' x '.join(map(str, shape))}"
 
 
+def settled_clock(function):
+    """ONNX Runtime's threads and torch's both spin for a while after a call, which would slow the other."""
+    time.sleep(0.06)
+    return statistics.median(wall_clock(function) for _ in range(3))
+
+
 CASES = pytest.mark.parametrize(("name", "shape"), [(name, SPECTROGRAMS) for name in TUNED] + OTHERS)
 
 
@@ -62,4 +71,4 @@ def test_inference(compare, tmp_path, name, shape):
     peers = {"stock": work(model, x, False), "channels last": work(last, last_x, False)}
     peers["ONNX Runtime"] = onnx_runtime(model, x, tmp_path, torch.get_num_threads())
     ours = work(fuse(copy.deepcopy(model), verbose=False), x, False)
-    compare(title(name, "inference", shape), ours, peers, seconds=0.4)
+    compare(title(name, "inference", shape), ours, peers, seconds=1, clock=settled_clock)

@@ -141,12 +141,37 @@ def test_changes_to_timms_code_are_noticed(layers, monkeypatch):
     assert not check(model, 2, 8, 8, 8)
 
 
-@pytest.mark.parametrize("name", ["tf_mobilenetv3_small_075", "test_efficientnet"])
+@pytest.mark.parametrize("name", ["tf_mobilenetv3_small_075", "test_efficientnet", "regnety_002"])
 def test_timms_networks(name):
     model = pytest.importorskip("timm").create_model(name, in_chans=1, num_classes=3)
     routes = fusion_report(model).routes
     assert {name for name, route in routes.items() if route.kernel is Kernel.STOCK} <= {"conv_head"}
     assert assert_equals_stock(model, torch.randn(2, 1, 64, 41), infer)
+
+
+class Optional(nn.Module):
+    """Written as timm's ConvNormAct and RegNet's stages are."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(8, 8, 1), batch_norm(8)
+
+    def forward(self, x):
+        for child in self.children():
+            x = child(x)
+        gain = getattr(self, "gain", None)
+        return x if gain is None else x * gain
+
+
+def test_optional_attributes_and_children_are_guarded():
+    def change_between_calls(model, x):
+        results = [model(x)]
+        for name, value in (("gain", 2.0), ("gain", torch.tensor(3.0)), ("last", nn.Tanh()), ("gain", None)):
+            setattr(model, name, value)
+            results.append(model(x))
+        return results
+
+    assert assert_equals_stock(Optional(), torch.randn(2, 8, 4, 4), change_between_calls)
 
 
 def test_torchvisions_blocks():

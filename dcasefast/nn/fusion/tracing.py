@@ -296,10 +296,35 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             return self.create_proxy("call_function", _read_tensor, (self._list, index, name), {})
         if isinstance(value, types.MethodType) and value.__self__ is owner:
             self.guards.attributes[index, name] = value.__func__
+            if (
+                name == "children"
+                and _inherits(type(owner), "children", "named_children")
+                and not (vars(owner).keys() & {"children", "named_children"})
+            ):
+                return lambda: map(self.admit_part, value())
             return types.MethodType(self.admit(value.__func__, name), self.admit_part(owner))
         admitted = self.admit(value, f"the attribute {name}")
         self.guards.attributes[index, name] = value
         return admitted
+
+    def _getattr(self, stand_in: Any, name: Any, *default: Any) -> Any:
+        """Python's getattr, for the model's modules. That an attribute is missing is guarded too."""
+        owners = [
+            module for module, one in zip(self._modules, self._stand_ins, strict=True) if one is stand_in
+        ]
+        if not owners or type(name) is not str or name.startswith("__") or len(default) > 1:
+            raise Untraceable("uses getattr on something other than its modules")
+        owner = owners[0]
+        self.check_unchanged(owner, name)
+        is_missing = (
+            _inherits(type(owner), "__getattr__", "__getattribute__")
+            and inspect.getattr_static(owner, name, MISSING) is MISSING
+            and not hasattr(owner, name)
+        )
+        if not (is_missing and default):
+            return self.read(owner, name)
+        self.guards.attributes[self._index_of[id(owner)], name] = MISSING
+        return default[0]
 
     def admit_variable(
         self, owner: Any, name: str, read: Callable[[Any, str], Any] = getattr, label: str = ""
@@ -325,6 +350,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             admitted: Any
             if id(value) in _functions_of_tensors():
                 admitted = functools.partial(_record, value)
+            elif value is getattr:
+                admitted = self._getattr
             elif isinstance(value, types.ModuleType):
                 admitted = _StandIn(self, value)
             elif isinstance(value, types.FunctionType):

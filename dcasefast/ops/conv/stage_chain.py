@@ -119,7 +119,7 @@ def _infer(x: Tensor, stages: Sequence[Stage], kernels: Sequence[Kernel], residu
         means = x.new_empty(shape[:2]) if layers else None
         results = y, None, after, None if added is None or adds_later else channels_last(added), means
         native.stage_forward(queue, geometry, x, expansion, before, gate, filters.contiguous(), *results)
-        x = activate_plain(y + added, activation) if adds_later else y
+        x = activate_plain(y + residual, activation) if adds_later else y
         expansion, before, gate = (
             None,
             AS_IT_IS,
