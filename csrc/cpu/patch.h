@@ -120,7 +120,7 @@ DCF_INLINE float lane_sum(Vec value) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-using DoubleVec = double __attribute__((vector_size(kLanes * sizeof(double)), aligned(alignof(double))));
+typedef double DoubleVec __attribute__((vector_size(kLanes * sizeof(double)), aligned(alignof(double))));
 
 DCF_INLINE DoubleVec widen(Vec value) { return __builtin_convertvector(value, DoubleVec); }
 

@@ -15,7 +15,8 @@ constexpr int kLanes = DCF_LANES;
 
 using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
 using IntVec = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
-using UnalignedVec = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(alignof(float))));
+// A typedef, because clang ignores `aligned` in a `using` alias.
+typedef float UnalignedVec __attribute__((vector_size(kLanes * sizeof(float)), aligned(alignof(float))));
 
 DCF_INLINE Vec broadcast(float value) { return value - Vec{}; }
 DCF_INLINE Vec load(const float* source) { return *reinterpret_cast<const UnalignedVec*>(source); }
