@@ -53,7 +53,8 @@ class CompactCNN(Model):
         self.fc = nn.Linear(hidden, num_classes)
 
     def _embed(self, features: Tensor) -> Tensor:
-        maps = run_units(features, [(unit.conv, unit.bn, unit.pool) for unit in self.units], self.fused)
+        chain: list[Any] = [(unit.conv, unit.bn, unit.pool) for unit in self.units]
+        maps = run_units(features, chain, self.fused)
         rows = maps.shape[3]
         halves = maps[..., : (rows + 1) // 2], maps[..., rows // 2 :]  # they share a middle row
         steps = self.hidden(torch.cat([self.pool_mels(half) for half in halves], 2))

@@ -31,7 +31,7 @@ _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2
 _ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_db": 5}
 _TEACHING: dict[str, dict[str, Any]] = {
     "class": {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5},
-    "tag": {"teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1},
+    "tag": {"teacher_decay": 0.98, "unlabelled_share": 1},
 }
 
 

@@ -262,7 +262,7 @@ class PoolSettings(BatchSettings):
         2.0,
         "The weight of the teacher's loss.",
         within=(0, 1000),
-        default_text="a compact classifier or tagger: 1.5; else 2",
+        default_text="a compact classifier: 1.5; else 2",
     )
     consistency_ramp: float = setting(
         0.25, "The share of the steps over which that weight rises.", within=_SHARE

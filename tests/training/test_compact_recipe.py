@@ -16,6 +16,7 @@ from dcasefast.models import Outputs
 from dcasefast.ops.mixup_batch import EXAMPLE, TICKS_PER_FRAME, Bank, mixup_batch, plan_tensor
 from dcasefast.training.batches.remix import identity_scaler
 from dcasefast.training.batches.sampling import Sampler
+from dcasefast.training.batches.scaler import fit_scaler
 from dcasefast.training.losses import Examples
 from dcasefast.training.optimisers import Muon, orthogonalised
 from dcasefast.training.plan import make_plan, plan_of
@@ -101,6 +102,15 @@ def test_a_decibel_is_what_the_front_end_makes_of_one(options):
     front_end, wave = LogMelSettings(RATE, n_mels=16, **options), tone("middle", 0.2)
     rise = logmel(10 * wave, front_end) - logmel(wave, front_end)
     np.testing.assert_allclose(rise, 20 * BatchSettings(front_end=front_end).units_per_decibel, rtol=1e-3)
+
+
+def test_a_tone_is_scaled_alike_in_the_bands_that_it_is_shifted_to():
+    rows = np.random.default_rng(0).normal(-60, 2, (300, 1, 16))
+    rows[:100, 0, 8] = 0
+    mean, std = fit_scaler([rows], reach=2)
+    scaled = (-mean / std)[0, 6:11]
+    assert scaled.max() < 1.05 * scaled.min()
+    np.testing.assert_allclose(mean[0, :6], -60, atol=0.5)
 
 
 def ramp_bank(clips=4, length=100):

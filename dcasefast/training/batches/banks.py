@@ -1,5 +1,6 @@
 """From one table of clips and their store to batches of them. The features stay where the store has them."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -55,7 +56,8 @@ def store_scaler(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of these recordings, as crops of `frames` see them."""
     rows = scaler_rows(*mapped_bank(settings, filenames, store, frames), settings)
-    mean, std = fit_scaler(rows, settings.audio_channels, settings.front_end.channels)
+    reach = math.ceil(settings.mel_shift * settings.front_end.n_mels)
+    mean, std = fit_scaler(rows, settings.audio_channels, settings.front_end.channels, reach)
     if not np.isfinite(mean).all():
         store.verify(filenames)  # it names the shard
     return mean, std

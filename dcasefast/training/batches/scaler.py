@@ -36,11 +36,12 @@ def scaler_rows(bank: Bank, shards: ShardMap, settings: BatchSettings) -> Iterat
 
 
 def fit_scaler(
-    parts: Iterable[np.ndarray], audio_channels: int = 1, maps_per_channel: int = 1
+    parts: Iterable[np.ndarray], audio_channels: int = 1, maps_per_channel: int = 1, reach: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each map's and band's mean and standard deviation over the rows of (rows, maps, bands) `parts`.
 
-    The audio channels share theirs, which keeps the differences in level between them.
+    The audio channels share theirs, which keeps the differences in level between them. So do bands within
+    `reach` of each other: a tone that is shifted into a quiet band must look as it does in its own.
     """
     sums, count = np.zeros(()), 0
     for part in parts:
@@ -49,6 +50,9 @@ def fit_scaler(
     for first in range(maps_per_channel):
         alike = sums[:, first : audio_channels * maps_per_channel : maps_per_channel]
         alike[:] = alike.mean(1, keepdims=True)
+    if reach:
+        padded = np.pad(sums, ((0, 0), (0, 0), (reach, reach)), "edge")
+        sums = np.lib.stride_tricks.sliding_window_view(padded, 2 * reach + 1, 2).mean(3)
     mean, square = sums / count
     std = np.sqrt(np.maximum(square - mean**2, 1e-10))
     std = np.maximum(std, _LEAST_RELATIVE_STD * std.mean(1, keepdims=True))
