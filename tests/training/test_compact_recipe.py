@@ -222,7 +222,7 @@ def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, t
     (tmp_path / "pool").mkdir()
     for index, name in enumerate(2 * list(PITCHES)):
         soundfile.write(tmp_path / "pool" / f"{index}.wav", tone(name, 0.6, 50 + index), RATE)
-    options = {"valid_fold": 3, "unlabelled": tmp_path / "pool", "steps": 60, **SMALL}
+    options = {"valid_fold": 3, "unlabelled": tmp_path / "pool", "steps": 150, **SMALL}
     whole = dcasefast.train(*tones, tmp_path / "whole", **options)
     assert whole.metrics["accuracy"] == 1 and whole.record["recipe"]["teacher"] == "labelling"
     with pytest.raises(Stopped):
