@@ -18,7 +18,7 @@ from dcasefast.decoding.settings import Decoding
 from dcasefast.inference.scores import RecordingScores
 from dcasefast.inference.thresholds import search_decoding
 
-SHORT = {"steps": 300, "batch_size": 8}
+SHORT = {"model": "cnn9-avg", "steps": 300, "batch_size": 8}
 # What a detector gets if the rules are turned off.
 PLAIN = {
     **{"frames_per_step": 8, "crop_seconds": 2, "event_share": 0, "noise_share": 0},
