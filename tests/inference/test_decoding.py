@@ -109,5 +109,5 @@ def test_a_long_event_takes_no_more_memory_than_a_short_one():
     decoder = ThresholdDecoder(Decoding.uniform(3), 0.1)
     for _ in range(50):
         decoder.push(np.full((2, 3), 0.75, np.float32))
-    assert len(decoder._stretches) <= 6
+    assert decoder._found._count == 3
     assert decoder.finish(10.0).offset.tolist() == [10.0] * 3
