@@ -103,11 +103,11 @@ class TrainingStep:
         batch = Examples(*self._batches.make(), self._batches.lengths)
         with convolution_search(not self._settings.deterministic):
             with autocast(self._device, self._settings.precision):
-                lesson = self.teacher.lesson(batch) if self.teacher else batch
-                outputs = self.model(lesson.inputs, lesson.lengths)
+                taught = self.teacher.for_student(batch) if self.teacher else batch
+                outputs = self.model(taught.inputs, taught.lengths)
             loss = self._loss(outputs, batch)
             if self.teacher:
-                loss = loss + self.teacher.loss(outputs, lesson)
+                loss = loss + self.teacher.loss(outputs, taught)
             self._scaler.scale(loss).backward()
         self._latest_loss = self._averaging.pack(loss.detach()) if self._averaging else loss.detach()
 

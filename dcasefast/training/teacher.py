@@ -46,11 +46,11 @@ class Teacher:
         # A plain mean of the students so far, until the moving average has a shorter memory than that.
         self._pull.fill_(max(1 - self._plan.teacher_decay, 1 / (step + 1)))
 
-    def lesson(self, batch: Examples) -> Examples:
+    def for_student(self, batch: Examples) -> Examples:
         """The student's inputs, with the teacher's targets."""
         raise NotImplementedError
 
-    def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
+    def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
         raise NotImplementedError
 
     @torch.no_grad()
@@ -79,13 +79,13 @@ class MeanTeacher(Teacher):
         self.model.train()
 
     @torch.no_grad()
-    def lesson(self, batch: Examples) -> Examples:
+    def for_student(self, batch: Examples) -> Examples:
         of_clips, of_frames = self._scores(self.model(batch.inputs, batch.lengths))
         return self._remix(batch._replace(clip_targets=of_clips, frame_targets=of_frames))
 
-    def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
+    def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
         of_clips, of_frames = self._scores(outputs)
-        errors = F.mse_loss(of_clips, lesson.clip_targets) + F.mse_loss(of_frames, lesson.frame_targets)
+        errors = F.mse_loss(of_clips, taught.clip_targets) + F.mse_loss(of_frames, taught.frame_targets)
         return self._weight * errors
 
     def _scores(self, outputs: Outputs) -> list[Tensor]:
@@ -112,7 +112,7 @@ class LabellingTeacher(Teacher):
         self.statistics = [self._shares]
 
     @torch.no_grad()
-    def lesson(self, batch: Examples) -> Examples:
+    def for_student(self, batch: Examples) -> Examples:
         labelled, plain = batch.inputs[: -self._count], batch.inputs[-self._count :]
         lengths = None if batch.lengths is None else batch.lengths[-self._count :]
         labels = self._labels(self.model(plain, lengths).clip_logits.float())
@@ -131,9 +131,9 @@ class LabellingTeacher(Teacher):
         is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
         return (_SHARPNESS * evened).softmax(1) * is_sure
 
-    def loss(self, outputs: Outputs, lesson: Examples) -> Tensor:
+    def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
         logits = outputs.clip_logits[-self._count :].float()
-        return self._weight * F.cross_entropy(logits, lesson.clip_targets)
+        return self._weight * F.cross_entropy(logits, taught.clip_targets)
 
     def _averaged(self, model: torch.nn.Module) -> list[Tensor]:
         statistics = [buffer for name, buffer in model.named_buffers() if ".running_" in name]

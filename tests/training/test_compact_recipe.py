@@ -187,9 +187,9 @@ def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
     monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
     inputs = torch.randn(3, 1, 32, 16)
     for _ in range(200):  # a class that fills the pool keeps its clips
-        lesson = teacher.lesson(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 0, 4)))
-    assert lesson.clip_targets[0, 0] > 0.85 and not lesson.clip_targets[1].any()
-    assert torch.equal(lesson.inputs[0], inputs[0]) and not torch.equal(lesson.inputs[1], inputs[1])
+        taught = teacher.for_student(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 0, 4)))
+    assert taught.clip_targets[0, 0] > 0.85 and not taught.clip_targets[1].any()
+    assert torch.equal(taught.inputs[0], inputs[0]) and not torch.equal(taught.inputs[1], inputs[1])
 
 
 @pytest.mark.parametrize(
