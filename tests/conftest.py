@@ -83,7 +83,8 @@ def no_reports(request, monkeypatch):
 def thin_on_a_mock_card(request, monkeypatch):
     """One step of a whole CNN9 takes the host's version of CUDA a minute."""
     if request.config.getoption("--mock-card"):
-        thin_models(monkeypatch)
+        # Layers of up to four channels would all get the first layer's kernel, which is slow on the host.
+        thin_models(monkeypatch, narrowest=8)
 
 
 @pytest.fixture

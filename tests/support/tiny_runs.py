@@ -16,13 +16,13 @@ THINNING = 16
 _COMPACT_LAYOUTS = dict(COMPACT_MODELS)
 
 
-def thin_models(monkeypatch, build=CNN.__init__, create=backbones._create):
+def thin_models(monkeypatch, narrowest=1, build=CNN.__init__, create=backbones._create):
     for name, layout in _COMPACT_LAYOUTS.items():
         blocks = [[max(width // 8, 4) for width in widths] for widths in layout["blocks"]]
         monkeypatch.setitem(COMPACT_MODELS, name, {"blocks": blocks, "hidden": 32})
 
     def build_thin(model, *arguments, widths, **options):
-        build(model, *arguments, widths=[width // THINNING for width in widths], **options)
+        build(model, *arguments, widths=[max(width // THINNING, narrowest) for width in widths], **options)
 
     def create_thin(network, in_channels, imagenet):
         if network == "xception":
