@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "bindings/tensor_view.h"
+
 namespace dcf {
 namespace {
 
@@ -12,8 +14,8 @@ std::vector<void (*)(py::module_&)>& bindings() {
   return all;
 }
 
-std::map<std::string, int64_t> launch_counts;  // guarded by the GIL
-bool skips_launches = false;                   // for timing the host's share of a call
+std::map<std::string, int64_t, std::less<>> launch_counts;  // guarded by the GIL
+bool skips_launches = false;                                // for timing the host's share of a call
 
 DType numpy_dtype(const py::dtype& type) {
   require(type.byteorder() == '=' || type.byteorder() == '|', "an array", "is not in native byte order");
@@ -37,31 +39,20 @@ DType numpy_dtype(const py::dtype& type) {
   throw py::value_error("no kernel takes arrays of " + std::string(py::str(type)));
 }
 
-DType torch_dtype(py::handle type) {
-  // torch's dtypes are immortal singletons, so their addresses identify them.
-  static const auto known = [] {
-    const auto torch = py::module_::import("torch");
-    const char* names[] = {"float32", "float16", "bfloat16", "float64", "int16", "int32", "int64", "uint8"};
-    std::map<PyObject*, DType> types;
-    for (int i = 0; i < 8; ++i) types[torch.attr(names[i]).ptr()] = static_cast<DType>(i);
-    return types;
-  }();
-  const auto found = known.find(type.ptr());
-  if (found == known.end()) throw py::value_error("no kernel takes tensors of " + std::string(py::str(type)));
-  return found->second;
-}
+// Laid out as DLPack's DLPackExchangeAPI, which torch.Tensor has since torch 2.10.
+struct Exchange {
+  uint32_t major_version, minor_version;
+  const Exchange* earlier_version;
+  void* unused_functions[3];
+  int (*view)(PyObject* tensor, TensorView* view);
+};
 
-py::object call(py::handle object, py::handle method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-std::vector<int64_t> integers(const py::tuple& tuple) {
-  std::vector<int64_t> values(tuple.size());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i));
-  if (PyErr_Occurred()) throw py::error_already_set();
-  return values;
+const Exchange* exchange_of(py::handle tensor) {
+  const py::capsule capsule = tensor.attr("__dlpack_c_exchange_api__");
+  const Exchange* exchange = capsule.get_pointer<Exchange>();
+  while (exchange && exchange->major_version != 1) exchange = exchange->earlier_version;
+  require(exchange && exchange->view, "this version of torch", "lacks version 1 of DLPack's C interface");
+  return exchange;
 }
 
 bool is_dense(const Array& array, const std::vector<int>& fastest_axis_first) {
@@ -79,6 +70,41 @@ void require(bool condition, const char* name, const char* expectation) {
   if (!condition) throw py::value_error(std::string(name) + " " + expectation);
 }
 
+// Here and below the GIL guards the statics: a lock of their own, held during an import, could deadlock.
+const TorchClasses& TorchClasses::get() {
+  static TorchClasses classes{};
+  if (!classes.tensor) {
+    const auto torch = py::module_::import("torch");
+    const auto kind = [](py::object found) { return reinterpret_cast<PyTypeObject*>(found.release().ptr()); };
+    classes = {kind(torch.attr("Tensor")), kind(torch.attr("nn").attr("Parameter"))};
+  }
+  return classes;
+}
+
+TensorView TensorView::of(py::handle tensor) {
+  static const Exchange* exchange = nullptr;
+  if (!PyObject_TypeCheck(tensor.ptr(), TorchClasses::get().tensor)) {
+    throw py::type_error("a kernel takes NumPy arrays and torch tensors");
+  }
+  if (!exchange) exchange = exchange_of(tensor);
+  TensorView view;
+  if (exchange->view(tensor.ptr(), &view) != 0) throw py::error_already_set();
+  return view;
+}
+
+DType TensorView::dtype() const {
+  enum { kSigned = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4 };
+  if (number_kind == kFloat && bits == 32) return DType::float32;
+  if (number_kind == kFloat && bits == 16) return DType::float16;
+  if (number_kind == kFloat && bits == 64) return DType::float64;
+  if (number_kind == kBrainFloat && bits == 16) return DType::bfloat16;
+  if (number_kind == kSigned && bits == 16) return DType::int16;
+  if (number_kind == kSigned && bits == 32) return DType::int32;
+  if (number_kind == kSigned && bits == 64) return DType::int64;
+  if (number_kind == kUnsigned && bits == 8) return DType::uint8;
+  throw py::value_error("no kernel takes tensors of this dtype");
+}
+
 Array Array::from(py::handle object) {
   Array view;
   if (object.is_none()) return view;
@@ -93,15 +119,11 @@ Array Array::from(py::handle object) {
       view.strides.push_back(array.strides(axis) / array.itemsize());
     }
   } else {
-    // Names made once: a step reads a few hundred tensors.
-    static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
-                            dtype = PyUnicode_InternFromString("dtype"),
-                            shape = PyUnicode_InternFromString("shape"),
-                            stride = PyUnicode_InternFromString("stride");
-    view.data = PyLong_AsVoidPtr(call(object, data_ptr).ptr());
-    view.dtype = torch_dtype(py::getattr(object, dtype));
-    view.shape = integers(py::getattr(object, shape));
-    view.strides = integers(call(object, stride));
+    const TensorView tensor = TensorView::of(object);
+    view.data = tensor.data();
+    view.dtype = tensor.dtype();
+    view.shape.assign(tensor.shape, tensor.shape + tensor.axes);
+    view.strides.assign(tensor.strides, tensor.strides + tensor.axes);
   }
   return view;
 }
@@ -129,19 +151,19 @@ void* Array::map(const char* name, DType type, const std::vector<int64_t>& expec
 void launch_kernel(const char* name, py::handle description,
                    const std::function<void(const Queue&)>& kernel) {
   Queue queue;
-  py::list scratch;
+  std::vector<py::object> scratch;
   if (!description.is_none()) {
     const auto fields = description.cast<py::tuple>();
     queue.device = fields[0].cast<int>();
     queue.stream = reinterpret_cast<void*>(fields[1].cast<uintptr_t>());
-    queue.allocate = [&scratch, allocate = py::object(fields[2])](size_t bytes) {
+    queue.allocate = [&scratch, allocate = py::handle(fields[2])](size_t bytes) {
       py::gil_scoped_acquire gil;
-      const py::object memory = allocate(bytes);
-      scratch.append(memory);
-      return Array::from(memory).data;
+      return Array::from(scratch.emplace_back(allocate(bytes))).data;
     };
   }
-  ++launch_counts[name];
+  auto count = launch_counts.find(std::string_view(name));
+  if (count == launch_counts.end()) count = launch_counts.emplace(name, 0).first;
+  ++count->second;
   py::gil_scoped_release released;
   if (!skips_launches) run_on(queue, [&] { kernel(queue); });
 }

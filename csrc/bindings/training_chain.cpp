@@ -1,203 +1,358 @@
-// The launches of ops/conv/training_chain.py, which has checked the layers once and gives dense tensors.
-// Reading a tensor's shape and strides costs more than a launch, so only its dtype and size are checked here.
-// Each function returns the bytes of workspace that it wanted.
-#include "cuda/training_chain.h"
-
+// A training chain's forward pass, and its backward pass, each in one call. ops/conv/chain_plan.py has
+// checked the layers and worked out the steps. Convolutions that torch computes are calls back into Python.
 #include "bindings/batch_norm.h"
+#include "bindings/chain_pass.h"
 #include "common/bn_relu_pool.h"
+#include "common/first_layer.h"
 #include "cuda/conv_tensor_core.h"
 
 namespace dcf {
 namespace {
 
-// (dtype's name, y's batch, channels, height and width, x's channels, eps, momentum, relu, pool, the place of
-// its mean among the chain's moments, that of its variance, their number)
-using Sizes = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, int64_t, float, float, bool,
-                         std::string, int64_t, int64_t, int64_t>;
-using Tensor = py::handle;
+// A chain's maps are numbered: its input, a residual from outside it, then each step's output.
+constexpr int kInput = 0, kResidual = 1, kFirstOutput = 2;
+constexpr size_t kTensorCoreAlignment = 16;
 
-struct Element {
-  DType dtype;
-  size_t bytes;
-  py::handle torch_dtype;  // an immortal singleton
-};
-
-const Element& element_named(const std::string& name) {
-  static const auto known = [] {
-    const auto torch = py::module_::import("torch");
-    const auto of = [&](const char* name) { return py::handle(torch.attr(name).ptr()); };
-    return std::array<std::pair<std::string, Element>, 4>{{{"float32", {DType::float32, 4, of("float32")}},
-                                                           {"bfloat16", {DType::bfloat16, 2, of("bfloat16")}},
-                                                           {"float16", {DType::float16, 2, of("float16")}},
-                                                           {"int64", {DType::int64, 8, of("int64")}}}};
-  }();
-  for (const auto& [its_name, element] : known) {
-    if (its_name == name) return element;
-  }
-  throw py::value_error("no kernel takes tensors of " + name);
-}
-
-size_t size_of(Tensor tensor) {
-  static const py::handle nbytes = PyUnicode_InternFromString("nbytes");
-  return py::getattr(tensor, nbytes).cast<size_t>();
-}
-
-void* address_of(Tensor tensor) {
-  static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr");
-  const auto address =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr.ptr()));
-  if (!address) throw py::error_already_set();
-  return PyLong_AsVoidPtr(address.ptr());
-}
-
-void* memory_of(const char* name, Tensor tensor, const Element& element, int64_t count) {
-  static const py::handle dtype = PyUnicode_InternFromString("dtype");
-  require(py::getattr(tensor, dtype).is(element.torch_dtype) && size_of(tensor) == count * element.bytes,
-          name, "has the wrong dtype or size");
-  return address_of(tensor);
-}
-
-float* floats(const char* name, Tensor tensor, int64_t count) {
-  static const Element& element = element_named("float32");
-  return static_cast<float*>(memory_of(name, tensor, element, count));
-}
-
-struct Unit {
-  const Element* element;
-  MapShape shape;  // of y
-  int64_t in_channels, mean_at, variance_at, moment_count;
-  float eps, momentum;
+// `Step` in ops/conv/chain_plan.py.
+struct Step {
+  bool is_first_layer, is_on_tensor_cores, is_remade;
+  int source;
+  std::optional<int> residual;
   bool relu;
   Pool pool;
+  float eps, momentum;
+  Layout x, y, out, filters, rounded_filters, vector;
+  MapShape shape;  // of y
+  int64_t mean_at, variance_at, grad_weight_at, grad_bias_at;
+  py::object convolution, forward_choice, filter_gradient_choice, input_gradient_choice;
 
-  explicit Unit(const Sizes& sizes) {
-    std::string dtype, pool_name;
-    std::tie(dtype, shape.batch, shape.channels, shape.height, shape.width, in_channels, eps, momentum, relu,
-             pool_name, mean_at, variance_at, moment_count) = sizes;
-    element = &element_named(dtype);
-    pool = pool_named(pool_name);
+  explicit Step(const py::object& step)
+      : x(step.attr("x")),
+        y(step.attr("y")),
+        out(step.attr("out")),
+        filters(step.attr("filters")),
+        rounded_filters(step.attr("rounded_filters")),
+        vector(step.attr("vector")),
+        shape{y.shape[0], y.shape[2], y.shape[3], y.shape[1]},
+        convolution(step.attr("convolution")) {
+    const py::object link = step.attr("link"), choices = step.attr("choices");
+    const auto kernel = step.attr("kernel").attr("name").cast<std::string>();
+    is_first_layer = kernel == "FIRST_LAYER";
+    is_on_tensor_cores = kernel == "TENSOR_CORES";
+    is_remade = step.attr("is_remade").cast<bool>();
+    source = link.attr("source").cast<int>();
+    residual = link.attr("residual").cast<std::optional<int>>();
+    relu = link.attr("relu").cast<bool>();
+    pool = pool_named(link.attr("pool").cast<std::string>());
+    eps = step.attr("eps").cast<float>();
+    momentum = step.attr("momentum").cast<float>();
+    forward_choice = choices.attr("forward");
+    filter_gradient_choice = choices.attr("filter_gradient");
+    input_gradient_choice = choices.attr("input_gradient");
+    std::tie(mean_at, variance_at, grad_weight_at, grad_bias_at) =
+        step.attr("places").cast<std::tuple<int64_t, int64_t, int64_t, int64_t>>();
+    require(!is_on_tensor_cores || shape.pixels() <= INT32_MAX / 2, "x", "has too many pixels");
   }
 
-  void* map(const char* name, Tensor tensor, Pool pooling = Pool::none) const {
-    return memory_of(name, tensor, *element, shape.pooled(pooling).pixels() * shape.channels);
-  }
-
-  void* residual_map(const char* name, Tensor tensor) const {
-    require(tensor.is_none() || pool == Pool::none, "a residual", "cannot be combined with pooling");
-    return tensor.is_none() ? nullptr : map(name, tensor);
-  }
-
-  float* filters(const char* name, Tensor tensor) const {
-    return floats(name, tensor, shape.channels * in_channels * 3 * 3);
-  }
-
-  BnReluPool ending(const void* y, const float* moments, Tensor weight, Tensor bias) const {
-    const Normalisation norm{moments + mean_at, moments + variance_at,
-                             floats("weight", weight, shape.channels), floats("bias", bias, shape.channels),
-                             eps};
-    return {shape, element->dtype, y, norm, relu, pool};
-  }
+  bool is_torchs() const { return !is_first_layer && !is_on_tensor_cores; }
 
   // From x to y on the tensor cores, or if `mirrored`, from y's gradient to x's.
-  TensorCoreConv convolution(Tensor source, bool mirrored = false) const {
-    require(
-        element->bytes == 2 && shape.channels % kConvChannelStep == 0 && in_channels % kConvChannelStep == 0,
-        "x", "must be in 16 bits, with channels in multiples of 64");
-    require(shape.pixels() <= INT32_MAX / 2, "x", "has too many pixels");
-    TensorCoreConv conv{shape, in_channels, element->dtype, nullptr};
+  TensorCoreConv on_tensor_cores(const Dense& from, bool mirrored = false) const {
+    TensorCoreConv conv{shape, x.shape[1], y.dtype, from.data};
     if (mirrored) std::swap(conv.shape.channels, conv.in_channels);
-    conv.x = memory_of("x", source, *element, shape.pixels() * conv.in_channels);
     return conv;
   }
 };
 
-struct Launcher {
-  py::handle queue;
-  Workspace workspace;
+struct Chain {
+  std::vector<Step> steps;
+  Layout moments, patch_moments, norm_gradients;
+  size_t forward_workspace = 0, backward_workspace = 0;  // the bytes that its kernels have wanted
 
-  Launcher(py::handle queue, Tensor memory)
-      : queue(queue), workspace{static_cast<unsigned char*>(address_of(memory)), size_of(memory)} {}
+  Chain(const std::vector<py::object>& given, const py::object& moments, const py::object& patch_moments,
+        const py::object& norm_gradients)
+      : steps(given.begin(), given.end()),
+        moments(moments),
+        patch_moments(patch_moments),
+        norm_gradients(norm_gradients) {}
+};
 
-  template <class Kernel>
-  size_t operator()(const char* name, const Kernel& kernel) {
-    launch_kernel(name, queue, [&](const Queue& on) { workspace.lend(on, std::cref(kernel)); });
-    return workspace.wanted;
+// What a step keeps for the backward pass. A first layer keeps its patches' moments in the place of y.
+struct Saved {
+  py::object x = py::none(), filters = py::none(), y = py::none(), weight = py::none(), bias = py::none(),
+             out = py::none();
+
+  std::array<py::object*, 6> fields() { return {&x, &filters, &y, &weight, &bias, &out}; }
+};
+
+// A step's batch norm, with the tensors that it points into.
+struct Norm {
+  Dense weight, bias;
+  Normalisation values;
+
+  Norm(const Pass& pass, const Step& step, const Saved& saved, const Dense& moments)
+      : weight(pass.take("weight", saved.weight, step.vector)),
+        bias(pass.take("bias", saved.bias, step.vector)),
+        values{moments.floats() + step.mean_at, moments.floats() + step.variance_at, weight.floats(),
+               bias.floats(), step.eps} {}
+};
+
+// A chain's first layer, with the tensors that it points into.
+struct First {
+  const Step& step;
+  Dense x, filters, patches;
+  Norm norm;
+  FirstLayer op;
+
+  First(const Pass& pass, const Chain& chain, const Saved& saved, const Dense& moments)
+      : step(chain.steps[0]),
+        x(pass.take("x", saved.x, step.x)),
+        filters(pass.take("filters", saved.filters, step.filters)),
+        patches(pass.take("moments", saved.y, chain.patch_moments)),
+        norm(pass, step, saved, moments) {
+    const FirstConvolution conv{step.shape, static_cast<int>(step.x.shape[1]),
+                                static_cast<int>(step.filters.shape[2]), x.floats(), filters.floats()};
+    op = {conv, {static_cast<double*>(patches.data), conv.taps()}, norm.values, step.pool, step.out.dtype};
+  }
+
+  py::object output(Pass& pass) const {
+    const Dense out = pass.make(step.out);
+    pass.launch("first_layer_forward", [&](const Queue& on) { first_layer_forward(op, out.data, on); });
+    return out.tensor;
   }
 };
 
-// y = conv(x), unless `x` is None and y is given; then y's statistics, and `out`.
-size_t forward(py::handle queue, Tensor workspace, const Sizes& sizes, Tensor x, Tensor weights, Tensor y,
-               Tensor moments, Tensor weight, Tensor bias, Tensor running_mean, Tensor running_variance,
-               Tensor batches_tracked, Tensor residual, Tensor out) {
-  const Unit unit(sizes);
-  Launcher launch(queue, workspace);
-  float* results = floats("moments", moments, unit.moment_count);
-  const Statistics statistics{
-      results + unit.mean_at,
-      results + unit.variance_at,
-      floats("running_mean", running_mean, unit.shape.channels),
-      floats("running_variance", running_variance, unit.shape.channels),
-      static_cast<int64_t*>(memory_of("batches_tracked", batches_tracked, element_named("int64"), 1)),
-      unit.momentum};
-  void *convolved = unit.map("y", y), *target = unit.map("out", out, unit.pool);
-  const void* added = unit.residual_map("residual", residual);
-  const BnReluPool op = unit.ending(convolved, results, weight, bias);
-  if (x.is_none()) {
-    launch("bn_statistics",
-           [&](const Queue& on) { bn_statistics(op.shape, op.dtype, op.y, statistics, on); });
-  } else {
-    const TensorCoreConv conv = unit.convolution(x);
-    const Filters filters{unit.filters("filters", weights), false};
-    launch("conv_tensor_core",
-           [&](const Queue& on) { conv_tensor_core(conv, filters, convolved, &statistics, on); });
+// y = conv(x), and its statistics.
+Dense convolve(Pass& pass, const Step& step, const Saved& saved, const Statistics& statistics,
+               const py::frozenset& not_ours) {
+  static const py::handle method = interned("forward");
+  const Dense x = pass.take("x", saved.x, step.x, kTensorCoreAlignment);
+  if (step.is_torchs() || not_ours.contains(step.forward_choice)) {
+    const Dense y = pass.take("y", step.convolution.attr(method)(x.tensor, saved.filters), step.y);
+    if (!y.tensor.is_none()) {
+      pass.launch("bn_statistics",
+                  [&](const Queue& on) { bn_statistics(step.shape, step.y.dtype, y.data, statistics, on); });
+      return y;
+    }
   }
-  return launch("bn_relu_pool_forward",
-                [&](const Queue& on) { bn_relu_pool_forward(op, added, target, on); });
+  const Dense filters = pass.take("filters", saved.filters, step.filters), y = pass.make(step.y);
+  pass.launch("conv_tensor_core", [&](const Queue& on) {
+    conv_tensor_core(step.on_tensor_cores(x), {filters.floats(), false}, y.data, &statistics, on);
+  });
+  return y;
 }
 
-size_t backward(py::handle queue, Tensor workspace, const Sizes& sizes, Tensor y, Tensor moments,
-                Tensor weight, Tensor bias, Tensor out, Tensor grad_out, Tensor grad_y, Tensor grad_residual,
-                Tensor grad_weight, Tensor grad_bias) {
-  const Unit unit(sizes);
-  require(out.is_none() == grad_residual.is_none(), "out and grad_residual", "go together");
-  const BnReluPool op =
-      unit.ending(unit.map("y", y), floats("moments", moments, unit.moment_count), weight, bias);
-  const BnReluPoolGradients gradients{unit.map("grad_out", grad_out, unit.pool),
-                                      unit.residual_map("out", out),
-                                      true,
-                                      unit.map("grad_y", grad_y),
-                                      unit.residual_map("grad_residual", grad_residual),
-                                      floats("grad_weight", grad_weight, unit.shape.channels),
-                                      floats("grad_bias", grad_bias, unit.shape.channels)};
-  return Launcher(queue, workspace)("bn_relu_pool_backward",
-                                    [&](const Queue& on) { bn_relu_pool_backward(op, gradients, on); });
+// The output, and what the backward pass needs. `tensors` are every step's filters, then every step's weight,
+// and likewise bias, running mean, running variance and count of batches.
+py::tuple forward(const py::tuple& queue, Chain& chain, const py::object& x, const py::object& residual,
+                  const py::list& tensors, const py::frozenset& not_ours) {
+  const size_t count = chain.steps.size();
+  require(tensors.size() == 6 * count, "tensors", "must be six for each step");
+  Pass pass(queue, x, chain.forward_workspace);
+  const Dense moments = pass.make(chain.moments);
+  std::vector<Saved> saved(count);
+  std::vector<int> readers(kFirstOutput + count);
+  FilterCasts casts(pass);
+  for (size_t i = 0; i < count; ++i) {
+    const Step& step = chain.steps[i];
+    saved[i].filters = tensors[i];
+    saved[i].weight = tensors[count + i];
+    saved[i].bias = tensors[2 * count + i];
+    if (step.is_torchs())
+      saved[i].filters = casts.add("filters", tensors[i], step.filters, step.rounded_filters);
+    ++readers[step.source];
+    if (step.residual) ++readers[*step.residual];
+  }
+  casts.launch();
+
+  std::vector<py::object> maps{x, residual};
+  const auto read = [&](int map) { return --readers[map] ? maps[map] : std::move(maps[map]); };
+  for (size_t i = 0; i < count; ++i) {
+    const Step& step = chain.steps[i];
+    const auto buffer = [&](int kind) { return TensorView::of(tensors[kind * count + i]).data(); };
+    const Statistics statistics{moments.floats() + step.mean_at,  moments.floats() + step.variance_at,
+                                static_cast<float*>(buffer(3)),   static_cast<float*>(buffer(4)),
+                                static_cast<int64_t*>(buffer(5)), step.momentum};
+    Saved& own = saved[i];
+    own.x = read(step.source);
+    if (step.is_first_layer) {
+      own.y = pass.make(chain.patch_moments).tensor;
+      const First first(pass, chain, own, moments);
+      pass.launch("first_layer_statistics", [&](const Queue& on) {
+        first_layer_statistics(first.op.conv, static_cast<double*>(first.patches.data), statistics, on);
+      });
+      maps.push_back(first.output(pass));
+      continue;
+    }
+    const Dense y = convolve(pass, step, own, statistics, not_ours);
+    own.y = y.tensor;
+    if (step.is_remade) own.x = py::none();
+    const Norm norm(pass, step, own, moments);
+    const BnReluPool op{step.shape, step.y.dtype, y.data, norm.values, step.relu, step.pool};
+    const Dense added = step.residual ? pass.take("residual", read(*step.residual), step.y) : Dense{};
+    const Dense out = pass.make(step.out);
+    pass.launch("bn_relu_pool_forward",
+                [&](const Queue& on) { bn_relu_pool_forward(op, added.data, out.data, on); });
+    if (step.residual) own.out = out.tensor;
+    maps.push_back(out.tensor);
+  }
+
+  py::list kept;
+  for (Saved& own : saved) {
+    for (const py::object* field : own.fields()) kept.append(*field);
+  }
+  kept.append(moments.tensor);
+  return py::make_tuple(maps.back(), kept);
 }
 
-size_t filter_gradient(py::handle queue, Tensor workspace, const Sizes& sizes, Tensor x, Tensor grad_y,
-                       Tensor grad_filters) {
-  const Unit unit(sizes);
-  const TensorCoreConv conv = unit.convolution(x);
-  const void* upstream = unit.map("grad_y", grad_y);
-  float* target = unit.filters("grad_filters", grad_filters);
-  return Launcher(queue, workspace)(
-      "conv_filter_gradient", [&](const Queue& on) { conv_filter_gradient(conv, upstream, target, on); });
-}
+// Goes through the steps from the last, and frees each map as soon as it has been used.
+class Backward {
+ public:
+  Backward(const py::tuple& queue, Chain& chain, const py::list& kept, const py::object& gradient,
+           const py::frozenset& not_ours)
+      : chain_(chain),
+        not_ours_(not_ours),
+        pass_(queue, gradient, chain.backward_workspace),
+        casts_(pass_),
+        saved_(chain.steps.size()),
+        of_maps_(kFirstOutput + chain.steps.size(), py::none()) {
+    size_t next = 0;
+    for (Saved& own : saved_) {
+      for (py::object* field : own.fields()) *field = kept[next++];
+    }
+    moments_ = pass_.take("moments", kept[next], chain.moments);
+    of_norms_ = pass_.make(chain.norm_gradients);
+    of_maps_.back() = gradient;
+  }
 
-size_t input_gradient(py::handle queue, Tensor workspace, const Sizes& sizes, Tensor weights, Tensor grad_y,
-                      Tensor grad_x) {
-  const Unit unit(sizes);
-  const TensorCoreConv conv = unit.convolution(grad_y, true);
-  const Filters filters{unit.filters("filters", weights), true};
-  void* target = memory_of("grad_x", grad_x, *unit.element, unit.shape.pixels() * unit.in_channels);
-  return Launcher(queue, workspace)(
-      "conv_tensor_core", [&](const Queue& on) { conv_tensor_core(conv, filters, target, nullptr, on); });
+  py::tuple run(bool wants_input) {
+    py::list of_filters(saved_.size());
+    for (size_t i = saved_.size(); i-- > 0;) {
+      const Step& step = chain_.steps[i];
+      const bool wants_x = wants_input || step.source != kInput;
+      if (step.is_first_layer) {
+        of_filters[i] = through_first_layer(step, wants_x);
+        continue;
+      }
+      Saved own = std::move(saved_[i]);
+      const Dense grad_y = through_norm(step, own, std::move(of_maps_[kFirstOutput + i]));
+      own.y = own.out = py::none();
+      if (step.is_remade) own.x = First(pass_, chain_, saved_[0], moments_).output(pass_);
+      of_filters[i] = step.is_torchs() ? through_torch(step, own, grad_y, wants_x)
+                                       : through_tensor_cores(step, own, grad_y, wants_x);
+    }
+    casts_.launch();
+    return py::make_tuple(wants_input ? of_maps_[kInput] : py::none(), of_maps_[kResidual], of_filters,
+                          of_norms_.tensor);
+  }
+
+ private:
+  void accumulate(int map, const py::object& gradient) {
+    of_maps_[map] = of_maps_[map].is_none() ? gradient : of_maps_[map].attr("add_")(gradient);
+  }
+
+  // Returns y's gradient.
+  Dense through_norm(const Step& step, const Saved& own, py::object gradient) {
+    require(!gradient.is_none(), "a step's output", "is read by no other step");
+    const Norm norm(pass_, step, own, moments_);
+    const Dense y = pass_.take("y", own.y, step.y), out = pass_.take("out", own.out, step.out);
+    const Dense grad_out = pass_.take("grad_out", gradient, step.out), grad_y = pass_.make(step.y);
+    const Dense grad_residual = step.residual ? pass_.make(step.y) : Dense{};
+    const BnReluPool op{step.shape, step.y.dtype, y.data, norm.values, step.relu, step.pool};
+    const BnReluPoolGradients gradients{grad_out.data,
+                                        out.data,
+                                        true,
+                                        grad_y.data,
+                                        grad_residual.data,
+                                        of_norms_.floats() + step.grad_weight_at,
+                                        of_norms_.floats() + step.grad_bias_at};
+    pass_.launch("bn_relu_pool_backward", [&](const Queue& on) { bn_relu_pool_backward(op, gradients, on); });
+    if (step.residual) accumulate(*step.residual, grad_residual.tensor);
+    return grad_y;
+  }
+
+  // This and the next two add x's gradient to its map's, and return that of the filters.
+  py::object through_first_layer(const Step& step, bool wants_x) {
+    const First first(pass_, chain_, saved_[0], moments_);
+    const Dense grad_out = pass_.take("grad_out", of_maps_[kFirstOutput], step.out);
+    const Dense grad_filters = pass_.make(step.filters), grad_x = wants_x ? pass_.make(step.x) : Dense{};
+    const FirstLayerGradients gradients{grad_out.data, grad_filters.floats(),
+                                        of_norms_.floats() + step.grad_weight_at,
+                                        of_norms_.floats() + step.grad_bias_at, grad_x.floats()};
+    pass_.launch("first_layer_backward",
+                 [&](const Queue& on) { first_layer_backward(first.op, gradients, on); });
+    if (wants_x) accumulate(step.source, grad_x.tensor);
+    return grad_filters.tensor;
+  }
+
+  py::object through_torch(const Step& step, const Saved& own, const Dense& grad_y, bool wants_x) {
+    static const py::handle method = interned("backward");
+    const Dense x = pass_.take("x", own.x, step.x),
+                onto = pass_.take("grad_x", of_maps_[step.source], step.x);
+    const Dense filters = pass_.take("filters", own.filters, step.rounded_filters);
+    const py::tuple found =
+        step.convolution.attr(method)(x.tensor, filters.tensor, grad_y.tensor, wants_x, onto.tensor);
+    of_maps_[step.source] = found[0];
+    return casts_.add("grad_filters", found[1], step.rounded_filters, step.filters);
+  }
+
+  py::object through_tensor_cores(const Step& step, Saved& own, const Dense& grad_y, bool wants_x) {
+    const py::object grad_filters = filter_gradient(step, std::move(own.x), grad_y);
+    if (wants_x) accumulate(step.source, input_gradient(step, own.filters, grad_y));
+    return grad_filters;
+  }
+
+  py::object filter_gradient(const Step& step, py::object source, const Dense& grad_y) {
+    const Dense x = pass_.take("x", source, step.x, kTensorCoreAlignment);
+    if (not_ours_.contains(step.filter_gradient_choice)) {
+      return step.convolution.attr("filter_gradient")(x.tensor, grad_y.tensor);
+    }
+    const Dense gradient = pass_.make(step.filters);
+    pass_.launch("conv_filter_gradient", [&](const Queue& on) {
+      conv_filter_gradient(step.on_tensor_cores(x), grad_y.data, gradient.floats(), on);
+    });
+    return gradient.tensor;
+  }
+
+  py::object input_gradient(const Step& step, py::handle given, const Dense& grad_y) {
+    const Dense filters = pass_.take("filters", given, step.filters);
+    if (not_ours_.contains(step.input_gradient_choice)) {
+      return step.convolution.attr("input_gradient")(filters.tensor, grad_y.tensor);
+    }
+    const Dense gradient = pass_.make(step.x);
+    pass_.launch("conv_tensor_core", [&](const Queue& on) {
+      conv_tensor_core(step.on_tensor_cores(grad_y, true), {filters.floats(), true}, gradient.data, nullptr,
+                       on);
+    });
+    return gradient.tensor;
+  }
+
+  const Chain& chain_;
+  const py::frozenset& not_ours_;
+  Pass pass_;
+  FilterCasts casts_;
+  std::vector<Saved> saved_;
+  std::vector<py::object> of_maps_;
+  Dense moments_, of_norms_;
+};
+
+// The gradients of the input, of the residual, of the filters, and in one tensor of the weights and biases.
+// `let_go` is called once `kept` has been read, so that the caller holds no map that could be freed.
+py::tuple backward(const py::tuple& queue, Chain& chain, const py::list& kept, const py::function& let_go,
+                   const py::object& gradient, bool wants_input, const py::frozenset& not_ours) {
+  Backward pass(queue, chain, kept, gradient, not_ours);
+  let_go();
+  return pass.run(wants_input);
 }
 
 const Binding binding([](py::module_& module) {
-  module.def("unit_forward", forward);
-  module.def("unit_backward", backward);
-  module.def("unit_filter_gradient", filter_gradient);
-  module.def("unit_input_gradient", input_gradient);
+  py::class_<Chain>(module, "Chain", py::module_local())
+      .def(
+          py::init<const std::vector<py::object>&, const py::object&, const py::object&, const py::object&>())
+      .def_readonly("forward_workspace", &Chain::forward_workspace)
+      .def_readonly("backward_workspace", &Chain::backward_workspace);
+  module.def("chain_forward", forward);
+  module.def("chain_backward", backward);
 });
 
 }  // namespace

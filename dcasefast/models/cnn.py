@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -65,10 +66,10 @@ class CNN(Model):
 
     def units(self) -> list[Unit]:
         """Each convolution with its batch norm and the pooling after them."""
-        units = []
+        units: list[Any] = []
         for parent, conv, bn, pool in self._layout:
-            block = getattr(self, parent) if parent else self
-            units.append((getattr(block, conv), getattr(block, bn), pool))
+            block: Any = self._modules[parent] if parent else self  # getattr takes ten times as long
+            units.append((block._modules[conv], block._modules[bn], pool))
         return units
 
     def maps(self, features: Tensor) -> Tensor:

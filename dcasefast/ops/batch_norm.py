@@ -32,6 +32,11 @@ class Running(NamedTuple):
 
 
 RUNNING_ARGUMENTS = ("running_mean", "running_variance", "batches_tracked")
+# The attributes that `is_altered` reads, for native code that reads many layers at once.
+ALTERATIONS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("forward", "_conv_forward"),
+)
 
 
 def is_unhooked(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -19,7 +19,7 @@ from dcasefast.ops.logmel import spectrogram
 from dcasefast.ops.mixup_batch import AUGMENTED_EXAMPLE, Bank, mixup_batch, plan_tensor
 from dcasefast.ops.resample import resample
 from tests.support.banks import scattered
-from tests.support.conv_reference import Bottleneck, batch_norm, unit
+from tests.support.conv_reference import Bottleneck, Shortcut, batch_norm, unit
 
 pytestmark = pytest.mark.gpu(mock=False)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -81,10 +81,11 @@ def test_tensor_core_convolutions(backend):
         torch.use_deterministic_algorithms(False)
 
 
-def test_a_residual_block(backend):
-    with backend.launches("bn_relu_pool_forward", "bn_relu_pool_backward"):
+def test_residual_blocks(backend):
+    with backend.launches("copy_filters", "bn_relu_pool_forward", "bn_relu_pool_backward"):
         for dtype in DTYPES:
-            block, x = fuse(Bottleneck().cuda(), verbose=False), random(3, 16, 9, 7, dtype=dtype)
+            block = fuse(torch.nn.Sequential(Shortcut(), Bottleneck()).cuda(), verbose=False)
+            x = random(3, 16, 9, 7, dtype=dtype)
             with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
                 assert_finite(block(x), x, *block.parameters())
 

@@ -105,6 +105,20 @@ def pair(in_channels, channels, size, **options):
     return nn.ModuleList([conv, batch_norm(channels)])
 
 
+class Shortcut(nn.Module):
+    """A block that halves its map, and so adds a convolution of its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = pair(16, 8, 1), pair(8, 16, 3, stride=2)
+        self.shortcut = pair(16, 16, 1, stride=2)
+
+    def forward(self, x):
+        y = self.second[1](self.second[0](self.first[1](self.first[0](x)).relu()))
+        y += self.shortcut[1](self.shortcut[0](x))
+        return y.relu()
+
+
 class Bottleneck(nn.Module):
     def __init__(self):
         super().__init__()

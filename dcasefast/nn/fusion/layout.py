@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,11 +28,20 @@ _EXAMPLE_DROPS = {"StochasticDepth": "torchvision.ops.stochastic_depth", "DropPa
 _DESCRIPTIONS = ("size", "dim", "shape", "ndim", "dtype", "device")
 
 
+class _Origin(NamedTuple):
+    """Stock layers give a channels-last map if their input was one, or any of these convolutions' filters."""
+
+    input_is_channels_last: fx.Node
+    convs: tuple[int, ...]
+
+
 def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence[nn.Module]) -> None:
     """Follows the `fused` nodes' outputs through the graph for as long as their layout cannot matter."""
-    # For each value whose layout may have changed, the node that says if it would be channels-last anyway.
-    changed: dict[fx.Node, fx.Node] = {}
+    modules_node = next(iter(graph.nodes))
+    changed: dict[fx.Node, _Origin] = {}  # the values whose layout may have changed
     seen: set[fx.Node] = set()
+    # Neighbouring chains share the question about an input, so that no node comes between them.
+    asked: dict[fx.Node, fx.Node] = {}
 
     def is_indifferent(user: fx.Node, node: fx.Node, alone: bool) -> bool:
         if _aliases(user, modules):
@@ -49,21 +58,28 @@ def restore_layouts(graph: fx.Graph, fused: Sequence[fx.Node], modules: Sequence
     for node in list(graph.nodes):
         seen.add(node)
         sources = _inputs(node)[:1] if _aliases(node, modules) else node.all_input_nodes
-        stays = next((changed[source] for source in sources if source in changed), None)
+        origin = next((changed[source] for source in sources if source in changed), None)
         is_fused = node in fused
-        if is_fused or (stays is not None and layer_of(node, modules) is nn.Conv2d):
+        if is_fused or (origin is not None and layer_of(node, modules) is nn.Conv2d):
             args: Any = node.args
             x, convs = (args[1], [unit[0] for unit in args[2]]) if is_fused else (args[2], [args[1]])
-            with graph.inserting_before(node):
-                stays = graph.call_function(_stock_is_channels_last, (args[0], changed.get(x, x), (*convs,)))
-        if stays is None or _describes(node):
+            if x in changed:
+                origin = changed[x]._replace(convs=(*changed[x].convs, *convs))
+            else:
+                if x not in asked:
+                    with graph.inserting_before(node):
+                        asked[x] = graph.call_function(_looks_channels_last, (x,))
+                origin = _Origin(asked[x], (*convs,))
+        if not is_fused:
+            asked.clear()
+        if origin is None or _describes(node):
             continue
         users = [user for user in node.users if not _describes(user)]
         if all(is_indifferent(user, node, len(users) == 1) for user in users):
-            changed[node] = stays
+            changed[node] = origin
             continue
         with graph.inserting_after(node):
-            restored = graph.call_function(_restore, (node, stays))
+            restored = graph.call_function(_restore, (modules_node, node, *origin))
         for user in users:
             user.replace_input_with(node, restored)
 
@@ -90,13 +106,6 @@ def _describes(node: fx.Node) -> bool:
     return (node.args[1] if node.target is getattr else node.target) in _DESCRIPTIONS
 
 
-def _stock_is_channels_last(modules: Sequence[Any], x: Tensor | bool, convs: Sequence[int]) -> bool:
-    """For the output of these convolutions in a row. `x` is their input, or the same answer for it."""
-    if x is True or _looks_channels_last(x):
-        return True
-    return any(_looks_channels_last(tensor_of(modules[index], "weight")) for index in convs)
-
-
 def _looks_channels_last(tensor: Any) -> bool:
     """torch's own test, which also takes slices, and tells the layouts apart when a size is 1."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.dim() != 4:
@@ -109,9 +118,11 @@ def _looks_channels_last(tensor: Any) -> bool:
     return strides[1] != 0
 
 
-def _restore(x: Any, stays: bool) -> Any:
+def _restore(modules: Sequence[Any], x: Any, input_is_channels_last: bool, convs: Sequence[int]) -> Any:
     if not isinstance(x, Tensor) or x.layout != torch.strided:
         return x
-    if stays:
+    if x.dim() != 4 and x.is_contiguous():
+        return x
+    if input_is_channels_last or any(_looks_channels_last(tensor_of(modules[at], "weight")) for at in convs):
         return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
     return x.contiguous()

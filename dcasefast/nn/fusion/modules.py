@@ -20,6 +20,7 @@ from .guards import Guards
 from .layout import restore_layouts
 from .report import fusion_report
 from .rewriting import find_chains, replace_chains
+from .sections import join_sections
 from .structure import fixed_classes, may_hold_chains, survey
 from .tracing import Tracer, spell_out_operators
 
@@ -129,5 +130,6 @@ def _compile(graph: fx.Graph, modules: list[nn.Module]) -> Callable[..., Any] | 
     if not (chains := find_chains(graph, modules)):
         return None
     restore_layouts(graph, replace_chains(graph, chains), modules)
+    join_sections(graph)
     spell_out_operators(graph)
     return fx.GraphModule(nn.Module(), graph).forward

@@ -6,25 +6,17 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ...ops.batch_norm import is_altered
+from ... import _native
+from ...ops.batch_norm import ALTERATIONS
 from ...ops.conv.timm_layers import is_convolution, is_norm_act
 from .bytecode import asks_for_classes
+
+_HOOKS = (*ALTERATIONS, "_compiled_call_impl")
 
 
 def survey(root: nn.Module) -> tuple[list[nn.Module], tuple[Any, ...] | None]:
     """`root` and its descendants, and a key for how they are put together: None if any has a hook."""
-    modules, index_of, structure = [root], {id(root): 0}, list[Any]()
-    hooked = False
-    for module in modules:
-        if module is not root and (is_altered(module) or module._compiled_call_impl is not None):
-            hooked = True
-        structure.append(type(module))
-        for name, child in module._modules.items():
-            if child is not None and id(child) not in index_of:
-                index_of[id(child)] = len(modules)
-                modules.append(child)
-            structure += name, index_of.get(id(child))
-    return modules, None if hooked else tuple(structure)
+    return _native.default_cpu_kernels().survey_modules(root, _HOOKS)
 
 
 def has_conv_and_bn(module: nn.Module) -> bool:

@@ -4,134 +4,224 @@ A plan is looked up by every value that the decisions read, and holds no tensor,
 change cannot make one stale: the changed call finds another plan, or none.
 """
 
-import dataclasses
-import operator
+import functools
+import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ... import _native
+from ..activations import NONE, RELU
 from ..backend import kernels_for
-from ..batch_norm import is_altered, tensor_of
+from ..batch_norm import ALTERATIONS, running_buffers, tensor_of
+from ..bn_relu_pool import is_alike
 from . import conv_tensor_core as tensor_core
-from .convolution import Unit, convolution_dtype, convolved_shape, zero_padding
-from .route import Kernel, Route
+from .chain_passes import Geometry, Product, TimedConvolution, TorchConvolution, channels_last_strides
+from .convolution import Stage, convolution_dtype, convolved_shape, zero_padding
+from .route import Kernel, Maps, Route, choose_route, input_problem
 
-Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
-_MOST_PLANS = 2048  # ResNet50 has 13 for each shape of input
+# A chain's maps are numbered: its input, a residual from outside it, then each unit's output.
+INPUT, RESIDUAL, FIRST_OUTPUT = range(3)
+_MOST_PLANS = 2048
 _MOMENT_STEP = 128  # each mean and variance is aligned like an allocation of its own
 
-_describe_tensor = operator.attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
-_describe_conv = operator.attrgetter("__class__", "stride", "padding", "dilation", "groups", "padding_mode")
-_describe_norm = operator.attrgetter("__class__", "eps", "momentum", "training", "track_running_stats")
+# All that `_leading_routes` reads of the layers. The native passes rely on the order of the tensors.
+_OF_CONV = ("weight", "bias", "stride", "padding", "dilation", "groups", "padding_mode", *ALTERATIONS)
+_OF_NORM = (
+    *("weight", "bias", "running_mean", "running_var", "num_batches_tracked"),
+    *("eps", "momentum", "training", "track_running_stats", *ALTERATIONS),
+)
+
+
+class Link(NamedTuple):
+    """A unit's place in its chain: pool(relu(bn(conv(source)) + residual)), with maps by number."""
+
+    source: int
+    residual: int | None
+    relu: bool
+    pool: str
+
+
+class Call(NamedTuple):
+    """Each unit's output is read by a later one, but the last, which is the result."""
+
+    x: Tensor
+    residual: Any
+    convs: Sequence[nn.Conv2d]
+    norms: Sequence[nn.BatchNorm2d]
+    links: tuple[Link, ...]
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Step(NamedTuple):
-    """One unit. Its maps are x, y = conv(x) and out."""
+    """One unit, as csrc/bindings/training_chain.cpp reads it. Its maps are x, y = conv(x) and out."""
 
+    link: Link
     kernel: Kernel
-    geometry: tuple[Any, ...]  # stride, padding, dilation, groups
+    geometry: Geometry
+    convolution: TorchConvolution | TimedConvolution | None
+    choices: tensor_core.TrainingKeys
     eps: float
     momentum: float
-    relu: bool
-    pool: str
     is_remade: bool  # whether the backward pass makes x again
     x: Layout
     y: Layout
     out: Layout
     filters: Layout
-    sizes: tuple[Any, ...]  # Sizes in csrc/bindings/training_chain.cpp
-    choices: tensor_core.TrainingKeys
+    rounded_filters: Layout  # as torch's convolution gets them
+    vector: Layout  # the batch norm's weight or bias
+    # Where the mean and variance start among the chain's, and likewise the gradients of the weight and bias.
+    places: tuple[int, int, int, int]
 
 
-@dataclasses.dataclass
-class Plan:
+class Plan(NamedTuple):
     routes: Sequence[Route]
     steps: Sequence[Step]
-    dtype: torch.dtype
-    adds_input: bool  # whether the residual is the chain's own input
-    moment_count: int
-    # The bytes of scratch memory that the kernels have asked for.
-    forward_workspace: int = 0
-    backward_workspace: int = 0
+    native: Any
+    norm_sizes: Sequence[int]  # of every weight, then of every bias
+    choices: Sequence[str]  # the passes that cuDNN may be faster at
 
 
-class Call(NamedTuple):
-    """What a plan is looked up by, and the layers' tensors: three of each kind for each unit."""
-
-    key: Hashable
-    parameters: list[Tensor]
-    buffers: list[Tensor]
+_plans: dict[Hashable, Plan | int] = {}
 
 
-_plans: dict[Hashable, Plan] = {}
+def find_plan(call: Call) -> tuple[Plan | int, list[Tensor]]:
+    """The plan, and the layers' tensors. Where no chain takes every unit: how many of the first it takes."""
+    x, dtype, describe = call.x, convolution_dtype(call.x), _native.default_cpu_kernels().describe_layers
+    device = x.device
+    precision = torch.backends.cudnn.conv.fp32_precision if dtype == torch.float32 else None  # type: ignore[attr-defined]
+    try:
+        layers, tensors = describe((x, call.residual), ((call.convs, _OF_CONV), (call.norms, _OF_NORM)))
+        key = (
+            kernels_for(device),
+            torch.is_autocast_enabled(device.type),
+            dtype,
+            precision,
+            call.links,
+            layers,
+        )
+        plan = _plans.get(key)
+    except (AttributeError, BufferError, RuntimeError, TypeError):  # no chain takes such layers or tensors
+        return 0, []
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        routes, maps = _leading_routes(call)
+        plan = _plans[key] = _make_plan(call, routes, maps) if len(routes) == len(call.links) else len(routes)
+    return plan, tensors
 
 
-def describe_call(x: Tensor, units: Sequence[Unit], relu: bool, residual: Any) -> Call:
-    """The key holds all that `choose_route` and `training_chain_length` read of the arguments."""
-    dtype, parameters, buffers = convolution_dtype(x), list[Tensor](), list[Tensor]()
-    key: list[Any] = [kernels_for(x.device), dtype, relu, _describe_tensor(x), residual is x]
-    key.append(None if residual is None else _describe_tensor(residual))
-    if dtype == torch.float32:
-        key.append(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    for conv, bn, pool in units:
-        key += _describe_conv(conv), is_altered(conv), tensor_of(conv, "bias") is None
-        key += _describe_norm(bn), is_altered(bn), pool
-        parameters += tensor_of(conv, "weight"), tensor_of(bn, "weight"), tensor_of(bn, "bias")
-        buffers += tensor_of(bn, "running_mean"), tensor_of(bn, "running_var")
-        buffers.append(tensor_of(bn, "num_batches_tracked"))
-    tensors = parameters + buffers
-    key += map(_describe_tensor, tensors)
-    key += map(Tensor.is_contiguous, tensors)
-    return Call(tuple(key), parameters, buffers)
+def _leading_routes(call: Call) -> tuple[list[Route], list[Any]]:
+    """Those of the leading units that learn in the usual way on our kernels, and the maps by number."""
+    x, routes = call.x, list[Route]()
+    if input_problem(x):
+        return [], []
+    maps: list[Any] = [Maps(tuple(x.shape), convolution_dtype(x), x.device), call.residual]
+    for conv, bn, link in zip(call.convs, call.norms, call.links, strict=True):
+        stage = Stage(conv, bn, link.pool, RELU if link.relu else NONE)
+        route, out = choose_route(maps[link.source], stage, link.residual is not None)
+        if not route.fuses_norm or not _learns(conv, bn):
+            break
+        # A first layer takes x in another form than other units do.
+        if routes and route.kernel is Kernel.FIRST_LAYER:
+            break
+        if routes and routes[0].kernel is Kernel.FIRST_LAYER and INPUT in (link.source, link.residual):
+            break
+        if link.residual is not None and (link.pool != "none" or not _adds(call, maps, link.residual, out)):
+            break
+        routes.append(route)
+        maps.append(out)
+    return routes, maps
 
 
-def known_plan(call: Call) -> Plan | None:
-    return _plans.get(call.key)
+def _learns(conv: nn.Conv2d, bn: nn.BatchNorm2d) -> bool:
+    if running_buffers(bn, tensor_of(conv, "bias")).mean is None:
+        return False
+    parameters = tensor_of(conv, "weight"), tensor_of(bn, "weight"), tensor_of(bn, "bias")
+    return all(
+        type(one) is nn.Parameter and one.requires_grad and one.dtype == torch.float32 for one in parameters
+    )
 
 
-def make_plan(
-    call: Call, x: Tensor, units: Sequence[Unit], routes: Sequence[Route], relu: bool, residual: Tensor | None
-) -> Plan:
-    """Plans units that `training_chain_length` has counted, and keeps the plan for calls like this."""
-    dtype, shape, steps = convolution_dtype(x), tuple(x.shape), list[Step]()
-    all_filters = [tuple(filters.shape) for filters in call.parameters[::3]]
-    rooms = [-(-filters[0] // _MOMENT_STEP) * _MOMENT_STEP for filters in all_filters]
-    for index, ((conv, bn, pool), filters) in enumerate(zip(units, all_filters, strict=True)):
+def _adds(call: Call, maps: Sequence[Any], residual: int, out: Maps | None) -> bool:
+    """Whether a kernel can add the map with this number to `out`."""
+    if residual >= FIRST_OUTPUT:
+        return bool(maps[residual] == out)
+    return is_alike(call.x if residual == INPUT else call.residual, out)
+
+
+def _make_plan(call: Call, routes: Sequence[Route], maps: Sequence[Maps]) -> Plan:
+    dtype, steps = maps[INPUT].dtype, list[Step]()
+    widths = [out.shape[1] for out in maps[FIRST_OUTPUT:]]
+    moment_places = [
+        0,
+        *itertools.accumulate(-(-width // _MOMENT_STEP) * _MOMENT_STEP for width in 2 * widths),
+    ]
+    gradient_places = [0, *itertools.accumulate(2 * widths)]
+    # A first layer's output is the largest map unless it is pooled, and the cheapest to make again.
+    remakes = routes[0].kernel is Kernel.FIRST_LAYER and call.links[0].pool == "none"
+    for index, (conv, bn, link) in enumerate(zip(call.convs, call.norms, call.links, strict=True)):
+        kernel, x, filters = routes[index].kernel, tuple(maps[link.source].shape), tuple(conv.weight.shape)
         padding: Any = zero_padding(conv, filters)
-        y = convolved_shape(shape, filters, conv.stride, padding, conv.dilation)
-        out = y if pool == "none" else (y[0], y[1], y[2] // 2, y[3] // 2)
-        ending = bn.eps, float(bn.momentum or 0), bool(relu or index < len(units) - 1), pool
-        mean_at = 2 * sum(rooms[:index])
-        places = mean_at, mean_at + rooms[index], 2 * sum(rooms)
+        geometry = conv.stride, padding, conv.dilation, conv.groups
+        y, second = convolved_shape(x, filters, conv.stride, padding, conv.dilation), len(widths) + index
         steps.append(
             Step(
-                routes[index].kernel,
-                (conv.stride, padding, conv.dilation, conv.groups),
-                *ending,
-                is_remade=index == 1 and steps[0].kernel is Kernel.FIRST_LAYER and steps[0].pool == "none",
-                x=_channels_last(shape),
-                y=_channels_last(y),
-                out=_channels_last(out),
+                link,
+                kernel,
+                geometry,
+                _convolution(kernel, geometry, x, y),
+                tensor_core.training_keys(dtype, x, y),
+                bn.eps,
+                float(bn.momentum or 0),
+                is_remade=remakes and link.source == FIRST_OUTPUT,
+                x=_contiguous(x) if kernel is Kernel.FIRST_LAYER else _channels_last(x, dtype),
+                y=_channels_last(y, dtype),
+                out=_channels_last(tuple(maps[FIRST_OUTPUT + index].shape), dtype),
                 filters=_contiguous(filters),
-                sizes=(str(dtype).removeprefix("torch."), *y, shape[1], *ending, *places),
-                choices=tensor_core.training_keys(dtype, shape, y),
+                rounded_filters=_channels_last(filters, dtype),
+                vector=_contiguous(filters[:1]),
+                places=(
+                    moment_places[index],
+                    moment_places[second],
+                    gradient_places[index],
+                    gradient_places[second],
+                ),
             )
         )
-        shape = out
-    adds_input = residual is x and steps[0].kernel is not Kernel.FIRST_LAYER
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-    plan = _plans[call.key] = Plan(routes[: len(units)], steps, dtype, adds_input, 2 * sum(rooms))
-    return plan
+    taps, kernels = steps[0].filters.strides[0], kernels_for(call.x.device)
+    assert kernels is not None
+    moments, gradients = _contiguous((moment_places[-1],)), _contiguous((gradient_places[-1],))
+    native = kernels.Chain(steps, moments, _contiguous((1 + taps, taps), torch.float64), gradients)
+    choices = [key for step in steps if step.kernel is Kernel.TENSOR_CORES for key in step.choices]
+    return Plan(routes, steps, native, 2 * widths, choices)
 
 
-def _channels_last(shape: tuple[int, ...]) -> Layout:
-    _, channels, height, width = shape
-    return shape, (height * width * channels, 1, width * channels, channels)
+# Steps that are alike share these objects, so that a pass finds them in the processor's cache.
+@functools.lru_cache(256)
+def _convolution(
+    kernel: Kernel, geometry: Geometry, x: tuple[int, ...], y: tuple[int, ...]
+) -> TorchConvolution | TimedConvolution | None:
+    if kernel is Kernel.FIRST_LAYER:
+        return None
+    if kernel is Kernel.TENSOR_CORES:
+        return TimedConvolution()
+    return Product(geometry, x, y) if kernel is Kernel.PRODUCT else TorchConvolution(geometry)
 
 
-def _contiguous(shape: tuple[int, ...]) -> Layout:
-    _, channels, height, width = shape
-    return shape, (channels * height * width, height * width, width, 1)
+@functools.lru_cache(256)
+def _channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    return Layout(shape, channels_last_strides(shape), dtype)
+
+
+@functools.lru_cache(256)
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Layout:
+    return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)

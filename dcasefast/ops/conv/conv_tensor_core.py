@@ -94,7 +94,7 @@ class _Convolved(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         (x, filters), (_, wants_x, wants_filters) = ctx.saved_tensors, ctx.needs_input_grad
         if needs_plain_backward(grad_y):
-            return None, *plain_gradients(_torch_convolve, (x, filters), grad_y)
+            return None, *plain_gradients(torch_convolve, (x, filters), grad_y)
         grad_x = convolve(grad_y, filters, True) if wants_x else None
         return None, grad_x, filter_gradient(x, grad_y) if wants_filters else None
 
@@ -119,12 +119,12 @@ def _key(name: str, dtype: torch.dtype, shape: Sequence[int], channels: int) -> 
     return f"{name} {dtype} {'x'.join(map(str, shape))} to {channels}"
 
 
-def aligned(x: Tensor) -> Tensor:
+def _aligned(x: Tensor) -> Tensor:
     x = channels_last(x)
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def _torch_convolve(x: Tensor, filters: Tensor, mirrored: bool = False) -> Tensor:
+def torch_convolve(x: Tensor, filters: Tensor, mirrored: bool = False) -> Tensor:
     function: Any = F.conv_transpose2d if mirrored else F.conv2d
     with torch.autocast(x.device.type, enabled=False):
         return channels_last(function(x, filters.to(x.dtype, memory_format=torch.channels_last), padding=1))
@@ -140,13 +140,13 @@ def _tensor_core_conv(x: Tensor, filters: Tensor, mirrored: bool) -> Tensor:
     def ours() -> Tensor:
         kernels, queue = launcher(x)
         y = _new_result(x, filters, mirrored)
-        kernels.conv_tensor_core(queue, aligned(x), filters.contiguous(), mirrored, y, None)
+        kernels.conv_tensor_core(queue, _aligned(x), filters.contiguous(), mirrored, y, None)
         return y
 
     key = _key(
         _INPUT_GRADIENT if mirrored else "forward", x.dtype, x.shape, filters.shape[1 if mirrored else 0]
     )
-    return faster(key, x, ours, lambda: _torch_convolve(x, filters, mirrored))()
+    return faster(key, x, ours, lambda: torch_convolve(x, filters, mirrored))()
 
 
 def _new_result_and_moments(x: Tensor, filters: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -179,12 +179,12 @@ def _choose_forward(x: Tensor, filters: Tensor) -> tuple[Any, Any]:
         kernels, queue = launcher(x)
         y, mean, variance = _new_result_and_moments(x, filters)
         kernels.conv_tensor_core(
-            queue, aligned(x), filters.contiguous(), False, y, (mean, variance, *running)
+            queue, _aligned(x), filters.contiguous(), False, y, (mean, variance, *running)
         )
         return y, mean, variance
 
     def reference(running: Running = untracked) -> tuple[Tensor, Tensor, Tensor]:
-        y = _torch_convolve(x, filters)
+        y = torch_convolve(x, filters)
         mean, variance = statistics(y, *running)
         return y, mean, variance
 
@@ -207,11 +207,11 @@ def _tensor_core_inference(
     def ours() -> Tensor:
         kernels, queue = launcher(x)
         out = new_map(x, filters.shape[0], pool)
-        kernels.conv_bn_relu_pool(queue, aligned(x), filters.contiguous(), norm, relu, pool, out)
+        kernels.conv_bn_relu_pool(queue, _aligned(x), filters.contiguous(), norm, relu, pool, out)
         return out
 
     def reference() -> Tensor:
-        return normalise(_torch_convolve(x, filters), *norm, False, relu, pool, None)
+        return normalise(torch_convolve(x, filters), *norm, False, relu, pool, None)
 
     return faster(_key(f"inference, pool {pool}", x.dtype, x.shape, filters.shape[0]), x, ours, reference)()
 
@@ -224,7 +224,7 @@ def _tensor_core_filter_gradient(x: Tensor, grad_y: Tensor) -> Tensor:
     def ours() -> Tensor:
         kernels, queue = launcher(x)
         gradient = _new_filters(x, grad_y)
-        kernels.conv_filter_gradient(queue, aligned(x), aligned(grad_y), gradient)
+        kernels.conv_filter_gradient(queue, _aligned(x), _aligned(grad_y), gradient)
         return gradient
 
     def reference() -> Tensor:

@@ -4,8 +4,8 @@ Ours runs unless `torch.backends.cudnn.benchmark` is on and deterministic mode i
 the first time a shape is seen, and the faster is kept.
 """
 
-from collections.abc import Callable, Container, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -41,19 +41,12 @@ def faster(
     return cudnn if _choices.get(key) == CUDNN else ours
 
 
-def not_ours(on: torch.Tensor) -> Container[str]:
-    """The keys for which `faster` may not give ours, under the present settings."""
-    if _is_deterministic():
-        return ()
-    return _NotOurs(CUDNN if _times(on) else OURS)
-
-
-class _NotOurs:
-    def __init__(self, undecided: str) -> None:
-        self._undecided = undecided
-
-    def __contains__(self, key: Any) -> bool:
-        return _choices.get(key, self._undecided) == CUDNN
+def not_ours(on: torch.Tensor, keys: Sequence[str]) -> frozenset[str]:
+    """Those of the keys for which `faster` may not give ours, under the present settings."""
+    undecided = CUDNN if _times(on) else OURS
+    if (undecided == OURS and not _choices) or _is_deterministic():
+        return frozenset()
+    return frozenset([key for key in keys if _choices.get(key, undecided) == CUDNN])
 
 
 def _is_deterministic() -> bool:

@@ -82,7 +82,7 @@ def plan_routes(x: Tensor, stages: Sequence[Stage], adds_residual: bool) -> list
     `adds_residual` says that the last stage does.
     """
     maps: Maps | None
-    if why := interference() or _input_problem(x):
+    if why := interference() or input_problem(x):
         plan: list[tuple[Route, Maps | None]] = [(stock_route(why), None)]
     else:
         plan, maps = [], Maps(x.shape, convolution_dtype(x), x.device)
@@ -97,7 +97,7 @@ def plan_routes(x: Tensor, stages: Sequence[Stage], adds_residual: bool) -> list
     return plan
 
 
-def _input_problem(x: Tensor) -> str | None:
+def input_problem(x: Tensor) -> str | None:
     if not is_plain_tensor(x) or x.layout != torch.strided or x.is_nested:
         return "its input is not an ordinary tensor"
     if x.dim() != 4 or not x.is_floating_point():

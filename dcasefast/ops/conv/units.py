@@ -17,18 +17,14 @@ from .first_layer import first_layer
 from .pointwise import pointwise, pointwise_plain
 from .route import Kernel, Route, plan_routes
 from .stage_chain import excite_plain, stage_chain, stage_chain_length
-from .training_chain import (
-    may_be_training_chain,
-    repeat_training_chain,
-    training_chain,
-    training_chain_length,
-)
+from .training_chain import may_be_training_chain, training_chain
 from .winograd import learns, winograd_chain, winograd_chain_length
 
 
 def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any = None) -> Tensor:
     """pool(relu(bn(conv(x)))) for each unit in turn. `relu` and `residual` are the last unit's."""
-    stages = [Stage(conv, bn, pool, RELU) for conv, bn, pool in units]
+    x, count = training_chain(x, units, relu, residual)
+    stages = [Stage(conv, bn, pool, RELU) for conv, bn, pool in units[count:]]
     if stages and not relu:
         stages[-1] = Stage(*units[-1], NONE)
     return run_stages(x, stages, residual)
@@ -36,27 +32,39 @@ def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any
 
 def run_stages(x: Tensor, stages: Sequence[Stage], residual: Any = None) -> Tensor:
     """Each stage in turn. The last adds `residual` after its batch norm."""
-    if stages and may_be_training_chain(x) and len(units := _leading_units(stages)) == len(stages):
-        out = repeat_training_chain(x, units, stages[-1].activation == RELU, residual)
-        if out is not None:
-            return out
     plan: list[Any] = []
     while stages:
-        plan = plan or plan_routes(x, stages, residual is not None)
-        routes = [route for route, _ in plan]
-        if _only_we_keep_the_input(x, stages[0], routes[0]):
-            x = x.clone()
-        if count := stage_chain_length(routes):
-            x = stage_chain(x, stages[:count], routes, residual if count == len(stages) else None)
-        elif units := _leading_units(stages):
-            relu = stages[len(units) - 1].activation == RELU
-            x, count = _run_some(
-                x, units, plan[: len(units)], relu, residual if len(units) == len(stages) else None
-            )
-        else:
-            x, count = _run_other_stage(x, stages[0], routes[0]), 1
+        x, count = _train_some(x, stages, residual)
+        if not count:
+            plan = plan or plan_routes(x, stages, residual is not None)
+            x, count = _run_planned(x, stages, [route for route, _ in plan], residual)
         stages, plan = stages[count:], plan[count:]
     return x
+
+
+def _train_some(x: Tensor, stages: Sequence[Stage], residual: Any) -> tuple[Tensor, int]:
+    """The output of as many of the leading stages as a GPU's training chain takes, and their number."""
+    if not may_be_training_chain(x) or not (units := _leading_units(stages)):
+        return x, 0
+    return training_chain(x, units, *_ending(stages, len(units), residual))
+
+
+def _run_planned(
+    x: Tensor, stages: Sequence[Stage], routes: Sequence[Route], residual: Any
+) -> tuple[Tensor, int]:
+    """The output of one or more of the leading stages, and their number."""
+    if _only_we_keep_the_input(x, stages[0], routes[0]):
+        x = x.clone()
+    if count := stage_chain_length(routes):
+        return stage_chain(x, stages[:count], routes, residual if count == len(stages) else None), count
+    if units := _leading_units(stages):
+        return _run_some(x, units, routes[: len(units)], *_ending(stages, len(units), residual))
+    return _run_other_stage(x, stages[0], routes[0]), 1
+
+
+def _ending(stages: Sequence[Stage], count: int, residual: Any) -> tuple[bool, Any]:
+    """Whether the first `count` stages end in a ReLU, and what they add before it."""
+    return stages[count - 1].activation == RELU, residual if count == len(stages) else None
 
 
 def _leading_units(stages: Sequence[Stage]) -> list[Unit]:
@@ -72,13 +80,9 @@ def _leading_units(stages: Sequence[Stage]) -> list[Unit]:
 
 
 def _run_some(
-    x: Tensor, units: Sequence[Unit], plan: list[Any], relu: bool, residual: Any
+    x: Tensor, units: Sequence[Unit], routes: Sequence[Route], relu: bool, residual: Any
 ) -> tuple[Tensor, int]:
     """The output of as many of the leading units as one kernel chain takes, and their number."""
-    routes = [route for route, _ in plan]
-    if count := training_chain_length(x, units, plan, residual):
-        ending = (relu, residual) if count == len(units) else (True, None)
-        return training_chain(x, units[:count], routes, *ending), count
     if count := _winograd_length(x, units, routes, residual):
         return winograd_chain(x, units[:count], relu or count < len(units)), count
     ending = (relu, residual) if len(units) == 1 else (True, None)
@@ -98,7 +102,8 @@ def _run_other_stage(x: Tensor, stage: Stage, route: Route) -> Tensor:
     elif route.kernel is Kernel.STOCK:
         x = bn_activation(conv(x), bn, activation)
     elif route.kernel in (Kernel.WINOGRAD, Kernel.TENSOR_CORES):
-        x = activate_plain(_run_some(x, [(conv, bn, pool)], [(route, None)], False, None)[0], activation)
+        y, count = training_chain(x, [(conv, bn, pool)], False, None)
+        x = activate_plain(y if count else _run_unit(x, (conv, bn, pool), route, False, None), activation)
     else:
         x = bn_activation(_convolve(x, conv, route.kernel), bn, activation, tensor_of(conv, "bias"))
     return x if excite is None else excite_plain(x, excite)

@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -45,6 +48,7 @@ CHANGES = {
     "eps": lambda conv, bn: setattr(bn, "eps", 0.5),
     "momentum": lambda conv, bn: setattr(bn, "momentum", 0.7),
     "no momentum": lambda conv, bn: setattr(bn, "momentum", None),
+    "NumPy's flag": lambda conv, bn: setattr(bn, "training", np.False_),
     "no tracking": lambda conv, bn: setattr(bn, "track_running_stats", False),
     "stride": lambda conv, bn: setattr(conv, "stride", (2, 1)),
     "stride as a list": lambda conv, bn: setattr(conv, "stride", [2, 1]),
@@ -66,6 +70,8 @@ CHANGES = {
     "strided weight": lambda conv, bn: replace_data(bn.weight, spread(bn.weight)),
     "strided bias": lambda conv, bn: replace_data(bn.bias, spread(bn.bias)),
     "strided buffer": lambda conv, bn: setattr(bn, "running_var", spread(bn.running_var)),
+    "new parameter": lambda conv, bn: setattr(bn, "bias", nn.Parameter(bn.bias.detach() + 1)),
+    "strided filters": lambda conv, bn: replace_data(conv.weight, spread(conv.weight)),
     "new buffer": lambda conv, bn: setattr(bn, "running_mean", bn.running_mean + 1),
 }
 
@@ -113,6 +119,25 @@ def test_other_inputs_endings_and_modes_get_plans_of_their_own(backend):
     assert taken[layers[0][0]].kernel is not Kernel.STOCK
 
 
+def test_a_plan_for_autocast_does_not_hide_the_error_without_it(backend):
+    layers, x = small_chain(backend.device)
+    with torch.autocast(backend.device.type, torch.bfloat16):
+        fused_chain(POOLS)(layers, x.bfloat16())
+    with pytest.raises(RuntimeError, match="type"):
+        fused_chain(POOLS)(layers, x.bfloat16())
+
+
+def test_a_plan_keeps_no_layer_or_tensor_alive(backend):
+    layers, x = small_chain(backend.device)
+    fused_chain(POOLS)(layers, x).sum().backward()
+    layers[1][1].forward = layers[1][1].forward  # a plan also records that a chain ends here
+    fused_chain(POOLS)(layers, x).sum().backward()
+    alive = [weakref.ref(one) for one in (x, *layers.modules(), *layers.parameters(), *layers.buffers())]
+    del layers, x
+    gc.collect()
+    assert not any(one() is not None for one in alive)
+
+
 def test_a_repeated_call_chooses_no_routes_and_gives_the_same_bits(backend, monkeypatch):
     """It also takes its scratch memory from one workspace, where the first call allocates each piece."""
     chain_plan._plans.clear()
@@ -121,9 +146,10 @@ def test_a_repeated_call_chooses_no_routes_and_gives_the_same_bits(backend, monk
     run = torch.autocast(backend.device.type, torch.bfloat16)(fused_chain(POOLS))
     first = results(run, copy.deepcopy(layers), x)
     (plan,) = chain_plan._plans.values()
-    assert plan.forward_workspace > 0 and plan.backward_workspace > 0
+    assert plan.native.forward_workspace > 0 and plan.native.backward_workspace > 0
     assert (plan.steps[1].kernel is Kernel.TENSOR_CORES) == has_tensor_cores(backend.device)
     monkeypatch.setattr(units, "plan_routes", None)
+    monkeypatch.setattr(chain_plan, "choose_route", None)
     torch.testing.assert_close(results(run, layers, x), first, rtol=0, atol=0)
 
 

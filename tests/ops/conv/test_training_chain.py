@@ -1,5 +1,6 @@
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from dcasefast.nn import conv_chain, fuse
+from dcasefast.ops.conv.chain_passes import TorchConvolution
 from dcasefast.ops.conv.units import run_units
 from tests.support.conv_reference import (
     POOLS,
     Bottleneck,
+    Shortcut,
     assert_matches_stock,
     chain,
     fused_chain,
@@ -91,14 +94,15 @@ def test_a_fused_residual_block_is_one_node(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_a_block_under_autocast_errs_no_more_than_stock_layers(backend, dtype):
+def test_blocks_under_autocast_err_no_more_than_stock_layers(backend, dtype):
     def run(model, x):
         x = x.requires_grad_()
         with torch.autocast("cuda", dtype, enabled=x.dtype == dtype):
             out = model(x)
         return out, *torch.autograd.grad(out.double().square().sum() / 100, [x, *model.parameters()])
 
-    model, x = Bottleneck().cuda(), torch.randn(8, 16, 60, 16, device="cuda").to(dtype)
+    model = nn.Sequential(Shortcut(), Bottleneck()).cuda()
+    x = torch.randn(8, 16, 60, 16, device="cuda").to(dtype)
     exact, stock = run(copy.deepcopy(model).double(), x.double()), run(model, x.clone())
     for true, theirs, ours in zip(exact, stock, run(fuse(model, verbose=False), x.clone()), strict=True):
         assert (ours - true).norm() < 3 * (theirs - true).norm()
@@ -112,6 +116,34 @@ def test_a_retained_graph_and_checkpointing_give_the_same_gradients(backend):
     first = torch.autograd.grad(loss, wanted, retain_graph=True)
     for again in (loss, checkpoint(run, x, use_reentrant=False).square().sum()):
         torch.testing.assert_close(torch.autograd.grad(again, wanted), first)
+
+
+def test_the_backward_pass_frees_each_map_once_it_is_used(backend, monkeypatch):
+    layers, maps, alive = chain([6, 6, 6, 6]).to(backend.device), [], []
+
+    def pack(tensor):
+        alias = tensor.detach()
+        if alias.shape == (2, 6, 4, 5):
+            maps.append(weakref.ref(alias))
+        return alias
+
+    def count_maps(*arguments, backward=TorchConvolution.backward):
+        alive.append(sum(one() is not None for one in maps))
+        return backward(*arguments)
+
+    monkeypatch.setattr(TorchConvolution, "backward", count_maps)
+    with saved_tensors_hooks(pack, lambda alias: alias):
+        out = fused_chain(3 * ["none"])(layers, torch.randn(2, 6, 4, 5, device=backend.device))
+    out.sum().backward()
+    assert alive == [5, 3, 1]  # each unit's x, and the x and y of those before it
+
+
+def test_more_filters_than_one_launch_copies(backend):
+    layers, pools = nn.ModuleList(pair(5, 5, 1) for _ in range(33)).to(backend.device), 33 * ["none"]
+    x = torch.randn(1, 5, 2, 3, device=backend.device)
+    out = fused_chain(pools)(layers, x)
+    used = out.grad_fn.saved_tensors[1::6]
+    torch.testing.assert_close(used, tuple(conv.weight for conv, _ in layers), rtol=0, atol=0)
 
 
 def test_leaves_other_units_to_their_own_operators(backend):
