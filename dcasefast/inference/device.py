@@ -74,14 +74,20 @@ def _runs_on(code: str, major: int, minor: int) -> bool:
     return built <= (major, minor) and (is_portable or built[0] == major)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for bfloat16. GPUs before Ampere only emulate them."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def default_precision(device: torch.device) -> str:
-    """For training. GPUs before Ampere only emulate bf16, and those before Volta have no tensor cores."""
+    """For training. GPUs before Volta have no tensor cores."""
     if device.type != "cuda":
         return "bf16"  # unused, unless the run is resumed on a GPU
-    major, _ = torch.cuda.get_device_capability(device)
-    if major >= 8:
+    if has_bfloat16(device):
         return "bf16"
-    return "fp16" if major == 7 else "fp32"
+    return "fp16" if torch.cuda.get_device_capability(device)[0] == 7 else "fp32"
 
 
 def scoring_precision(device: torch.device, asked: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..inference.device import has_bfloat16
 from .settings import StepSettings
 
 _MOMENTUM = 0.9
@@ -63,8 +64,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__([{"params": weights}], {})
         self._rate, self._weight_decay = rate, weight_decay
         # Without instructions for it, bfloat16 is many times slower than float32.
-        has_bfloat16 = rate.is_cuda or torch.cpu.get_capabilities().get("avx512_bf16")
-        self._dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+        self._dtype = torch.bfloat16 if has_bfloat16(rate.device) else torch.float32
         for weight in weights:
             self.state[weight] = {"momentum": torch.zeros_like(weight)}
 

@@ -1,10 +1,13 @@
 """Which GPU is chosen, and in which precision it trains. Only torch's answers about the GPUs are replaced."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from dcasefast.errors import InputError, InputWarning
 from dcasefast.inference import device as devices
+from dcasefast.training.optimisers import Muon
 
 
 @pytest.fixture
@@ -63,3 +66,10 @@ def test_the_default_precision_follows_the_gpu(gpus):
     gpus((6, 0), (7, 0), (7, 5), (8, 6), (12, 0))
     found = [devices.default_precision(torch.device("cuda", index)) for index in range(5)]
     assert found == ["fp32", "fp16", "fp16", "bf16", "bf16"]
+
+
+def test_muon_leaves_bfloat16_to_gpus_that_have_it(gpus):
+    gpus((7, 5), (8, 0))
+    rates = [mock.Mock(device=torch.device("cuda", index)) for index in range(2)]
+    found = [Muon([torch.zeros(2, 2)], rate, 0)._dtype for rate in rates]
+    assert found == [torch.float32, torch.bfloat16]
