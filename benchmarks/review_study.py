@@ -63,7 +63,7 @@ def review(run, work, folder, truth):
     while count < VERDICTS and sum(min(count, own) for own in candidates.totals.values()) < VERDICTS:
         count += 1
     picked = [found for own in candidates.picked(count, []).values() for found in own][:VERDICTS]
-    rows = [(*found, *verdict(found, truth[found.filename])) for found in picked]
+    rows = [(*found, found.score, *verdict(found, truth[found.filename])) for found in picked]
     write_table(folder / "verdicts.csv", [(*TITLES, "verdict", "corrected_label"), *rows])
     return {word: [row[5] for row in rows].count(word) for word in ("accepted", "rejected", "renamed")}
 

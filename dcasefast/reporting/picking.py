@@ -7,13 +7,13 @@ import heapq
 import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from .._core.tables import path_from_cell, text_from_cell
 from ..data.labels.rows import EVENT_TITLES
 from ..data.problems import FileError
+from ..inference.results import Event
 
 PICKS = ("spread", "best")
 TITLES = (*EVENT_TITLES, "score")
@@ -21,32 +21,24 @@ TITLES = (*EVENT_TITLES, "score")
 _OVERSAMPLING = 10
 
 
-class Detection(NamedTuple):
-    filename: str
-    onset: float
-    offset: float
-    label: str
-    score: float
-
-
 class Candidates:
     """Of each class, what is needed to pick up to `most` detections. `totals` counts them all."""
 
     def __init__(self, path: Path, pick: str, most: int) -> None:
         self._pick, self.totals = pick, collections.Counter[str]()
-        self._heaps = collections.defaultdict[str, list[tuple[float, bytes, Detection]]](list)
+        self._heaps = collections.defaultdict[str, list[tuple[float, bytes, Event]]](list)
         size = most if pick == "best" else most * _OVERSAMPLING
         for found in _read_detections(path):
             self.totals[found.label] += 1
             # A digest of the detection stands for chance, so the same table always gives the same page.
-            luck = hashlib.blake2b(repr(found).encode(), digest_size=8).digest()
+            luck = hashlib.blake2b(repr((*found, found.score)).encode(), digest_size=8).digest()
             heap, entry = self._heaps[found.label], (found.score if pick == "best" else 0, luck, found)
             if len(heap) < size:
                 heapq.heappush(heap, entry)
             else:
                 heapq.heappushpop(heap, entry)
 
-    def picked(self, count: int, left_out: Collection[str]) -> dict[str, list[Detection]]:
+    def picked(self, count: int, left_out: Collection[str]) -> dict[str, list[Event]]:
         """By class, the highest score first. A spread has evenly spaced ranks."""
         picked = {}
         for label in sorted(self._heaps.keys() - set(left_out)):
@@ -58,7 +50,7 @@ class Candidates:
         return picked
 
 
-def _read_detections(path: Path) -> Iterator[Detection]:
+def _read_detections(path: Path) -> Iterator[Event]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = csv.reader(file, delimiter="\t")
         try:
@@ -79,9 +71,9 @@ def _read_detections(path: Path) -> Iterator[Detection]:
         raise FileError(path, cause)
 
 
-def _detection(cells: list[str]) -> Detection:
+def _detection(cells: list[str]) -> Event:
     name, onset, offset, label, score = cells
-    found = Detection(path_from_cell(name), float(onset), float(offset), text_from_cell(label), float(score))
+    found = Event(path_from_cell(name), float(onset), float(offset), text_from_cell(label), float(score))
     if not (name and label and 0 <= found.onset <= found.offset < math.inf and math.isfinite(found.score)):
         raise ValueError(found)
     return found

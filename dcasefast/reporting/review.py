@@ -18,9 +18,10 @@ from ..data.labels.subsets import other_classes
 from ..data.prediction_source import PredictionSource, noted_source
 from ..errors import InputError, option, warn
 from ..features import LogMelSettings, front_end_from
+from ..inference.results import EVENTS_FILE, Event
 from . import charts
 from .excerpts import Excerpt, longest_excerpt, make_excerpt, slowdown
-from .picking import PICKS, TITLES, Candidates, Detection
+from .picking import PICKS, TITLES, Candidates
 from .rendering import has_title, template
 
 REVIEW_FILE = "review.html"
@@ -34,7 +35,7 @@ _CONTEXT_FRAMES, _CONTEXT_SECONDS = 64, 1.0
 class Card(NamedTuple):
     """A detection, cut to what its excerpt holds: nobody can judge the rest."""
 
-    detection: Detection
+    detection: Event
     start: float  # of the excerpt, in seconds
     stop: float
     excerpt: Excerpt
@@ -43,7 +44,8 @@ class Card(NamedTuple):
     @property
     def row(self) -> str:
         """Its first cells in the sheet of verdicts."""
-        name, onset, offset, label, score = self.detection
+        name, onset, offset, label = self.detection
+        score = self.detection.score
         cells = path_cell(name), f"{onset:.3f}", f"{offset:.3f}", text_cell(label), f"{score:.4f}"
         csv.writer(text := io.StringIO(), lineterminator="").writerow(cells)
         return text.getvalue()
@@ -86,7 +88,7 @@ def review(
         raise InputError(f"{option('pick')} must be 'spread' or 'best', got {pick!r}")
     if per_class is not None and not 1 <= per_class <= MOST_DETECTIONS:
         raise InputError(f"{option('per_class')} must be from 1 to {MOST_DETECTIONS}, got {per_class}")
-    table = Path(predictions, "events.tsv") if Path(predictions).is_dir() else Path(predictions)
+    table = Path(predictions, EVENTS_FILE) if Path(predictions).is_dir() else Path(predictions)
     if not table.is_file():
         raise InputError(f"{table}: no such file; review takes the folder that predict wrote")
     path = table.with_name(REVIEW_FILE) if out is None else Path(out)
@@ -132,7 +134,7 @@ def _audio_folder(table: Path, audio: PathLike | None, noted: PredictionSource |
     return Path(audio)
 
 
-def _picked(candidates: Candidates, per_class: int | None, left_out: list[str]) -> dict[str, list[Detection]]:
+def _picked(candidates: Candidates, per_class: int | None, left_out: list[str]) -> dict[str, list[Event]]:
     def total(count: int) -> int:
         return sum(min(count, own) for label, own in candidates.totals.items() if label not in left_out)
 
@@ -151,12 +153,10 @@ def _front_end_for(recording: Path) -> LogMelSettings:
     return front_end_from(**band_settings(read_sample_rate(recording), {}))
 
 
-def _cards(
-    detections: Sequence[Detection], source: PredictionSource, progress: Progress | None
-) -> list[Card]:
+def _cards(detections: Sequence[Event], source: PredictionSource, progress: Progress | None) -> list[Card]:
     """A recording that cannot be read loses its detections, with a warning."""
 
-    def attempt(found: Detection) -> Card | AudioError:
+    def attempt(found: Event) -> Card | AudioError:
         try:
             return _card(found, source)
         except AudioError as error:
@@ -181,7 +181,7 @@ def _cards(
     return cards
 
 
-def _card(found: Detection, source: PredictionSource) -> Card:
+def _card(found: Event, source: PredictionSource) -> Card:
     front_end, path = source.front_end, source.audio / found.filename
     longest, length = longest_excerpt(front_end), found.offset - found.onset
     context = max(length / 2, min(_CONTEXT_FRAMES / front_end.frame_rate, _CONTEXT_SECONDS))
