@@ -170,9 +170,14 @@ def hold_out(
     return Split(validation, is_test, reason)
 
 
+def _named_folds(table: ClipTable) -> set[str]:
+    """The labels' folds, but for a training part, which `hold_out` may split further."""
+    return set() if table.folds is None else set(table.folds.tolist()) - {"", *TRAINING_FOLDS}
+
+
 def _own_folds(table: ClipTable) -> list[str]:
     """The labels' folds, but for a training and a test part. Numbers come first, in their order."""
-    names = set() if table.folds is None else set(table.folds.tolist()) - {"", *TRAINING_FOLDS, *TEST_FOLDS}
+    names = _named_folds(table) - set(TEST_FOLDS)
     return sorted(names, key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
 
 
@@ -276,8 +281,7 @@ def _keeping_earlier(
 
 def is_automatic_fold(validation: ClipTable) -> bool:
     """Whether `hold_out` chose these clips, and not the labels' own folds."""
-    has_own_fold = validation.folds is not None and not np.isin(validation.folds, ("", *TRAINING_FOLDS)).all()
-    return bool(len(validation)) and not has_own_fold
+    return bool(len(validation)) and not _named_folds(validation)
 
 
 def groups_across(groups: Sequence[str], sides: Sequence[object]) -> Iterator[tuple[int, int]]:
