@@ -42,8 +42,8 @@ def milliseconds(row: Row) -> float:
 def targets() -> Iterator[Target]:
     paper = "32000 Hz, FFT 1024, hop 500, 64 mels, graphed"
     small, large = ("logmel", f"batch 32, {paper}"), ("logmel", f"batch 512, {paper}")
-    yield Target(*small, "µs", lambda row: 1e3 * milliseconds(row), most=35)
-    for peer, least in (("torchaudio", 10), ("nnAudio", 10), ("flashmel", 1.5)):
+    yield Target(*small, "µs", lambda row: 1e3 * milliseconds(row), most=30)
+    for peer, least in (("torchaudio", 10), ("nnAudio", 10), ("flashmel", 2)):
         yield Target(*small, f"vs {peer}", against(peer), least)
     yield Target(*large, "times the memory floor", lambda row: 1 / row["share_of_copy"], most=2)
     for other in ("16000 Hz, FFT 400, hop 160, 80 mels", "44100 Hz, FFT 2048, hop 512, 128 mels"):
@@ -68,7 +68,7 @@ def targets() -> Iterator[Target]:
     step = ("cnn", "cnn9-avg training step, batch 32")
     yield Target(*step, "ms", milliseconds, most=4.5)
     yield Target(*step, "vs best stock", against("stock"), 2)
-    yield Target(*step, "vs torch.compile", against("torch.compile"), 1.4)
+    yield Target(*step, "vs torch.compile", against("torch.compile"), 2)
     yield Target(
         *step, "share of stock's memory", lambda row: row["peak_mb"] / row["stock_peak_mb"], most=0.6
     )
@@ -84,7 +84,7 @@ def targets() -> Iterator[Target]:
     yield Target("accuracy", "ESC-10, four folds, fused", "points below stock", column("points_lost"), most=1)
 
     # A precision that meets these can become the default of predict, embed and pseudo-label.
-    for name in ("cnn9-avg", "crnn-cnn9-avg"):
+    for name in ("compact", "cnn9-avg", "crnn-cnn9-avg"):
         for case in (("predict", f"{name} on ESC-10, {precision}") for precision in ("fp16", "bf16")):
             yield Target(*case, "largest difference from float32", column("largest_difference"), most=0.01)
             yield Target(*case, "points below float32", column("points_lost"), most=0)

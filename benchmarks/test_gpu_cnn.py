@@ -73,7 +73,10 @@ def random_batches(name):
     ]
 
 
-@pytest.mark.parametrize("name", ["cnn9-avg", "cnn5-avg", "cnn13-avg", "crnn-resnet50", "crnn-resnet50-fine"])
+# Those with a target come first, in case the time runs out.
+@pytest.mark.parametrize(
+    "name", ["cnn9-avg", "crnn-resnet50", "crnn-resnet50-fine", "compact", "cnn5-avg", "cnn13-avg"]
+)
 def test_training_step(compare, name):
     if "resnet" in name:
         pytest.importorskip("timm")

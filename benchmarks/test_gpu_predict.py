@@ -17,7 +17,7 @@ pytestmark = needs_gpu
 DEVICE, FILE_RATE, FILES = "cuda", 44100, 2000
 
 
-@pytest.mark.parametrize("name", ["cnn9-avg", "crnn-cnn9-avg"])
+@pytest.mark.parametrize("name", ["compact", "cnn9-avg", "crnn-cnn9-avg"])
 def test_agreement_with_float32(record, real_data, tmp_path, name):
     """On all of ESC-10, and its accuracy on the held-out fold. Float32 is without TF32."""
     audio, sheet = real_data / "esc10" / "audio", real_data / "esc10" / "meta.csv"

@@ -77,7 +77,7 @@ def test_training_loop(compare, tmp_path):
     )
     # Given, so that `train` derives nothing from the events and its step is the bare one below.
     fixed = {"collar": 0.4, "frames_per_step": 8, "event_share": 0, "noise_share": 0, "tune_on": "nothing"}
-    recipe = dcasefast.Recipe(batch_size=32, crop_seconds=10, steps=3000, **fixed)
+    recipe = dcasefast.Recipe(model="cnn9-avg", batch_size=32, crop_seconds=10, steps=3000, **fixed)
     # A new process, like the command's, has yet to load cuDNN and to time the convolutions.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         job = process.submit(
@@ -96,6 +96,16 @@ def test_training_loop(compare, tmp_path):
         share_after_start_up=step_seconds * (recipe.steps - first_steps) / (ended - warm),
         share_in_a_new_process=step_seconds * recipe.steps / (ended - began),
     )
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_default_recipe(record, tmp_path, fused):
+    """A detector with all that `train` chooses for it, but for the number of steps. Validations count."""
+    sheet, steps = write_soundscapes(tmp_path, 128, seconds=10), 1000
+    reported = progress_of_training(tmp_path / "audio", sheet, tmp_path / "run", steps=steps, fused=fused)
+    (first_steps, warm), (_, ended) = reported[1], reported[-1]
+    case = f"default recipe's step with its batch, {'fused' if fused else 'stock'}"
+    record(case, (ended - warm) / (steps - first_steps))
 
 
 @pytest.mark.parametrize("keeps_time", [False, True])

@@ -52,7 +52,7 @@ def test_nothing_runs_without_a_card(check):
 
 
 def test_targets_are_judged_against_the_fastest_peer(check, tmp_path):
-    times = {"dcasefast": 4, "stock bf16": 12, "stock fp16, graphed": 7, "torch.compile bf16, graphed": 6}
+    times = {"dcasefast": 4, "stock bf16": 12, "stock fp16, graphed": 7, "torch.compile bf16, graphed": 10}
     rows = [{"case": "cnn9-avg training step, batch 32", "ms": times}]
     (tmp_path / "results").mkdir()
     (tmp_path / "results" / "gpu_cnn.card.json").write_text(json.dumps({"results": rows}))
@@ -61,6 +61,6 @@ def test_targets_are_judged_against_the_fastest_peer(check, tmp_path):
     assert [line.split()[:4] for line in lines if "cnn9-avg training step" in line] == [
         ["met", "4", "<=", "4.5"],
         ["MISSED", "1.75", ">=", "2"],
-        ["met", "1.5", ">=", "1.4"],
+        ["met", "2.5", ">=", "2"],
         ["not", "measured", "-", "<="],
     ]
