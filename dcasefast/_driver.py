@@ -4,8 +4,8 @@ import ctypes
 
 Version = tuple[int, int]
 
-# The wheels for CUDA 12 hold no nvcc. The newest is the last that has compiled all the kernels.
-OLDEST_ON_PYPI, NEWEST_ON_PYPI = (13, 0), (13, 0)
+# The wheels for CUDA 12 hold ptxas but no nvcc. The newest is the last that has compiled all the kernels.
+OLDEST_ON_PYPI, NEWEST_ON_PYPI = (13, 0), (13, 5)
 
 
 def driver_cuda_version() -> Version | None:

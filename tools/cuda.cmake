@@ -17,15 +17,28 @@ function(choose_architectures result)
   unset(ENV{CUDAARCHS})
 endfunction()
 
+function(name_nvcc_in_environment)
+  if(CMAKE_CUDA_HOST_COMPILER)
+    set(ENV{CUDAHOSTCXX} "${CMAKE_CUDA_HOST_COMPILER}")
+  endif()
+  execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/nvcc.py
+                  OUTPUT_VARIABLE nvcc OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(NOT nvcc)
+    return()
+  endif()
+  set(ENV{CUDACXX} "${nvcc}")
+  # The wheels have their libraries in lib, and nvcc looks in lib64.
+  if(nvcc MATCHES "^(.*/nvidia/cu[0-9]+)/bin/nvcc$")
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${CMAKE_MATCH_1}/lib\"")
+  endif()
+endfunction()
+
 # Sets CMAKE_CUDA_COMPILER, and says whether it can build the kernels.
 function(find_nvcc result)
   if(NOT CMAKE_CUDA_COMPILER)
     unset(CMAKE_CUDA_COMPILER CACHE)  # an earlier failure
-    execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/nvcc.py
-                    OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE)
-    if(wheels)
-      set(ENV{CUDACXX} "${wheels}/bin/nvcc")
-      set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${wheels}/lib\"")  # nvcc looks in lib64
+    if("$ENV{CUDACXX}" STREQUAL "")
+      name_nvcc_in_environment()
     endif()
     include(CheckLanguage)
     check_language(CUDA)

@@ -18,15 +18,25 @@ from .compiling import assume_constant_result
 
 Queue = tuple[int, int, Callable[[int], torch.Tensor]]
 
+_OLDEST_GPU = (7, 5)
+
 
 @functools.cache
 def cuda_problem(index: int) -> str | None:
     """Why our kernels cannot run on the GPU with this index, or None if they can."""
     try:
         kernels = _native.load("cuda")
-    except ImportError:
+    except ModuleNotFoundError:
         return f"dcasefast was built without a working nvcc; {_how_to_get_nvcc()}"
-    return kernels.device_problem(index) or None
+    except ImportError as error:
+        return f"its CUDA kernels do not load ({error}); install dcasefast again on this machine"
+    problem = kernels.device_problem(index)
+    if problem and torch.cuda.get_device_capability(index) >= _OLDEST_GPU:
+        return (
+            f"{problem}; run `CUDAARCHS=native pip install --no-cache-dir .` on this machine, with an nvcc "
+            "that is no newer than the CUDA version that `nvidia-smi` shows"
+        )
+    return problem or None
 
 
 def _how_to_get_nvcc() -> str:
@@ -43,8 +53,8 @@ def _how_to_get_nvcc() -> str:
             f"refuses your C++ compiler, first run `{from_conda}`"
         )
     return (
-        f"PyPI has no nvcc for this driver's CUDA {major}.{minor}, so run `{from_conda}` or update the "
-        "driver, and install dcasefast again"
+        f"PyPI has no nvcc for this driver's CUDA {major}.{minor}, so run `{from_conda}`, install NVIDIA's "
+        "toolkit or update the driver, and install dcasefast again"
     )
 
 

@@ -47,12 +47,14 @@ def test_wav_and_flac_need_no_ffmpeg_no_network_and_no_peer(tmp_path):
 @pytest.mark.parametrize(
     ("load", "cause"),
     [
-        (mock.Mock(side_effect=ImportError), "built without a working nvcc"),
+        (mock.Mock(side_effect=ModuleNotFoundError), "built without a working nvcc"),
+        (mock.Mock(side_effect=ImportError("undefined symbol")), "do not load .undefined symbol"),
         (lambda name: mock.Mock(device_problem=lambda index: "the driver is too old"), "driver is too old"),
     ],
 )
 def test_a_gpu_that_the_kernels_cannot_use_gets_the_twins_and_one_line(monkeypatch, load, cause):
     monkeypatch.setattr(_native, "load", load)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 0))
     absent = torch.device("cuda", 99)
     try:
         with pytest.warns(match=f"plain PyTorch on cuda:99: .*{cause}") as caught:
