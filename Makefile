@@ -52,8 +52,10 @@ bench: $(BIN)/cmake
 	$(INSTALL) --editable ".[bench]"
 	$(BIN)/pytest benchmarks --save-results
 
+# Each step builds the package itself, so only its dependencies are installed.
 portability: $(BIN)/cmake
-	$(INSTALL) --editable .
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'])" | \
+		xargs $(BIN)/pip install --quiet --no-compile
 	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHON=$(BIN)/python bash tools/portability.sh $(STEPS)
 
 gpu-check:

@@ -96,7 +96,7 @@ def main():
     cases = [(logmel, n_fft) for n_fft in (256, 400, 882, 1024, 315, 286)]
     cases += [(resample, 44100, 16000), (resample, 8000, 22050), (resample, 48000, 32000)]
     cases += [(batch_norm,), (batch_statistics,), (first_layer,), (winograd, 3), (winograd, 5), (pointwise,)]
-    print(platform.machine(), KERNELS.__name__)
+    print(platform.machine(), KERNELS.__file__)
     failures = 0
     for case, *arguments in cases:
         before = KERNELS.launch_counts()

@@ -19,7 +19,7 @@ instruction_sets=$(printf '%s\n' baseline ${ISAS:-} | sort -u)
 
 configure() {
   cmake -S . -B "$folder" -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$python" \
-    -Dpybind11_DIR="$("$python" -m pybind11 --cmakedir)" "$@"
+    -Dpybind11_DIR="$("$python" -m pybind11 --cmakedir)" -DDCASEFAST_QUICK_BINDINGS=ON "$@"
 }
 
 # Leaves the package, with only these modules, in $folder/site.
@@ -30,8 +30,11 @@ build() {
   for module in "$@"; do cp "$folder/$module".*.so "$folder/site/dcasefast"; done
 }
 
+# Without -S, the import hook of an editable install would put its own modules before these.
 built_python() {
-  (cd "$folder/site" && PYTHONPATH=$PWD "$python" "$@")
+  local libraries
+  libraries=$("$python" -I -c "import sys; print(*sys.path, sep=':')")
+  (cd "$folder/site" && PYTHONPATH=$PWD:$libraries "$python" -S "$@")
 }
 
 check_cpu_kernels() {
@@ -44,11 +47,12 @@ check_cpu_kernels() {
 
 # Without a GPU, all that can be shown is that the module loads and answers.
 check_cuda_module() {
+  ls "$folder"/site/dcasefast/_cuda.*.so  # or an installed copy would answer
   built_python -c "from dcasefast import _native; print('GPU 0:', _native.load('cuda').device_problem(0) or 'ok')"
 }
 
 step_clang() {
-  configure -DCMAKE_CXX_COMPILER="${CLANG:-clang++}" -DDCASEFAST_CUDA=OFF -DDCASEFAST_QUICK_BINDINGS=ON
+  configure -DCMAKE_CXX_COMPILER="${CLANG:-clang++}" -DDCASEFAST_CUDA=OFF
   check_cpu_kernels
 }
 
@@ -76,8 +80,8 @@ step_neon() {
   printf '#!/bin/sh\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu "%s" "$@"\n' "$arm/bin/python3.11" >"$arm/run"
   chmod +x "$arm/run"
   configure -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
-    -DCMAKE_CROSSCOMPILING_EMULATOR=env -DPython_EXECUTABLE="$arm/run" -DDCASEFAST_CUDA=OFF \
-    -DDCASEFAST_QUICK_BINDINGS=ON
+    -DCMAKE_CROSSCOMPILING_EMULATOR=env -DCMAKE_POLICY_DEFAULT_CMP0190=NEW -DPython_EXECUTABLE="$arm/run" \
+    -DDCASEFAST_CUDA=OFF
   build _cpu_baseline
   PYTHONPATH=$root/$folder/site:$arm/wheels "$arm/run" tools/check_with_numpy.py
 }
@@ -98,9 +102,11 @@ step_pypi_nvcc() {
   # Every program on PATH but nvcc, each name once.
   (IFS=:; find -L $PATH -maxdepth 1 -type f -executable ! -name nvcc 2>/dev/null || true) |
     awk -F/ '!seen[$NF]++' | xargs -d '\n' ln -s -t "$links"
-  env -u CUDACXX -u CUDA_PATH PATH="$links" DCASEFAST_DRIVER_CUDA=99.0 "$python" -m pip install --verbose \
-    --no-deps --no-compile --target "$folder/site" --config-settings build-dir="$folder" .
+  env -u CUDACXX -u CUDA_HOME -u CUDA_PATH PATH="$links" DCASEFAST_DRIVER_CUDA=99.0 "$python" -m pip install \
+    --verbose --no-deps --no-compile --target "$folder/site" --config-settings build-dir="$folder" .
+  grep '^CMAKE_CUDA_COMPILER:.*/nvidia/cu[0-9]*/bin/nvcc$' "$folder/CMakeCache.txt"
   check_cuda_module
+  built_python -m dcasefast doctor
 }
 
 status=0
