@@ -34,7 +34,9 @@ class Recorder:
         with self.aside():
             pool = torch.cuda.graph_pool_handle()
             for stage in stages:
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, self._side):
+                graph = torch.cuda.CUDAGraph()
+                # By default, a DataLoader's thread that pins memory meanwhile would spoil the recording.
+                with torch.cuda.graph(graph, pool, self._side, capture_error_mode="thread_local"):
                     result = stage()
                 recorded.append((graph.replay, result))
         return recorded

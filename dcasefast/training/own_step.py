@@ -1,8 +1,10 @@
 """Runs a user's training step as a CUDA graph."""
 
 import contextlib
+import enum
 import functools
 import random
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,6 +21,8 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 _MOST_GRAPHS = 4  # each keeps a step's memory
 _MOST_UNRECORDED_CALLS = 100
 _CONSTANTS = frozenset({bool, int, float, str, type(None), np.float64, torch.dtype})
+_OTHER_SETTINGS = (np.generic, enum.Enum, types.FunctionType, types.BuiltinFunctionType)
+_TORCHS_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
 
 
 def graphed(step: Step, *parts: nn.Module | Optimizer) -> Step:
@@ -60,6 +64,7 @@ class _Graph(NamedTuple):
     situation: list[Any]
     replay: Callable[[], None]
     inputs: list[Tensor]  # the arguments, then the gradients that the step starts from
+    changed: list[int]  # the places of the arguments that the step changes in place
     rates: list[Tensor]
     result: Any
     gradients: list[Tensor | None]  # as the step leaves them
@@ -87,7 +92,7 @@ class _GraphedStep:
         _check_parts(device, parameters, groups)
         leaves, layout = tree_flatten((args, kwargs))
         arguments = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        state = self._state(parameters)
+        state = self._state(parameters, groups)
         situation = [layout, *map(_describe_argument, leaves), *self._settings(groups)]
         situation += [(tensor.data_ptr(), tensor.requires_grad, tensor.grad is None) for tensor in state]
 
@@ -106,14 +111,13 @@ class _GraphedStep:
             return self._warm_up(device, functools.partial(call, [each.to(device) for each in arguments]))
         else:
             del self._graphs[_MOST_GRAPHS - 1 :]
-            inputs = [each.to(device, copy=True) for each in arguments]
-            recorded = _record(self._recorder(device), call, inputs, parameters, groups)
+            recorded = _record(self._recorder(device), call, arguments, parameters, groups)
             graph = _Graph(situation, *recorded, [tensor.detach() for tensor in state])
         self._graphs.insert(0, graph)
         self._unrecorded_calls = 0
         return _replay(graph, arguments, parameters, groups)
 
-    def _state(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+    def _state(self, parameters: Sequence[Tensor], groups: Sequence[dict[str, Any]]) -> list[Tensor]:
         """The tensors whose addresses a graph holds."""
         values: list[Any] = list(parameters)
         for module in self._models.modules():
@@ -121,6 +125,7 @@ class _GraphedStep:
             values += [value for value in vars(module).values() if type(value) is Tensor]
         for optimiser in self._optimisers:
             values += [value for state in optimiser.state.values() for value in state.values()]
+        values += tree_leaves([_settings_of(group) for group in groups])
         return [value for value in values if isinstance(value, Tensor) and value.is_leaf]
 
     def _settings(self, groups: Sequence[dict[str, Any]]) -> Iterator[Any]:
@@ -128,11 +133,14 @@ class _GraphedStep:
         yield torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         yield torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         for module in self._models.modules():
-            yield module, [value for value in vars(module).values() if _is_constant(value)]
+            yield (
+                module,
+                [_snapshot(value) for name, value in vars(module).items() if name not in _TORCHS_TABLES],
+            )
             yield [*module._forward_hooks, *module._forward_pre_hooks]
             yield [*module._backward_hooks, *module._backward_pre_hooks]
         for group in groups:
-            yield [value for name, value in group.items() if name != "lr" and _is_constant(value)]
+            yield _snapshot(_settings_of(group))
 
     def _warm_up(self, device: torch.device, run: Callable[[], Any]) -> Any:
         before = _host_random_state()
@@ -147,7 +155,7 @@ class _GraphedStep:
                 "its calls keep differing, in a shape, a number or a setting such as the optimiser's "
                 "momentum. Pad the batches, and pass numbers that change as tensors"
             )
-        return result
+        return tree_map_only(Tensor, Tensor.clone, result)
 
 
 def _record(
@@ -156,22 +164,26 @@ def _record(
     arguments: list[Tensor],
     parameters: Sequence[Tensor],
     groups: Sequence[dict[str, Any]],
-) -> tuple[Callable[[], None], list[Tensor], list[Tensor], Any, list[Tensor | None]]:
-    """Takes no step, and leaves the gradients as they were."""
+) -> tuple[Callable[[], None], list[Tensor], list[int], list[Tensor], Any, list[Tensor | None]]:
+    """Takes no step, and leaves the arguments and the gradients as they were."""
+    with torch.inference_mode(False):  # whose tensors do not count their changes
+        inputs = [argument.to(recorder.device, copy=True) for argument in arguments]
+    versions = [each._version for each in inputs]
     before = [parameter.grad for parameter in parameters]
     starting = [None if gradient is None else gradient.clone() for gradient in before]
     _set_gradients(parameters, starting)
     torch.clear_autocast_cache()  # a cast that is cached on one side of the recording is no use on the other
     try:
         with _rates_as_tensors(groups, recorder.device) as rates:
-            ((replay, result),) = recorder.record(functools.partial(call, arguments))
+            ((replay, result),) = recorder.record(functools.partial(call, inputs))
         after = [parameter.grad for parameter in parameters]
     finally:
         torch.clear_autocast_cache()
         _set_gradients(parameters, before)
     for value in tree_leaves(result):
         _check_kind(value)
-    return replay, [*arguments, *(each for each in starting if each is not None)], rates, result, after
+    changed = [index for index, each in enumerate(inputs) if each._version != versions[index]]
+    return replay, [*inputs, *(each for each in starting if each is not None)], changed, rates, result, after
 
 
 def _replay(
@@ -184,6 +196,9 @@ def _replay(
     for rate, group in zip(graph.rates, groups, strict=True):
         rate.fill_(group["lr"])
     graph.replay()
+    for index in graph.changed:
+        if arguments[index].device == graph.inputs[index].device:  # otherwise the step always gets a copy
+            arguments[index].copy_(graph.inputs[index])
     _set_gradients(parameters, graph.gradients)
     return tree_map_only(Tensor, Tensor.clone, graph.result)
 
@@ -240,8 +255,22 @@ def _check_kind(value: Any) -> None:
         )
 
 
-def _is_constant(value: Any) -> bool:
-    return type(value) in _CONSTANTS or (type(value) is tuple and all(map(_is_constant, value)))
+def _settings_of(group: dict[str, Any]) -> list[Any]:
+    return [value for name, value in group.items() if name not in ("lr", "params", "param_names")]
+
+
+def _snapshot(value: Any) -> Any:
+    """What a graph may have built in of an attribute or an optimiser's setting, in a form that compares."""
+    if type(value) in _CONSTANTS or isinstance(value, _OTHER_SETTINGS):
+        return value
+    if isinstance(value, Tensor):
+        # Operators take a scalar on the CPU as a number.
+        return value.item() if value.is_cpu and value.dim() == 0 else None
+    if type(value) in (tuple, list):
+        return [_snapshot(item) for item in value]
+    if type(value) is dict:
+        return [(name, _snapshot(item)) for name, item in value.items()]
+    return None
 
 
 def _host_random_state() -> tuple[Any, ...]:

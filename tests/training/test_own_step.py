@@ -1,5 +1,6 @@
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,6 +103,46 @@ def test_a_graph_does_not_outlive_a_change(change):
         return results + loop.run(7), loop.optimiser.state_dict()["state"]
 
     assert 5 < assert_as_eager(program) < 13
+
+
+SCALES = {
+    "list": (lambda value: [value], lambda scale: scale[0]),
+    "dict": (lambda value: {"by": value}, lambda scale: scale["by"]),
+    "NumPy": (np.float32, float),
+    "tensor on the CPU, changed in place": (torch.zeros(()).fill_, lambda scale: scale),
+    "function": (lambda value: lambda: value, lambda scale: scale()),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", SCALES)
+def test_a_graph_does_not_outlive_a_setting_of_any_kind(kind):
+    make, read = SCALES[kind]
+    model = nn.Linear(1, 1).cuda()
+    step = dcasefast.graphed(lambda x: x * read(model.scale), model)
+    for value in (2.0, 3.0):
+        model.scale = make(value)
+        assert [step(torch.ones(1)).item() for _ in range(5)] == 5 * [value]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_argument_may_be_changed_in_place(mode):
+    step = dcasefast.graphed(lambda total, x: total.add_(x), nn.Linear(1, 1).cuda())
+    total, x = torch.zeros(1).cuda(), torch.ones(1).cuda()
+    with mode():
+        results = [step(total, x) for _ in range(6)]
+    assert total.item() == 6 and torch.cat(results).tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.gpu(mock=False)
+def test_another_thread_may_pin_memory_during_the_recording():
+    def pin(loop):
+        # Ever larger, so that none comes from torch's cache.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.empty, 2 ** (20 + loop.calls), dtype=torch.uint8, pin_memory=True).result()
+
+    assert assert_as_eager(lambda loop: loop.run(7), extra=pin) == 5
 
 
 @pytest.mark.gpu
