@@ -1,8 +1,4 @@
-"""All that a training chain decides from its layers and shapes, worked out once.
-
-A plan is looked up by every value that the decisions read, and holds no tensor, address or stream. So a
-change cannot make one stale: the changed call finds another plan, or none.
-"""
+"""All that a training chain decides from its layers and shapes, worked out once."""
 
 import functools
 import itertools
@@ -13,27 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import _native
 from ..activations import NONE, RELU
 from ..backend import kernels_for
-from ..batch_norm import ALTERATIONS, running_buffers, tensor_of
+from ..batch_norm import running_buffers, tensor_of
 from ..bn_relu_pool import is_alike
 from . import conv_tensor_core as tensor_core
 from .chain_passes import Geometry, Product, TimedConvolution, TorchConvolution, channels_last_strides
 from .convolution import Stage, convolution_dtype, convolved_shape, zero_padding
+from .remembering import remembered
 from .route import Kernel, Maps, Route, choose_route, input_problem
 
 # A chain's maps are numbered: its input, a residual from outside it, then each unit's output.
 INPUT, RESIDUAL, FIRST_OUTPUT = range(3)
-_MOST_PLANS = 2048
 _MOMENT_STEP = 128  # each mean and variance is aligned like an allocation of its own
-
-# All that `_leading_routes` reads of the layers. The native passes rely on the order of the tensors.
-_OF_CONV = ("weight", "bias", "stride", "padding", "dilation", "groups", "padding_mode", *ALTERATIONS)
-_OF_NORM = (
-    *("weight", "bias", "running_mean", "running_var", "num_batches_tracked"),
-    *("eps", "momentum", "training", "track_running_stats", *ALTERATIONS),
-)
 
 
 class Link(NamedTuple):
@@ -95,28 +83,13 @@ _plans: dict[Hashable, Plan | int] = {}
 
 def find_plan(call: Call) -> tuple[Plan | int, list[Tensor]]:
     """The plan, and the layers' tensors. Where no chain takes every unit: how many of the first it takes."""
-    x, dtype, describe = call.x, convolution_dtype(call.x), _native.default_cpu_kernels().describe_layers
-    device = x.device
-    precision = torch.backends.cudnn.conv.fp32_precision if dtype == torch.float32 else None  # type: ignore[attr-defined]
-    try:
-        layers, tensors = describe((x, call.residual), ((call.convs, _OF_CONV), (call.norms, _OF_NORM)))
-        key = (
-            kernels_for(device),
-            torch.is_autocast_enabled(device.type),
-            dtype,
-            precision,
-            call.links,
-            layers,
-        )
-        plan = _plans.get(key)
-    except (AttributeError, BufferError, RuntimeError, TypeError):  # no chain takes such layers or tensors
-        return 0, []
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
+
+    def decide() -> Plan | int:
         routes, maps = _leading_routes(call)
-        plan = _plans[key] = _make_plan(call, routes, maps) if len(routes) == len(call.links) else len(routes)
-    return plan, tensors
+        return _make_plan(call, routes, maps) if len(routes) == len(call.links) else len(routes)
+
+    plan, tensors = remembered(_plans, decide, (call.x, call.residual), call.convs, call.norms, call.links)
+    return plan or 0, tensors
 
 
 def _leading_routes(call: Call) -> tuple[list[Route], list[Any]]:

@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from ..backend import has_kernels, interference, is_plain_tensor, runs_cuda_sour
 from ..batch_norm import batch_norm_problem, is_altered, takes_dtype, tensor_of
 from . import conv_tensor_core, first_layer, pointwise
 from .convolution import Stage, convolution_dtype, padding_and_shape
+from .remembering import remembered
 from .timm_layers import is_convolution
 
 _FEWEST_MATMUL_CHANNELS = 32
@@ -70,31 +71,46 @@ class Maps(NamedTuple):
 
 # The route that each convolution took in its latest call.
 taken: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
+_known_routes: dict[Hashable, Sequence[Route]] = {}
 
 
 def stock_route(why: str) -> Route:
     return Route(Kernel.STOCK, why, False)
 
 
-def plan_routes(x: Tensor, stages: Sequence[Stage], adds_residual: bool) -> list[tuple[Route, Maps | None]]:
-    """The leading stages' routes and outputs, as far as they can be foreseen: at least the first one's.
+def plan_routes(x: Tensor, stages: Sequence[Stage], adds_residual: bool) -> Sequence[Route]:
+    """The leading stages' routes, as far as they can be foreseen: at least the first one's.
 
     `adds_residual` says that the last stage does.
     """
-    maps: Maps | None
-    if why := interference() or input_problem(x):
-        plan: list[tuple[Route, Maps | None]] = [(stock_route(why), None)]
-    else:
-        plan, maps = [], Maps(x.shape, convolution_dtype(x), x.device)
-        while maps is not None and len(plan) < len(stages):
-            stage = stages[len(plan)]
-            route, maps = choose_route(maps, stage, adds_residual and len(plan) == len(stages) - 1)
-            plan.append((route, maps))
-    if not torch.compiler.is_compiling():
-        for stage, (route, _) in zip(stages, plan, strict=False):
-            if isinstance(stage.conv, nn.Conv2d):
-                taken[stage.conv] = route
-    return plan
+
+    def decide() -> Sequence[Route]:
+        if why := interference() or input_problem(x):
+            return (stock_route(why),)
+        routes: list[Route] = []
+        maps: Maps | None = Maps(x.shape, convolution_dtype(x), x.device)
+        while maps is not None and len(routes) < len(stages):
+            route, maps = choose_route(
+                maps, stages[len(routes)], adds_residual and len(routes) == len(stages) - 1
+            )
+            routes.append(route)
+        return tuple(routes)
+
+    if torch.compiler.is_compiling():
+        return decide()
+    routes = None
+    if type(x) is Tensor and not interference():
+        convs, norms = (
+            [stage.conv for stage in stages],
+            [stage.bn for stage in stages if stage.bn is not None],
+        )
+        endings = [(is_convolution(type(conv)), bn is None, pool, act) for conv, bn, pool, act, _ in stages]
+        routes, _ = remembered(_known_routes, decide, (x,), convs, norms, (adds_residual, *endings))
+    routes = routes or decide()
+    for stage, route in zip(stages, routes, strict=False):
+        if isinstance(stage.conv, nn.Conv2d):
+            taken[stage.conv] = route
+    return routes
 
 
 def input_problem(x: Tensor) -> str | None:

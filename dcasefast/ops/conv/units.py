@@ -32,13 +32,13 @@ def run_units(x: Tensor, units: Sequence[Unit], relu: bool = True, residual: Any
 
 def run_stages(x: Tensor, stages: Sequence[Stage], residual: Any = None) -> Tensor:
     """Each stage in turn. The last adds `residual` after its batch norm."""
-    plan: list[Any] = []
+    routes: Sequence[Route] = ()
     while stages:
         x, count = _train_some(x, stages, residual)
         if not count:
-            plan = plan or plan_routes(x, stages, residual is not None)
-            x, count = _run_planned(x, stages, [route for route, _ in plan], residual)
-        stages, plan = stages[count:], plan[count:]
+            routes = routes or plan_routes(x, stages, residual is not None)
+            x, count = _run_planned(x, stages, routes, residual)
+        stages, routes = stages[count:], routes[count:]
     return x
 
 

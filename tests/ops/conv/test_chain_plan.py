@@ -76,6 +76,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.backends("cpu", "cuda")  # on a CPU, its routes are kept in the same way
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_layer_equals_stock_layers(backend, change):
     layers, x = small_chain(backend.device)
@@ -131,6 +132,8 @@ def test_a_plan_keeps_no_layer_or_tensor_alive(backend):
     layers, x = small_chain(backend.device)
     fused_chain(POOLS)(layers, x).sum().backward()
     layers[1][1].forward = layers[1][1].forward  # a plan also records that a chain ends here
+    fused_chain(POOLS)(layers, x).sum().backward()
+    nn.utils.parametrizations.weight_norm(layers[0][0])
     fused_chain(POOLS)(layers, x).sum().backward()
     alive = [weakref.ref(one) for one in (x, *layers.modules(), *layers.parameters(), *layers.buffers())]
     del layers, x
