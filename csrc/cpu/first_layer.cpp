@@ -9,15 +9,31 @@ DCF_INLINE int lanes_from(int64_t channel, int64_t channels) {
   return static_cast<int>(std::clamp<int64_t>(channels - channel, 0, kLanes));
 }
 
+// Calls body(strip, vectors) for each strip of `channels`. A narrow one does not pay for a whole strip.
+template <class Body>
+DCF_INLINE void for_each_strip(int64_t channels, const Body& body) {
+  for (int64_t strip = 0; strip < channels; strip += kStrip) {
+    if (channels - strip <= kLanes) {
+      body(strip, std::integral_constant<int, 1>{});
+    } else if (channels - strip <= 2 * kLanes) {
+      body(strip, std::integral_constant<int, 2>{});
+    } else {
+      body(strip, std::integral_constant<int, kStripVectors>{});
+    }
+  }
+}
+
+constexpr int64_t kGradientPixels = 64;  // of the convolution at a time, so that their gradients stay in L1
+
 // The sums of g p over a patch, for the `size` taps of one row of the filter.
-template <int size>
+template <int size, int vectors>
 DCF_INLINE void add_tap_row(const float* x, int64_t pitch, const Patch& patch, View shares, ChannelSums& sums,
                             int part, int first_tap) {
-  Vec totals[size][kStripVectors]{};
+  Vec totals[size][vectors]{};
   for (int64_t row = 0; row < patch.rows; ++row) {
     for (int64_t column = 0; column < patch.columns; ++column) {
       DCF_UNROLL
-      for (int v = 0; v < kStripVectors; ++v) {
+      for (int v = 0; v < vectors; ++v) {
         const Vec share = load(shares.at(row, column) + v * kLanes);
         DCF_UNROLL
         for (int tap = 0; tap < size; ++tap) totals[tap][v] += share * x[row * pitch + column + tap];
@@ -25,8 +41,8 @@ DCF_INLINE void add_tap_row(const float* x, int64_t pitch, const Patch& patch, V
     }
   }
   DCF_UNROLL
-  for (int i = 0; i < size * kStripVectors; ++i) {
-    const int tap = i / kStripVectors, v = i % kStripVectors;
+  for (int i = 0; i < size * vectors; ++i) {
+    const int tap = i / vectors, v = i % vectors;
     sums.add(part, first_tap + tap, patch.first_channel + v * kLanes, widen(totals[tap][v]));
   }
 }
@@ -82,61 +98,61 @@ FirstLayerMap::FirstLayerMap(const FirstLayer& op, const Queue& queue)
 }
 
 // Batch norm's output for a strip of channels at four pixels: a pooling window, or else four in a row.
-template <Pool pool>
-DCF_INLINE void FirstLayerMap::convolve(const float* x, int64_t channel,
-                                        Vec (&values)[kStripVectors][4]) const {
+template <Pool pool, int vectors>
+DCF_INLINE void FirstLayerMap::convolve(const float* x, int64_t channel, Vec (&values)[vectors][4]) const {
   const int64_t second_pair = pool == Pool::none ? 2 : input_.pitch;
   const float* filter = filters_ + channel;
   const float* shift = filter + input_.tap_offsets.size() * padded_channels_;
   DCF_UNROLL
-  for (int i = 0; i < 4 * kStripVectors; ++i) values[i / 4][i % 4] = load(shift + i / 4 * kLanes);
+  for (int i = 0; i < 4 * vectors; ++i) values[i / 4][i % 4] = load(shift + i / 4 * kLanes);
   const int64_t* offset = input_.tap_offsets.data();
   do {
     const float* tap = x + *offset++;
     DCF_UNROLL
-    for (int i = 0; i < 4 * kStripVectors; ++i) {
+    for (int i = 0; i < 4 * vectors; ++i) {
       values[i / 4][i % 4] += load(filter + i / 4 * kLanes) * tap[i % 4 / 2 * second_pair + i % 2];
     }
     filter += padded_channels_;
   } while (filter != shift);
 }
 
-void FirstLayerMap::write(const Patch& area, View view) const {
-  with_pool(op_.pool, [&](auto pool) {
-    constexpr int side = pool == Pool::none ? 1 : 2, step = pool == Pool::none ? 4 : 1;
-    const Patch patch = area;
-    const View target = view;
-    for (int64_t strip = 0; strip < patch.channels; strip += kStrip) {
-      for (int64_t row = 0; row < patch.rows; ++row) {
-        const float* x = input_.at(patch.image, side * (patch.top + row), side * patch.left);
-        for (int64_t column = 0; column < patch.columns; column += step) {
-          Vec values[kStripVectors][4];
-          convolve<pool>(x + side * column, patch.first_channel + strip, values);
-          DCF_UNROLL
-          for (int v = 0; v < kStripVectors; ++v) {
-            DCF_UNROLL
-            for (Vec& value : values[v]) value = relu(value);
-            if constexpr (pool != Pool::none) values[v][0] = pool_window(pool, values[v]);
-          }
-          DCF_UNROLL
-          for (int i = 0; i < step; ++i) {
-            if (column + i == patch.columns) break;
-            DCF_UNROLL
-            for (int v = 0; v < kStripVectors; ++v) {
-              const int64_t channel = strip + v * kLanes;
-              if (channel >= patch.channels) break;
-              target.put(target.at(row, column + i) + channel, values[v][i],
-                         lanes_from(channel, patch.channels));
-            }
-          }
+template <Pool pool, int vectors>
+void FirstLayerMap::write_strip(const Patch patch, const View target, int64_t strip) const {
+  constexpr int side = pool == Pool::none ? 1 : 2, step = pool == Pool::none ? 4 : 1;
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    const float* x = input_.at(patch.image, side * (patch.top + row), side * patch.left);
+    for (int64_t column = 0; column < patch.columns; column += step) {
+      Vec values[vectors][4];
+      convolve<pool>(x + side * column, patch.first_channel + strip, values);
+      DCF_UNROLL
+      for (int v = 0; v < vectors; ++v) {
+        DCF_UNROLL
+        for (Vec& value : values[v]) value = relu(value);
+        if constexpr (pool != Pool::none) values[v][0] = pool_window(pool, values[v]);
+      }
+      DCF_UNROLL
+      for (int i = 0; i < step; ++i) {
+        if (column + i == patch.columns) break;
+        DCF_UNROLL
+        for (int v = 0; v < vectors; ++v) {
+          const int64_t channel = strip + v * kLanes;
+          if (channel >= patch.channels) break;
+          target.put(target.at(row, column + i) + channel, values[v][i], lanes_from(channel, patch.channels));
         }
       }
     }
+  }
+}
+
+void FirstLayerMap::write(const Patch& patch, View target) const {
+  with_pool(op_.pool, [&](auto pool) {
+    for_each_strip(patch.channels,
+                   [&](int64_t strip, auto vectors) { write_strip<pool, vectors>(patch, target, strip); });
   });
 }
 
 // Calls body(row, column, vector, batch norm's output, the gradient there) for each pixel under the patch.
-template <Pool pool, class Body>
+template <Pool pool, int vectors, class Body>
 DCF_INLINE void FirstLayerMap::for_each_share(const Patch& area, View gradient, int64_t strip,
                                               const Body& body) const {
   constexpr int side = pool == Pool::none ? 1 : 2, step = pool == Pool::none ? 4 : 1;
@@ -144,10 +160,10 @@ DCF_INLINE void FirstLayerMap::for_each_share(const Patch& area, View gradient, 
   for (int64_t row = 0; row < patch.rows; ++row) {
     const float* x = input_.at(patch.image, side * (patch.top + row), side * patch.left);
     for (int64_t column = 0; column < patch.columns; column += step) {
-      Vec values[kStripVectors][4];
+      Vec values[vectors][4];
       convolve<pool>(x + side * column, patch.first_channel + strip, values);
       DCF_UNROLL
-      for (int v = 0; v < kStripVectors; ++v) {
+      for (int v = 0; v < vectors; ++v) {
         const auto read = [&](int i) {
           const float* source = gradient.at(row, column + i) + strip + v * kLanes;
           __builtin_prefetch(source + gradient.row_stride, 0, 2);
@@ -169,10 +185,34 @@ DCF_INLINE void FirstLayerMap::for_each_share(const Patch& area, View gradient, 
   }
 }
 
+template <int vectors>
+void FirstLayerMap::add_strip_gradient(const Patch& patch, View gradient, int64_t strip, ChannelSums& sums,
+                                       int part) const {
+  constexpr int width = vectors * kLanes;
+  alignas(64) float buffer[kGradientPixels * width];
+  Patch under = unpooled(patch, op_.pool);
+  under.first_channel += strip;
+  const View shares{buffer, under.columns * width, width};
+  Vec totals[vectors]{};
+  with_pool(op_.pool, [&](auto pool) __attribute__((always_inline)) {
+    for_each_share<pool, vectors>(patch, gradient, strip,
+                                  [&](int64_t row, int64_t column, int v, Vec, Vec share) {
+                                    store(shares.at(row, column) + v * kLanes, share);
+                                    totals[v] += share;
+                                  });
+  });
+  const int taps = op_.conv.taps();
+  DCF_UNROLL
+  for (int v = 0; v < vectors; ++v) sums.add(part, taps, under.first_channel + v * kLanes, widen(totals[v]));
+  for (int tap = 0; tap < taps; tap += op_.conv.size) {
+    const float* x = input_.at(under.image, under.top, under.left) + input_.tap_offsets[tap];
+    if (op_.conv.size == 3) add_tap_row<3, vectors>(x, input_.pitch, under, shares, sums, part, tap);
+    if (op_.conv.size == 5) add_tap_row<5, vectors>(x, input_.pitch, under, shares, sums, part, tap);
+  }
+}
+
 void FirstLayerMap::add_gradient(const Patch& patch, View gradient, ChannelSums& sums, int part) const {
-  constexpr int64_t kPixels = 64;  // of the convolution at a time, so that their gradients stay in L1
-  alignas(64) float buffer[kPixels * kStrip];
-  const int64_t outputs = op_.pool == Pool::none ? kPixels : kPixels / 4;
+  const int64_t outputs = op_.pool == Pool::none ? kGradientPixels : kGradientPixels / 4;
   const int64_t columns = std::min(patch.columns, outputs), rows = outputs / columns;
   for (int64_t top = 0; top < patch.rows; top += rows) {
     for (int64_t left = 0; left < patch.columns; left += columns) {
@@ -184,28 +224,9 @@ void FirstLayerMap::add_gradient(const Patch& patch, View gradient, ChannelSums&
                         std::min(columns, patch.columns - left),
                         patch.channels};
       const View piece_gradient{gradient.at(top, left), gradient.row_stride, gradient.pixel_stride};
-      for (int64_t strip = 0; strip < patch.channels; strip += kStrip) {
-        Patch under = unpooled(piece, op_.pool);
-        under.first_channel += strip;
-        const View shares{buffer, under.columns * kStrip, kStrip};
-        Vec totals[kStripVectors]{};
-        with_pool(op_.pool, [&](auto pool) __attribute__((always_inline)) {
-          for_each_share<pool>(piece, piece_gradient, strip,
-                               [&](int64_t row, int64_t column, int v, Vec, Vec share) {
-                                 store(shares.at(row, column) + v * kLanes, share);
-                                 totals[v] += share;
-                               });
-        });
-        const int taps = op_.conv.taps();
-        DCF_UNROLL
-        for (int v = 0; v < kStripVectors; ++v)
-          sums.add(part, taps, under.first_channel + v * kLanes, widen(totals[v]));
-        for (int tap = 0; tap < taps; tap += op_.conv.size) {
-          const float* x = input_.at(under.image, under.top, under.left) + input_.tap_offsets[tap];
-          if (op_.conv.size == 3) add_tap_row<3>(x, input_.pitch, under, shares, sums, part, tap);
-          if (op_.conv.size == 5) add_tap_row<5>(x, input_.pitch, under, shares, sums, part, tap);
-        }
-      }
+      for_each_strip(patch.channels, [&](int64_t strip, auto vectors) {
+        add_strip_gradient<vectors>(piece, piece_gradient, strip, sums, part);
+      });
     }
   }
 }
@@ -239,7 +260,8 @@ void FirstLayerMap::write_conv_gradient(const Patch& patch, const FirstLayerGrad
       store(target.at(row, column) + strip + i,
             load(scale + i) * share + load(slope + i) * value + load(offset + i));
     };
-    with_pool(op_.pool, [&](auto pool) { for_each_share<pool>(outputs, gradient, strip, put); });
+    with_pool(op_.pool,
+              [&](auto pool) { for_each_share<pool, kStripVectors>(outputs, gradient, strip, put); });
     // Pooling drops an odd last row or column, but they are part of the statistics.
     const Patch covered = unpooled(outputs, op_.pool);
     for (int64_t row = 0; row < patch.rows; ++row) {

@@ -40,9 +40,14 @@ class FirstLayerMap final : public Activation {
   void write_input_gradient(const FirstLayerGradients& gradients, const Queue& queue) const;
 
  private:
-  template <Pool pool>
-  void convolve(const float* x, int64_t channel, Vec (&values)[kStripVectors][4]) const;
-  template <Pool pool, class Body>
+  template <Pool pool, int vectors>
+  void convolve(const float* x, int64_t channel, Vec (&values)[vectors][4]) const;
+  template <Pool pool, int vectors>
+  void write_strip(Patch patch, View target, int64_t strip) const;
+  template <int vectors>
+  void add_strip_gradient(const Patch& patch, View gradient, int64_t strip, ChannelSums& sums,
+                          int part) const;
+  template <Pool pool, int vectors, class Body>
   void for_each_share(const Patch& patch, View gradient, int64_t strip, const Body& body) const;
   void write_conv_gradient(const Patch& patch, const FirstLayerGradients& gradients, View target) const;
 
