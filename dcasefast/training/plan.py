@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from .._core.settings import settings_of
 from ..data.audio.band import HIGHEST_USUAL_RATE, band_settings, recorded_rate
 from ..data.clips import ClipTable
 from ..data.store import FeatureStore
-from ..errors import InputError, InputWarning, option
+from ..errors import InputError, option, warn
 from ..features import FRONT_END_SETTINGS, LogMelSettings
 from ..inference.device import default_precision
 from ..models.compact import COMPACT_MODELS
@@ -132,10 +131,8 @@ def _following_the_data(
         and rate > HIGHEST_USUAL_RATE >= front_end.sample_rate
         and not {"sample_rate", "fmax"} & asked.keys()
     ):
-        warnings.warn(
-            f"the audio is at {rate} Hz, but the chosen front end ends at {front_end.highest_frequency:g} Hz",
-            InputWarning,
-            stacklevel=2,
+        warn(
+            f"the audio is at {rate} Hz, but the chosen front end ends at {front_end.highest_frequency:g} Hz"
         )
     if recipe.model in COMPACT_MODELS and data.training.events is None and front_end != stored:
         return band | front_end_defaults(recipe, front_end, seconds)

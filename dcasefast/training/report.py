@@ -1,6 +1,5 @@
 """A run's HTML report: on demand, and at the end of its training."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ..data.audio.recordings import Recordings
 from ..data.clips import ClipTable
 from ..data.labels.for_model import read_for_model
 from ..data.leaks import clips_of_runs
-from ..errors import InputError, InputWarning, option
+from ..errors import InputError, option, warn
 from ..inference.predictor import load_model, members_of
 from ..inference.results import nothing_readable
 from ..inference.saving.ensemble_folder import read_ensemble
@@ -128,7 +127,7 @@ def report_on_training(
             checked = _check(findings, root, "the held-out clips", scored, progress)
         write_page(path, folder.resolve().name, predictor, records, checked, official)
     except (InputError, OSError) as error:
-        warnings.warn(f"the run {folder} is saved, but it has no report: {error}", InputWarning, stacklevel=2)
+        warn(f"the run {folder} is saved, but it has no report: {error}")
 
 
 def _check(

@@ -2,13 +2,12 @@
 
 import itertools
 import os
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..._core.files import atomic_write, file_checksum, write_json
-from ...errors import InputError, InputWarning
+from ...errors import InputError, warn
 from ..results import Predictions, listing_path, read_listing
 from .event_files import LABEL_FORMATS, Source, label_files, label_paths
 
@@ -44,9 +43,7 @@ def write_labels(
                 file.writelines(content for _, content in pieces)
     if edited := [path for path in checksums if path not in own]:
         others = f", as are {len(edited) - 1} more" if len(edited) > 1 else ""
-        warnings.warn(
+        warn(
             f"{folder / edited[0]} was edited, and is left as it is{others}; to get the model's events "
-            "there, move it away and repeat the command",
-            InputWarning,
-            stacklevel=2,
+            "there, move it away and repeat the command"
         )
