@@ -137,7 +137,7 @@ def _gather(run: Run, windows: bool, sinks: list[Collector], failed: dict[str, s
         filenames += [filename] * (len(starts) + 1)
     return Embeddings(
         filenames,
-        np.array(vectors, np.float32).reshape(-1, run.model.fc.in_features),
+        np.array(vectors, np.float32).reshape(-1, run.model.step_width),
         np.array(times, np.float64).reshape(-1, 2),
         failed,
         {one.filename: one.remark for one in sinks if one.remark},

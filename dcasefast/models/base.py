@@ -31,6 +31,15 @@ class Model(nn.Module):
         self.head, self.mel_pool, self.fused = head, mel_pool, fused
         self.unfolding: Unfolding | None = None
 
+    def learners(self) -> list["Model"]:
+        """The networks that each get a loss of their own in training."""
+        return [self]
+
+    @property
+    def step_width(self) -> int:
+        """The values in one step's vector."""
+        return self.fc.in_features
+
     @property
     def pooled_frames(self) -> int:
         """The frames that the trunk pools into one step, before any unfolding."""
@@ -44,7 +53,7 @@ class Model(nn.Module):
                 f"got {frames_per_step}"
             )
         if frames_per_step < self.frames_per_step:
-            self.unfolding = Unfolding(self.fc.in_features, self.frames_per_step // frames_per_step)
+            self.unfolding = Unfolding(self.step_width, self.frames_per_step // frames_per_step)
             self.frames_per_step = frames_per_step
 
     def embed(self, features: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ from functools import partial
 from typing import Any
 
 from .backbones import FULL_STRIDE, Backbone, Tagger
+from .base import Model
 from .cnn import CNN
+from .committee import Committee
 from .compact import COMPACT_MODELS, CompactCNN
 from .crnn import CRNN, DesedCRNN
 from .directions import AccdoaCNN, AngleCNN
@@ -34,8 +36,11 @@ def _cnn(name: str, in_channels: int, *, fused: bool, head: str, **options: Any)
     return _CNN_HEADS[head](**_CNNS[name], in_channels=in_channels, fused=fused, head=head, **options)
 
 
-def _compact(name: str, in_channels: int, *, fused: bool, **options: Any) -> CompactCNN:
-    return CompactCNN(**COMPACT_MODELS[name], in_channels=in_channels, fused=fused, **options)
+def _compact(name: str, in_channels: int, *, fused: bool, **options: Any) -> Model:
+    layout = dict(COMPACT_MODELS[name])
+    count = layout.pop("members", 1)
+    members = [CompactCNN(**layout, in_channels=in_channels, fused=fused, **options) for _ in range(count)]
+    return Committee(members) if count > 1 else members[0]
 
 
 def _panns(name: str, in_channels: int, *, fused: bool, **options: Any) -> Panns:

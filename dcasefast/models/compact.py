@@ -5,19 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn import ConvBNReLUPool
 from .base import Model
 from .cnn import run_units
 
-COMPACT_MODELS: dict[str, dict[str, Any]] = {
+_LAYOUTS: dict[str, dict[str, Any]] = {
     "compact": {"blocks": ((16,), (32,), (64,), (128,), (256,)), "hidden": 256},
-    "compact-large": {"blocks": ((32,), (64,), (128,), (128, 128), (256, 256)), "hidden": 512},
     "compact-fine": {"blocks": ((32,), (32,), (64,), (128, 128)), "hidden": 256},
-    "compact-fine-large": {"blocks": ((32,), (64, 64), (128, 128), (256, 256)), "hidden": 512},
 }
+TRIO = "-trio"  # ends the name of a committee of three
+COMPACT_MODELS = _LAYOUTS | {name + TRIO: layout | {"members": 3} for name, layout in _LAYOUTS.items()}
 _DROPOUT = 0.2
+_DILATIONS = 1, 2
+
+
+def _dense_unit(inputs: int, outputs: int) -> ConvBNReLUPool:
+    """As a 1x1 convolution, a dense layer runs on our kernels."""
+    return ConvBNReLUPool(inputs, outputs, kernel_size=1, pool="none")
 
 
 class CompactCNN(Model):
@@ -40,15 +47,19 @@ class CompactCNN(Model):
         super().__init__(head=head, mel_pool=mel_pool, fused=fused)
         self.frames_per_step = 2 ** (len(blocks) - 1)
         reach = sum(len(widths) * 2**depth for depth, widths in enumerate(blocks))
-        self.context_frames = math.ceil(reach / self.frames_per_step) * self.frames_per_step
+        # A detector must tell a sound's edges from its pauses. Clip labels gain nothing from the longer view.
+        self.dilations = _DILATIONS if head == "frame" else ()
+        self.context_frames = (
+            math.ceil(reach / self.frames_per_step) + sum(self.dilations)
+        ) * self.frames_per_step
         self.units = nn.ModuleList()
         for depth, widths in enumerate(blocks, 1):
             for number, width in enumerate(widths, 1):
                 pools = number == len(widths) and depth < len(blocks)
                 self.units.append(ConvBNReLUPool(in_channels, width, pool="max" if pools else "none"))
                 in_channels = width
-        self.hidden = nn.Linear(2 * in_channels, hidden, bias=False)
-        self.hidden_bn = nn.BatchNorm1d(hidden)
+        self.hidden = _dense_unit(2 * in_channels, hidden)
+        self.across = nn.ModuleList(_dense_unit(3 * hidden, hidden) for _ in self.dilations)
         self.dropout = nn.Dropout(_DROPOUT)
         self.fc = nn.Linear(hidden, num_classes)
 
@@ -57,8 +68,17 @@ class CompactCNN(Model):
         maps = run_units(features, chain, self.fused)
         rows = maps.shape[3]
         halves = maps[..., : (rows + 1) // 2], maps[..., rows // 2 :]  # they share a middle row
-        steps = self.hidden(torch.cat([self.pool_mels(half) for half in halves], 2))
-        return self.hidden_bn(steps.flatten(0, 1)).relu().view_as(steps)
+        steps = self._dense(self.hidden, torch.cat([self.pool_mels(half) for half in halves], 2))
+        for unit, dilation in zip(self.across, self.dilations, strict=True):
+            padded = F.pad(steps, (0, 0, dilation, dilation))
+            before, after = padded[:, : -2 * dilation], padded[:, 2 * dilation :]
+            steps = steps + self._dense(unit, torch.cat([before, steps, after], 2))
+        return steps
+
+    def _dense(self, unit: Any, steps: Tensor) -> Tensor:
+        """Applies a 1x1 unit to each of (batch, steps, width)."""
+        maps = run_units(steps.transpose(1, 2).unsqueeze(3), [(unit.conv, unit.bn, unit.pool)], self.fused)
+        return maps.squeeze(3).transpose(1, 2)
 
     def step_logits(self, steps: Tensor) -> Tensor:
         # A clip that is like this output frame throughout has twice its values as maximum plus mean.

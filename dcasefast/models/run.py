@@ -153,7 +153,8 @@ def save_run(run: Run, folder: PathLike) -> None:
 
 def run_settings(run: Run) -> dict[str, Any]:
     """The content of run.json."""
-    steps = {"frames_per_step": run.model.frames_per_step} if run.model.unfolding else {}
+    is_unfolded = run.model.frames_per_step < run.model.pooled_frames
+    steps = {"frames_per_step": run.model.frames_per_step} if is_unfolded else {}
     module = registering_module(run.model_name)
     channel = {} if run.channel is None else {"channel": int(run.channel)}
     settings = {

@@ -14,7 +14,8 @@ from ..data.audio.band import HIGHEST_USUAL_RATE
 from ..data.audio.reader import AudioError, AudioReader
 from ..errors import InputError
 from ..features import LogMelSettings
-from .batches.pools import quotas
+from ..models.compact import TRIO
+from .batches.pools import drawn_pools, quotas
 from .data import MODEL_POOLS, TrainingData
 from .event_defaults import EXAMPLES_PER_EVENT, hop_below
 from .recipe import WHOLE_FRONT_ENDS, Recipe
@@ -24,24 +25,36 @@ _SAMPLED_CLIPS = 64
 _FEWEST_MELS, _MELS = 16, 128
 _FEWEST_CLIP_FRAMES, _CROP_FRAMES = 48, 128
 _PASSES, _FEWEST_EXAMPLES = 30, 14400
-_EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_EVENT = 2400, 1200
+_EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_MODEL_CLIP, _EXAMPLES_PER_ROOT_EVENT = 2400, 1200, 1200
+# Between these counts of clips a classifier is a trio. A smaller job should be quick; a larger one is long.
+_TRIO_CLIPS = 100, 6400
 
 _RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0}
 _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}
 _ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_db": 5}
 _TEACHING: dict[str, dict[str, Any]] = {
     "class": {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5},
-    "tag": {"teacher_decay": 0.98, "unlabelled_share": 1},
+    "tag": {
+        "teacher_decay": 0.98,
+        "unlabelled_share": 1.5,
+        "pseudo_share": 0.5,
+        "pseudo_as_unlabelled": True,
+    },
 }
 
 
-def default_model(recipe: Recipe, objective: str) -> str:
+def default_model(recipe: Recipe, objective: str, data: TrainingData) -> str:
     """A compact model, unless it has no head for the objective or pools more bands than there are."""
     mels = recipe.front_end.n_mels if recipe.asked.keys() & WHOLE_FRONT_ENDS else recipe.n_mels
     if objective not in ("class", "tag", "event") or mels < _FEWEST_MELS:
         return recipe.model
     # A detector learns finer times than its trunk's from its labels. A tagger has only its trunk's.
-    return "compact-fine" if objective == "tag" else "compact"
+    if objective == "tag":
+        return "compact-fine"
+    fewest, most = _TRIO_CLIPS
+    if objective == "class" and fewest <= sum(map(len, data.pools.values())) <= most:
+        return "compact" + TRIO
+    return "compact"
 
 
 def typical_seconds(data: TrainingData) -> float | None:
@@ -97,13 +110,14 @@ def compact_defaults(recipe: Recipe, data: TrainingData, seconds: float | None) 
 def _steps(settings: TrainingSettings, data: TrainingData) -> int:
     """Examples grow with the root of the data, until that would leave too few passes over a pool."""
     roots, least = [], []
-    for name, rows in quotas(settings, data.pools).items():
-        table = data.pools[name]
-        examples = len(table) if name in MODEL_POOLS else _PASSES * len(table)
-        root = _EXAMPLES_PER_ROOT_CLIP * math.sqrt(len(table))
+    rows = quotas(settings, drawn_pools(settings, data.pools))
+    for name, table in data.pools.items():
+        examples, root = _PASSES * len(table), _EXAMPLES_PER_ROOT_CLIP * math.sqrt(len(table))
+        if name in MODEL_POOLS:
+            examples, root = len(table), _EXAMPLES_PER_ROOT_MODEL_CLIP * math.sqrt(len(table))
         if table.events is not None:
             examples = max(examples, EXAMPLES_PER_EVENT * len(table.events.label))
             root = _EXAMPLES_PER_ROOT_EVENT * math.sqrt(len(table.events.label))
         roots.append(root)
-        least.append(examples / rows)
+        least.append(examples / rows[name])
     return math.ceil(max(max(math.hypot(*roots), _FEWEST_EXAMPLES) / settings.batch_size, *least))

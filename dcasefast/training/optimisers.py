@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..inference.device import has_bfloat16
+from ..models import Model
 from .settings import StepSettings
 
 _MOMENTUM = 0.9
@@ -16,17 +17,19 @@ _ITERATIONS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
 _UPDATE_SIZE = 0.2
 
 
-def make_optimisers(
-    model: nn.Module, rate: Tensor, settings: StepSettings
-) -> dict[str, torch.optim.Optimizer]:
+def make_optimisers(model: Model, rate: Tensor, settings: StepSettings) -> dict[str, torch.optim.Optimizer]:
     """By the name that their state has in a checkpoint."""
     if settings.optimiser == "adamw":
         return {"adam": _adam(list(model.parameters()), rate, settings)}
-    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
-    # The first layer and the one that scores the classes do not map features to features.
-    hidden = [layer.weight for layer in layers[1:] if layer is not getattr(model, "fc", layers[-1])]
+    hidden = [weight for learner in model.learners() for weight in _hidden_weights(learner)]
     others = [parameter for parameter in model.parameters() if all(parameter is not own for own in hidden)]
     return {"adam": _adam(others, rate, settings), "muon": Muon(hidden, rate, settings.weight_decay)}
+
+
+def _hidden_weights(model: Model) -> list[Tensor]:
+    """The first layer and the one that scores the classes do not map features to features."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    return [layer.weight for layer in layers[1:] if layer is not getattr(model, "fc", layers[-1])]
 
 
 def _adam(parameters: list[nn.Parameter], rate: Tensor, settings: StepSettings) -> torch.optim.AdamW:

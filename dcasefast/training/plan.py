@@ -16,7 +16,7 @@ from ..data.store import FeatureStore
 from ..errors import InputError, option, warn
 from ..features import FRONT_END_SETTINGS, LogMelSettings
 from ..inference.device import default_precision
-from ..models.compact import COMPACT_MODELS
+from ..models.compact import COMPACT_MODELS, TRIO
 from .batches.pools import step_count
 from .compact_defaults import compact_defaults, default_model, front_end_defaults, typical_seconds
 from .data import TrainingData
@@ -30,6 +30,8 @@ _MAX_GAP_SECONDS_WITHOUT_TIMES = 0.25
 _NOISE_SHARE = 0.05
 # Validation, checkpoints and the threshold search take the rest of `minutes`.
 _TIME_FOR_STEPS = 0.9
+# With this share of the usual steps, a trio is as accurate as one network that trains for as long.
+_LEAST_TRIO_STEPS = 0.4
 _BACKGROUNDS = {
     *("noise", "background", "backgroundnoise", "silence", "ambient", "ambience", "none", "nothing", "empty"),
     *("negative", "negatives", "absent", "other", "unknown", "nocall", "nosound", "noevent"),
@@ -74,7 +76,7 @@ def make_plan(
     is_size_open = not recipe.asks_for("model")
     objective, seconds = _objective(recipe.objective, data), None
     if recipe.adaptive:
-        recipe = recipe.with_defaults(model=kept.get("model") or default_model(recipe, objective))
+        recipe = recipe.with_defaults(model=kept.get("model") or default_model(recipe, objective, data))
         if recipe.model in COMPACT_MODELS and objective != "event":
             seconds = typical_seconds(data)
         recipe = recipe.with_defaults(**_following_the_data(recipe, data, features, seconds))
@@ -94,7 +96,7 @@ def make_plan(
 def _within_minutes(
     plan: TrainingPlan, is_size_open: bool, step_seconds: Callable[[TrainingPlan], float]
 ) -> TrainingPlan:
-    """The plan with the steps that fit. A large model is taken if it still gets the usual number."""
+    """The plan with the steps that fit. If the size is open, a trio is taken when it gets enough of them."""
 
     def filling(model: str) -> TrainingPlan:
         assert plan.minutes is not None
@@ -103,11 +105,13 @@ def _within_minutes(
             plan, model=model, steps=math.ceil(_TIME_FOR_STEPS * 60 * plan.minutes / seconds)
         )
 
-    usual, large_model = filling(plan.model), f"{plan.model}-large"
-    if not is_size_open or large_model not in COMPACT_MODELS or usual.steps < plan.steps:
-        return usual
-    large = filling(large_model)
-    return large if large.steps >= plan.steps else usual
+    if not is_size_open or plan.model not in COMPACT_MODELS:
+        return filling(plan.model)
+    single = filling(plan.model.removesuffix(TRIO))
+    if single.steps < plan.steps:
+        return single
+    trio = filling(single.model + TRIO)
+    return trio if trio.steps >= _LEAST_TRIO_STEPS * plan.steps else single
 
 
 def _following_the_data(

@@ -69,9 +69,9 @@ class ModelSettings(InputSettings):
 
     model: str = setting(
         "cnn9-avg",
-        "Such as compact-large, cnn9-avg, crnn-small or crnn-resnet50.",
+        "Such as compact-trio, cnn9-avg, crnn-small or crnn-resnet50.",
         flag=True,
-        default_text="compact; compact-fine for tags",
+        default_text="a compact one, by the labels",
     )
     init: str | None = setting(
         None, "A run whose model, weights and front end training starts from.", flag=True
@@ -245,12 +245,22 @@ class PoolSettings(BatchSettings):
 
     strong_share: float = setting(1.0, "The part of a batch for clips with times.", within=_POOL_SHARE)
     weak_share: float = setting(1.0, "The part of a batch for clips with tags.", within=_POOL_SHARE)
-    pseudo_share: float = setting(1.0, "The part of a batch for pseudo-labelled clips.", within=_POOL_SHARE)
+    pseudo_share: float = setting(
+        1.0,
+        "The part of a batch for pseudo-labelled clips.",
+        within=_POOL_SHARE,
+        default_text="a compact tagger: 0.5; else 1",
+    )
+    pseudo_as_unlabelled: bool = setting(
+        False,
+        "Without other unlabelled clips, the pseudo-labelled ones are also the teacher's.",
+        default_text="a compact tagger: true; else false",
+    )
     unlabelled_share: float = setting(
         2.0,
         "The part of a batch for unlabelled clips.",
         within=_POOL_SHARE,
-        default_text="a compact classifier: 1.5; a compact tagger: 1; else 2",
+        default_text="a compact classifier or tagger: 1.5; else 2",
     )
     teacher: str = setting(
         "mean",

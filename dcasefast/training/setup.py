@@ -11,9 +11,9 @@ from ..models.compact import COMPACT_MODELS
 from ..models.run import Run
 from .batches.augmentation import unaltered, unmasked
 from .batches.banks import make_batches, store_scaler
-from .batches.feeding import own_count
+from .batches.feeding import Batches, own_count
 from .batches.noise import WithNoise
-from .batches.pools import Pools, as_distributions, pool_settings, quotas
+from .batches.pools import Pools, as_distributions, drawn_pools, pool_settings, quotas
 from .batches.remix import Remix
 from .batches.waveforms import WaveformBatches
 from .custom import NOTHING_CUSTOM, Custom, refuse_verdicts
@@ -25,7 +25,7 @@ from .settings import ModelSettings
 from .starting import Start
 from .step import BatchSource, TrainingStep
 from .stores import Stores
-from .teacher import TEACHERS
+from .teacher import TEACHERS, Teacher
 from .verdicts import ignoring_unknown
 
 _WINDOW_SECONDS = 10.0
@@ -103,6 +103,7 @@ def prepare(
     custom: Custom = NOTHING_CUSTOM,
 ) -> tuple[Run, TrainingStep]:
     """The untrained run for this data, and the step that trains its model."""
+    data = data.with_pools(**drawn_pools(plan, data.pools))
     frames, classes = _crop_frames(model, plan, data, stores), data.training.classes
     # A compact model's last batch norm comes after the mel axis is pooled away.
     extent = frames if plan.model in COMPACT_MODELS else max(frames, plan.front_end.n_mels)
@@ -111,18 +112,24 @@ def prepare(
     refuse_too_large(model, plan, frames, device)
     if start:
         start.copy_to(model, classes)
-    run, teacher = untrained_run(model, plan, data, stores, start), None
-    if "unlabelled" in data.pools:
-        rows = {name: own_count(count) for name, count in quotas(plan, data.pools).items()}
-        teacher = TEACHERS[plan.teacher](run, plan, rows, device)
+    run = untrained_run(model, plan, data, stores, start)
     loss = event_and_tag_loss if data.mixes_times_and_tags else LOSSES[plan.objective]
     loss = custom.loss_for(plan.objective, data.mixes_times_and_tags, device) or loss
     if data.training.rejected is not None:
         if custom.transform:
             refuse_verdicts(option("transform"))
         loss = ignoring_unknown(loss)
-    source = custom.transformed(batch_source(run, plan, data, stores, device))
-    return run, TrainingStep(model, source, loss, plan, teacher)
+    source = batch_source(run, plan, data, stores, device)
+    teacher = _teacher(run, plan, source) if "unlabelled" in data.pools else None
+    return run, TrainingStep(model, custom.transformed(source), loss, plan, teacher)
+
+
+def _teacher(run: Run, plan: TrainingPlan, source: BatchSource) -> Teacher:
+    assert isinstance(source, Pools)
+    pool = source.sources["unlabelled"]
+    assert isinstance(pool, Batches)
+    rows = {name: own_count(count) for name, count in quotas(plan, source.sources).items()}
+    return TEACHERS[plan.teacher](run, plan, rows, pool)
 
 
 def untrained_run(

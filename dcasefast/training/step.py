@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..inference.device import autocast, convolution_search
+from ..models import Model
 from ..models.measured import to_channels_last
 from .batches.source import BatchSource
 from .capture import WARM_UP_STEPS, Recorder
@@ -25,7 +26,7 @@ class TrainingStep:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         batches: BatchSource,
         loss: Loss,
         settings: StepSettings,
@@ -104,12 +105,19 @@ class TrainingStep:
         with convolution_search(not self._settings.deterministic):
             with autocast(self._device, self._settings.precision):
                 taught = self.teacher.for_student(batch) if self.teacher else batch
-                outputs = self.model(taught.inputs, taught.lengths)
-            loss = self._loss(outputs, batch)
-            if self.teacher:
-                loss = loss + self.teacher.loss(outputs, taught)
-            self._scaler.scale(loss).backward()
-        self._latest_loss = self._averaging.pack(loss.detach()) if self._averaging else loss.detach()
+            losses = [self._learn(learner, batch, taught) for learner in self.model.learners()]
+        loss = torch.stack(losses).mean()
+        self._latest_loss = self._averaging.pack(loss) if self._averaging else loss
+
+    def _learn(self, learner: Model, batch: Examples, taught: Examples) -> Tensor:
+        """Gives one network its gradients, and returns its loss."""
+        with autocast(self._device, self._settings.precision):
+            outputs = learner(taught.inputs, taught.lengths)
+        loss = self._loss(outputs, batch)
+        if self.teacher:
+            loss = loss + self.teacher.loss(outputs, taught)
+        self._scaler.scale(loss).backward()
+        return loss.detach()
 
     def _descend(self) -> None:
         if self._averaging:

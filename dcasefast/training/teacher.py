@@ -15,7 +15,9 @@ from ..models import Outputs
 from ..models.measured import to_channels_last
 from ..models.run import Run
 from .batches.augmentation import unaltered
+from .batches.feeding import Batches
 from .batches.remix import Remix, identity_scaler
+from .clip_memory import ClipMemory
 from .losses import Examples
 from .plan import TrainingPlan
 
@@ -71,8 +73,9 @@ class MeanTeacher(Teacher):
     It scores the whole batch, with batch statistics of its own, and the student must match its scores.
     """
 
-    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
-        """`rows` counts this rank's examples from each pool."""
+    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
+        """`rows` counts this rank's examples from each pool, and `pool` gives the unlabelled ones."""
+        device = pool.device
         scaler = identity_scaler(*run.mean.shape).to(device)
         remix = Remix(unaltered(plan), run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
         super().__init__(run, plan, remix, device)
@@ -99,8 +102,9 @@ class LabellingTeacher(Teacher):
     It is FixMatch (Sohn et al., arXiv 2001.07685) with soft labels.
     """
 
-    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], device: torch.device) -> None:
-        """`rows` counts this rank's examples from each pool."""
+    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
+        """`rows` counts this rank's examples from each pool, and `pool` gives the unlabelled ones."""
+        device = pool.device
         self._count, self._scaler = rows["unlabelled"], run.scaler().to(device)
         settings = dataclasses.replace(plan, mixup_on="features") if plan.mixup_on == "waveforms" else plan
         remix = Remix(settings, run.min_frames, self._scaler, self._count, self._count, single_label=True)
@@ -110,6 +114,10 @@ class LabellingTeacher(Teacher):
         self._shares = torch.full((len(run.classes),), 1 / len(run.classes), device=device)
         self.model.register_buffer("class_shares", self._shares)
         self.statistics = [self._shares]
+        self._memory = ClipMemory.of(pool, len(run.classes), plan.steps)
+        if self._memory:
+            self.model.register_buffer("clip_scores", self._memory.scores)
+            self.statistics.append(self._memory.scores)
 
     @torch.no_grad()
     def for_student(self, batch: Examples) -> Examples:
@@ -124,10 +132,11 @@ class LabellingTeacher(Teacher):
 
     def _labels(self, logits: Tensor) -> Tensor:
         """Where the teacher is unsure they are zero, and teach nothing."""
-        self._shares.lerp_(logits.softmax(1).mean(0), _SHARES_PULL)
+        scores = self._memory.recall(logits.softmax(1)) if self._memory else logits.softmax(1)
+        self._shares.lerp_(scores.mean(0), _SHARES_PULL)
         # Without this, the classes that are learnt first would take over the others' clips.
         favour = (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING)
-        evened = logits - favour.log()
+        evened = (scores / favour).log()
         is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
         return (_SHARPNESS * evened).softmax(1) * is_sure
 

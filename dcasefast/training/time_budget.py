@@ -9,7 +9,7 @@ import torch
 
 from ..ops.mixup_batch import Bank
 from .batches.feeding import Batches
-from .batches.pools import quotas
+from .batches.pools import drawn_pools, quotas
 from .batches.remix import identity_scaler
 from .batches.sampling import Sampler
 from .data import TrainingData
@@ -25,7 +25,7 @@ _WARM_UP_STEPS, _ROUNDS, _ROUND_SECONDS = 3, 5, 0.2
 
 def step_seconds(plan: TrainingPlan, data: TrainingData, device: torch.device, ranks: int) -> float:
     """The time of a step on one rank's part of a batch of random features."""
-    rows = {name: -(-count // ranks) for name, count in quotas(plan, data.pools).items()}
+    rows = {name: -(-count // ranks) for name, count in quotas(plan, drawn_pools(plan, data.pools)).items()}
     step = _trial_step(dataclasses.replace(plan, batch_size=sum(rows.values())), data, rows, device)
 
     def seconds_for(count: int) -> float:
@@ -58,6 +58,6 @@ def _trial_step(
         torch.ones(frames, len(classes)) if objective == "event" else None,
     )
     run = new_run(model, plan, classes, frames, (np.zeros(shape, np.float32), np.ones(shape, np.float32)))
-    teacher = TEACHERS[plan.teacher](run, plan, rows, device) if "unlabelled" in rows else None
     batches = Batches(bank, Sampler(bank, plan, frames), device)
+    teacher = TEACHERS[plan.teacher](run, plan, rows, batches) if "unlabelled" in rows else None
     return TrainingStep(model, batches, LOSSES[objective], plan, teacher)

@@ -19,7 +19,7 @@ _COMPACT_LAYOUTS = dict(COMPACT_MODELS)
 def thin_models(monkeypatch, narrowest=1, build=CNN.__init__, create=backbones._create):
     for name, layout in _COMPACT_LAYOUTS.items():
         blocks = [[max(width // 8, 4) for width in widths] for widths in layout["blocks"]]
-        monkeypatch.setitem(COMPACT_MODELS, name, {"blocks": blocks, "hidden": 32})
+        monkeypatch.setitem(COMPACT_MODELS, name, layout | {"blocks": blocks, "hidden": 32})
 
     def build_thin(model, *arguments, widths, **options):
         build(model, *arguments, widths=[max(width // THINNING, narrowest) for width in widths], **options)

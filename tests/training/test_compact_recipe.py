@@ -14,6 +14,7 @@ from dcasefast import InputError, Recipe
 from dcasefast.features import LogMelSettings, logmel
 from dcasefast.models import Outputs
 from dcasefast.ops.mixup_batch import EXAMPLE, TICKS_PER_FRAME, Bank, mixup_batch, plan_tensor
+from dcasefast.training.batches.feeding import Batches
 from dcasefast.training.batches.remix import identity_scaler
 from dcasefast.training.batches.sampling import Sampler
 from dcasefast.training.batches.scaler import fit_scaler
@@ -173,12 +174,18 @@ def test_muon_steps_as_torchs_does_and_skips_a_step_that_overflowed():
     assert (ours.flatten(1) - theirs).norm() < 0.05 * (ours - start).norm()
 
 
+def pool_of(clips, batch_size):
+    bank = ramp_bank(clips)
+    sampler = Sampler(bank, BatchSettings(batch_size=batch_size, balanced=False), 32)
+    return Batches(bank, sampler, torch.device("cpu"))
+
+
 def teacher_of(monkeypatch, **settings):
     """For batches of one labelled example and two unlabelled ones."""
     thin_models(monkeypatch)
     recipe = Recipe(model="compact", n_mels=16, objective="class", steps=9, teacher="labelling", **settings)
     run = untrained_run(recipe, "class", "abcd", 32, (np.full((1, 16), -40, "f4"), np.full((1, 16), 9, "f4")))
-    return run, LabellingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, torch.device("cpu"))
+    return run, LabellingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, pool_of(4, 2))
 
 
 def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
@@ -236,14 +243,15 @@ def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, t
     ("asked", "expected"),
     [
         ({"minutes": 0.5}, ("compact", 270)),
-        ({"minutes": 2}, ("compact", 1080)),
-        ({"minutes": 10}, ("compact-large", 1350)),
+        ({"minutes": 0.9}, ("compact", 486)),
+        ({"minutes": 2}, ("compact-trio", 360)),
+        ({"minutes": 10}, ("compact-trio", 1800)),
         ({"minutes": 10, "model": "compact"}, ("compact", 5400)),
         ({"minutes": 10, "model": "cnn9-avg"}, ("cnn9-avg", 540)),
     ],
 )
 def test_minutes_choose_the_model_and_the_steps(tmp_path, asked, expected):
-    seconds = {"compact": 0.1, "compact-large": 0.4, "cnn9-avg": 1.0}
+    seconds = {"compact": 0.1, "compact-trio": 0.3, "cnn9-avg": 1.0}
     plan = make_plan(
         Recipe(**asked), clips_of(tmp_path, 1, RATE), step_seconds=lambda plan: seconds[plan.model]
     )

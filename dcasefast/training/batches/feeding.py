@@ -47,11 +47,18 @@ class Batches:
         count = own_count(sampler.batch_size)
         self._rows = (distributed.rank() * count + np.arange(count)) % sampler.batch_size
         self.lengths = None if unpadded is None else torch.zeros(count, dtype=torch.int64, device=device)
+        self.clip_count, self.batch_size = len(bank.spans), sampler.batch_size
+        self._clips: torch.Tensor | None = None
         self._planner = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._planned: dict[int, concurrent.futures.Future[torch.Tensor]] = {}
         self._block_index: int | None = None
         self._plan: torch.Tensor | None = None
         self._feed = _Feed(device) if device.type == "cuda" and not self._is_resident else None
+
+    def track_clips(self) -> torch.Tensor:
+        """A tensor that `prepare` fills, from now on, with the place in the bank of each example's clip."""
+        self._clips = torch.zeros(len(self._rows), dtype=torch.int64, device=self.device)
+        return self._clips
 
     def _plan_block(self, index: int) -> torch.Tensor:
         """Runs on the planner's thread, while the block before is trained on. It must not call CUDA."""
@@ -76,14 +83,18 @@ class Batches:
             self._turn_to(index)
         plan = self._block[within]
         if self.lengths is not None and self._unpadded is not None:
-            lengths = self._unpadded[plan[:, :2]].amax(1)
-            self.lengths.copy_(lengths.pin_memory() if self._feed else lengths, non_blocking=True)
+            self._send(self._unpadded[plan[:, :2]].amax(1), self.lengths)
+        if self._clips is not None:
+            self._send(plan[:, 0].contiguous(), self._clips)
         if self._is_resident:
             self._plan = plan.clone() if self._plan is None else self._plan.copy_(plan)
         elif self._feed:
             self._batch = self._feed.send(pinned_mixup_batch(self._bank, plan, self._sampler.frames))
         else:
             self._batch = mixup_batch(self._bank, plan, self._sampler.frames)
+
+    def _send(self, values: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(values.pin_memory() if self._feed else values, non_blocking=True)
 
     def make(self) -> Batch:
         return (

@@ -11,13 +11,20 @@ import torch.nn.functional as F
 from ...data.clips import ClipTable
 from ...errors import InputError
 from ...ops.mixup_batch import Batch
-from ..data import MODEL_POOLS
+from ..data import MODEL_POOLS, unlabelled_table
 from ..settings import PoolSettings, TrainingSettings
 from .augmentation import unaltered, unmasked
 from .source import BatchSource
 
 _FEWEST_DEFAULT_EXAMPLES = 14400
 _DEFAULT_PASSES = 30
+
+
+def drawn_pools(settings: PoolSettings, pools: Mapping[str, ClipTable]) -> Mapping[str, ClipTable]:
+    """The pools that a training with a teacher draws from."""
+    if settings.pseudo_as_unlabelled and "pseudo" in pools and "unlabelled" not in pools:
+        return {**pools, "unlabelled": unlabelled_table(pools["pseudo"].filenames)}
+    return pools
 
 
 def quotas(settings: PoolSettings, names: Iterable[str]) -> dict[str, int]:
@@ -75,20 +82,20 @@ class Pools:
     """
 
     def __init__(self, sources: Mapping[str, BatchSource]) -> None:
-        self._sources = sources
+        self.sources = sources
         self.device = next(iter(sources.values())).device
 
     @property
     def lengths(self) -> torch.Tensor | None:
-        parts = [source.lengths for source in self._sources.values() if source.lengths is not None]
+        parts = [source.lengths for source in self.sources.values() if source.lengths is not None]
         return torch.cat(parts) if parts else None
 
     def prepare(self, step: int) -> None:
-        for source in self._sources.values():
+        for source in self.sources.values():
             source.prepare(step)
 
     def make(self) -> Batch:
-        parts = {name: source.make() for name, source in self._sources.items()}
+        parts = {name: source.make() for name, source in self.sources.items()}
         # A crop may miss an event of its clip.
         tags = [
             part.frame_targets.amax(1) if part.frame_targets.shape[1] else part.clip_targets
