@@ -71,7 +71,7 @@ def assert_exports(runs, out, frame_counts=FRAMES):
         ("cnn5-avg", "doa", {"audio_channels": 2}),
         ("cnn5-avg", "accdoa", {"audio_channels": 4, "intensity": True}),
         ("cnn9-avg", "frame", {"frames_per_step": 1}),
-        ("compact", "frame", {"front_end": WIDE, "frames_per_step": 2}),
+        ("compact-trio", "frame", {"front_end": WIDE, "frames_per_step": 2}),
         ("compact-fine", "clip", {"single_label": True, "pad_with_silence": True}),
         ("panns-cnn10", "clip", {"front_end": WIDE, "pad_with_silence": True}),
         ("panns-cnn14-decision", "frame", {"front_end": WIDE, "frames_per_step": 4}),

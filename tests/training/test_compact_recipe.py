@@ -1,50 +1,34 @@
-"""The default recipe: its rules, its augmentation, Muon, the labelling teacher and `minutes`."""
+"""The default recipe: its rules, its augmentation, Muon, trios and `minutes`."""
 
 import copy
 import dataclasses
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 from safetensors.torch import load_file
 
 import dcasefast
 from dcasefast import InputError, Recipe
 from dcasefast.features import LogMelSettings, logmel
-from dcasefast.models import Outputs
 from dcasefast.ops.mixup_batch import EXAMPLE, TICKS_PER_FRAME, Bank, mixup_batch, plan_tensor
 from dcasefast.training.batches.feeding import Batches
 from dcasefast.training.batches.remix import identity_scaler
 from dcasefast.training.batches.sampling import Sampler
 from dcasefast.training.batches.scaler import fit_scaler
-from dcasefast.training.losses import Examples
+from dcasefast.training.losses import class_loss
 from dcasefast.training.optimisers import Muon, orthogonalised
-from dcasefast.training.plan import make_plan, plan_of
+from dcasefast.training.plan import make_plan
 from dcasefast.training.settings import BatchSettings
-from dcasefast.training.sources import read_training_data
-from dcasefast.training.teacher import LabellingTeacher
-from tests.support.plans import untrained_run
-from tests.support.stopping import Stopped, stop_after
+from dcasefast.training.step import TrainingStep
+from tests.support.default_recipe import SMALL, clips_of, ramp_bank
 from tests.support.tiny_runs import thin_models
-from tests.support.tones import PITCHES, RATE, tone, write_tones
-
-SMALL = {"n_mels": 16, "batch_size": 8, "device": "cpu"}
+from tests.support.tones import RATE, tone, write_tones
 
 
 @pytest.fixture(scope="module")
 def tones(tmp_path_factory):
     return write_tones(tmp_path_factory.mktemp("tones"))
-
-
-def clips_of(folder, seconds, rate, label="{name}"):
-    """Training data of six clips. `label` is what follows a file's name in its row."""
-    rows = ["filename,label" + ",onset,offset" * label.count(",0.1,")]
-    for index, name in enumerate(2 * list(PITCHES)):
-        soundfile.write(folder / f"{index}.wav", tone(name, seconds, index, rate), rate)
-        rows.append(f"{index}.wav,{label.format(name=name)}")
-    (folder / "labels.csv").write_text("\n".join(rows) + "\n")
-    return read_training_data(folder, folder / "labels.csv", None, None, None)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +46,54 @@ def test_the_model_the_frames_and_the_crops_follow_the_clips(tmp_path, seconds, 
     plan = make_plan(Recipe(), clips_of(tmp_path, seconds, rate, label))
     assert (plan.model, plan.front_end.n_mels, plan.front_end.hop_length, plan.crop_seconds) == expected
     assert (plan.optimiser, plan.mixup_on, plan.steps * plan.batch_size) == ("muon", "powers", 14400)
+
+
+def with_copies(data, **counts):
+    """The data with pools of these sizes, made of its own clips."""
+    pools = {name: data.training.select(np.arange(count) % 6) for name, count in counts.items()}
+    return data.with_pools(**pools)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ({"weak": 99}, "compact"),
+        ({"weak": 100}, "compact-trio"),
+        ({"weak": 50, "unlabelled": 50}, "compact-trio"),
+        ({"weak": 6400}, "compact-trio"),
+        ({"weak": 6401}, "compact"),
+    ],
+)
+def test_a_classifier_of_a_middling_number_of_clips_is_a_trio(tmp_path, counts, expected):
+    assert make_plan(Recipe(), with_copies(clips_of(tmp_path, 1, RATE), **counts)).model == expected
+
+
+def test_each_member_of_a_trio_learns_as_it_would_alone(monkeypatch):
+    thin_models(monkeypatch)
+    monkeypatch.setattr("dcasefast.models.compact._DROPOUT", 0)
+    torch.manual_seed(0)
+    trio, settings = dcasefast.create_model("compact-trio", 3), Recipe(optimiser="muon").settings()
+    members, losses = copy.deepcopy(trio.learners()), []
+    features, spans = torch.randn(300, 1, 16), torch.tensor([[0, 100], [100, 100], [200, 100]])
+    bank = Bank(features, spans, identity_scaler(1, 16), torch.eye(3))
+    for model in (trio, *members):
+        batches = Batches(bank, Sampler(bank, settings, 32), torch.device("cpu"))
+        step = TrainingStep(model, batches, class_loss, settings)
+        losses.append([step(index, 0.01).item() for index in range(2)])
+    np.testing.assert_allclose(losses[0], np.mean(losses[1:], 0), rtol=1e-6)
+    for member, alone in zip(trio.learners(), members, strict=True):
+        torch.testing.assert_close(member.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+
+def test_a_trio_is_saved_and_embeds_and_starts_another_run(tones, tmp_path, monkeypatch):
+    thin_models(monkeypatch)
+    first = dcasefast.train(*tones, tmp_path / "a", model="compact-trio", valid_fold=3, steps=2, **SMALL)
+    again = dcasefast.train(
+        *tones, tmp_path / "b", init=first.run, valid_fold=3, steps=1, learning_rate=0, freeze_batch_norm=True
+    )
+    predictors = [dcasefast.load_model(result) for result in (first, again)]
+    np.testing.assert_allclose(*(one.predict(tones[0]).scores for one in predictors), atol=1e-6)
+    assert predictors[0].embed(tones[0]).vectors.shape[1] == 3 * 32
 
 
 def test_naming_another_model_gives_the_plain_recipe(tmp_path):
@@ -112,14 +144,6 @@ def test_a_tone_is_scaled_alike_in_the_bands_that_it_is_shifted_to():
     scaled = (-mean / std)[0, 6:11]
     assert scaled.max() < 1.05 * scaled.min()
     np.testing.assert_allclose(mean[0, :6], -60, atol=0.5)
-
-
-def ramp_bank(clips=4, length=100):
-    """Each frame's features and targets are its place in its clip."""
-    places = torch.arange(float(length)).repeat(clips)
-    spans = torch.stack([torch.arange(clips) * length, torch.full((clips,), length)], 1)
-    features = places[:, None, None].repeat(1, 1, 8)
-    return Bank(features, spans, identity_scaler(1, 8), torch.ones(clips, 1), places[:, None])
 
 
 def test_stretched_crops_stay_in_their_clips_and_their_targets_move_along():
@@ -174,71 +198,6 @@ def test_muon_steps_as_torchs_does_and_skips_a_step_that_overflowed():
     assert (ours.flatten(1) - theirs).norm() < 0.05 * (ours - start).norm()
 
 
-def pool_of(clips, batch_size):
-    bank = ramp_bank(clips)
-    sampler = Sampler(bank, BatchSettings(batch_size=batch_size, balanced=False), 32)
-    return Batches(bank, sampler, torch.device("cpu"))
-
-
-def teacher_of(monkeypatch, **settings):
-    """For batches of one labelled example and two unlabelled ones."""
-    thin_models(monkeypatch)
-    recipe = Recipe(model="compact", n_mels=16, objective="class", steps=9, teacher="labelling", **settings)
-    run = untrained_run(recipe, "class", "abcd", 32, (np.full((1, 16), -40, "f4"), np.full((1, 16), 9, "f4")))
-    return run, LabellingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, pool_of(4, 2))
-
-
-def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
-    _, teacher = teacher_of(monkeypatch, mixup=0)
-    logits = torch.tensor([[3.0, 0, 0, 0], [0.1, 0, 0, 0]])
-    monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
-    inputs = torch.randn(3, 1, 32, 16)
-    for _ in range(200):  # a class that fills the pool keeps its clips
-        taught = teacher.for_student(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 0, 4)))
-    assert taught.clip_targets[0, 0] > 0.85 and not taught.clip_targets[1].any()
-    assert torch.equal(taught.inputs[0], inputs[0]) and not torch.equal(taught.inputs[1], inputs[1])
-
-
-@pytest.mark.parametrize(
-    ("label", "expected"),
-    [("{name}", ("labelling", 0.98)), ('"{name},tone"', ("mean", 0.98)), ("{name},0.1,0.6", ("mean", 0.999))],
-)
-def test_each_kind_of_model_has_its_teacher(tmp_path, label, expected):
-    data = clips_of(tmp_path, 1, RATE, label)
-    plan = make_plan(Recipe(), data)
-    assert (plan.teacher, plan.teacher_decay) == expected
-    if plan.teacher == "mean":
-        with pytest.raises(InputError, match="for classifiers"):
-            make_plan(Recipe(teacher="labelling"), data)
-
-
-def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
-    run, teacher = teacher_of(monkeypatch, teacher_decay=0.75)
-    before = copy.deepcopy(run.model.state_dict())
-    averaged = [name for name, tensor in before.items() if tensor.is_floating_point()]
-    for name in averaged:
-        run.model.state_dict()[name].add_(1)
-    teacher.prepare(8)
-    teacher.follow()
-    for name in averaged:
-        torch.testing.assert_close(teacher.model.state_dict()[name], before[name] + 0.25)
-
-
-def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, tmp_path, monkeypatch):
-    thin_models(monkeypatch)
-    (tmp_path / "pool").mkdir()
-    for index, name in enumerate(2 * list(PITCHES)):
-        soundfile.write(tmp_path / "pool" / f"{index}.wav", tone(name, 0.6, 50 + index), RATE)
-    options = {"valid_fold": 3, "unlabelled": tmp_path / "pool", "steps": 150, **SMALL}
-    whole = dcasefast.train(*tones, tmp_path / "whole", **options)
-    assert whole.metrics["accuracy"] == 1 and whole.record["recipe"]["teacher"] == "labelling"
-    with pytest.raises(Stopped):
-        dcasefast.train(*tones, tmp_path / "cut", progress=stop_after(3), checkpoint_seconds=0, **options)
-    dcasefast.train(*tones, tmp_path / "cut", **options)
-    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut")]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize(
     ("asked", "expected"),
     [
@@ -272,15 +231,3 @@ def test_a_run_of_minutes_is_timed_once_and_repeats_from_its_record(tones, tmp_p
     dcasefast.train(*tones, tmp_path / "again", **chosen, **SMALL)
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("timed", "again")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-
-@pytest.mark.gpu(mock=False)
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_graph_replays_the_default_recipe_with_its_teacher(tones, tmp_path, monkeypatch, precision):
-    thin_models(monkeypatch)
-    (tmp_path / "pool").mkdir()
-    soundfile.write(tmp_path / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
-    options = SMALL | {"device": "cuda", "batch_size": 4, "steps": 2, "crop_seconds": 0.1}
-    options |= {"unlabelled": tmp_path / "pool", "precision": precision, "deterministic": True}
-    runs = [dcasefast.train(*tones, tmp_path / f"{on}", cuda_graph=on, **options) for on in (True, False)]
-    torch.testing.assert_close(*(load_file(result.run / "model.safetensors") for result in runs))

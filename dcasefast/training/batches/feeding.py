@@ -57,7 +57,8 @@ class Batches:
 
     def track_clips(self) -> torch.Tensor:
         """A tensor that `prepare` fills, from now on, with the place in the bank of each example's clip."""
-        self._clips = torch.zeros(len(self._rows), dtype=torch.int64, device=self.device)
+        if self._clips is None:
+            self._clips = torch.zeros(len(self._rows), dtype=torch.int64, device=self.device)
         return self._clips
 
     def _plan_block(self, index: int) -> torch.Tensor:

@@ -1,0 +1,162 @@
+"""The teachers of the compact models."""
+
+import copy
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+import dcasefast
+from dcasefast import InputError, Recipe
+from dcasefast.models import Outputs
+from dcasefast.training.batches.feeding import Batches
+from dcasefast.training.batches.pools import drawn_pools
+from dcasefast.training.batches.sampling import Sampler
+from dcasefast.training.clip_memory import ClipMemory
+from dcasefast.training.data import unlabelled_table
+from dcasefast.training.losses import Examples
+from dcasefast.training.plan import make_plan, plan_of
+from dcasefast.training.settings import BatchSettings
+from dcasefast.training.teacher import LabellingTeacher
+from tests.support.default_recipe import SMALL, clips_of, ramp_bank
+from tests.support.plans import untrained_run
+from tests.support.stopping import Stopped, stop_after
+from tests.support.tiny_runs import thin_models
+from tests.support.tones import PITCHES, RATE, tone, write_tones
+
+
+@pytest.fixture(scope="module")
+def tones(tmp_path_factory):
+    return write_tones(tmp_path_factory.mktemp("tones"))
+
+
+def pool_of(clips, batch_size):
+    bank = ramp_bank(clips)
+    sampler = Sampler(bank, BatchSettings(batch_size=batch_size, balanced=False), 32)
+    return Batches(bank, sampler, torch.device("cpu"))
+
+
+def teacher_of(monkeypatch, **settings):
+    """For batches of one labelled example and two unlabelled ones."""
+    thin_models(monkeypatch)
+    recipe = Recipe(model="compact", n_mels=16, objective="class", steps=9, teacher="labelling", **settings)
+    run = untrained_run(recipe, "class", "abcd", 32, (np.full((1, 16), -40, "f4"), np.full((1, 16), 9, "f4")))
+    return run, LabellingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, pool_of(4, 2))
+
+
+def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
+    _, teacher = teacher_of(monkeypatch, mixup=0)
+    logits = torch.tensor([[3.0, 0, 0, 0], [0.1, 0, 0, 0]])
+    monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
+    inputs = torch.randn(3, 1, 32, 16)
+    for _ in range(200):  # a class that fills the pool keeps its clips
+        taught = teacher.for_student(Examples(inputs, torch.zeros(1, 4), torch.zeros(1, 0, 4)))
+    assert taught.clip_targets[0, 0] > 0.85 and not taught.clip_targets[1].any()
+    assert torch.equal(taught.inputs[0], inputs[0]) and not torch.equal(taught.inputs[1], inputs[1])
+
+
+@pytest.mark.parametrize(
+    ("label", "expected"),
+    [("{name}", ("labelling", 0.98)), ('"{name},tone"', ("mean", 0.98)), ("{name},0.1,0.6", ("mean", 0.999))],
+)
+def test_each_kind_of_model_has_its_teacher(tmp_path, label, expected):
+    data = clips_of(tmp_path, 1, RATE, label)
+    plan = make_plan(Recipe(), data)
+    assert (plan.teacher, plan.teacher_decay) == expected
+    if plan.teacher == "mean":
+        with pytest.raises(InputError, match="for classifiers"):
+            make_plan(Recipe(teacher="labelling"), data)
+
+
+def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
+    run, teacher = teacher_of(monkeypatch, teacher_decay=0.75)
+    before = copy.deepcopy(run.model.state_dict())
+    averaged = [name for name, tensor in before.items() if tensor.is_floating_point()]
+    for name in averaged:
+        run.model.state_dict()[name].add_(1)
+    teacher.prepare(8)
+    teacher.follow()
+    for name in averaged:
+        torch.testing.assert_close(teacher.model.state_dict()[name], before[name] + 0.25)
+
+
+def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, tmp_path, monkeypatch):
+    thin_models(monkeypatch)
+    (tmp_path / "pool").mkdir()
+    for index, name in enumerate(2 * list(PITCHES)):
+        soundfile.write(tmp_path / "pool" / f"{index}.wav", tone(name, 0.6, 50 + index), RATE)
+    options = {"valid_fold": 3, "unlabelled": tmp_path / "pool", "steps": 150, **SMALL}
+    whole = dcasefast.train(*tones, tmp_path / "whole", **options)
+    assert whole.metrics["accuracy"] == 1 and whole.record["recipe"]["teacher"] == "labelling"
+    with pytest.raises(Stopped):
+        dcasefast.train(*tones, tmp_path / "cut", progress=stop_after(3), checkpoint_seconds=0, **options)
+    dcasefast.train(*tones, tmp_path / "cut", **options)
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_clips_remembered_scores_average_its_crops():
+    pool, rng = pool_of(3, 4), np.random.default_rng(0)  # one clip comes twice in each batch
+    memory, drawn, expected = ClipMemory(pool, 2, pull=0.25), pool.track_clips(), np.zeros((3, 2))
+    for step in range(5):
+        pool.prepare(step)
+        scores, clips = rng.dirichlet([1, 1], 4), drawn.numpy()
+        for clip in np.unique(clips):
+            expected[clip] = 0.75 * expected[clip] + 0.25 * scores[clips == clip].mean(0)
+        found = memory.recall(torch.from_numpy(scores).float())
+        np.testing.assert_allclose(found, expected[clips] / expected[clips].sum(1, keepdims=True), rtol=1e-5)
+    assert expected.all()
+
+
+def test_the_tracked_clips_are_those_of_the_batch():
+    bank = ramp_bank(5)._replace(clip_targets=torch.arange(5.0)[:, None])
+    settings = BatchSettings(batch_size=3, balanced=False, mixup=0)
+    pool = Batches(bank, Sampler(bank, settings, 32), torch.device("cpu"))
+    drawn = pool.track_clips()
+    for step in (0, 1, 5000):
+        pool.prepare(step)
+        assert drawn.tolist() == pool.make().clip_targets[:, 0].tolist()
+
+
+def test_the_ranks_mean_memory_has_each_ranks_whole_change(monkeypatch):
+    monkeypatch.setattr("dcasefast.distributed.world_size", lambda: 2)
+    memories = []
+    for rank in range(2):
+        monkeypatch.setattr("dcasefast.distributed.rank", lambda rank=rank: rank)
+        pool = pool_of(2, 2)
+        memories.append(ClipMemory(pool, 2, pull=0.25))
+        pool.prepare(0)
+        memories[-1].recall(torch.tensor([[1.0, 0]]))
+    assert ((memories[0].scores + memories[1].scores) / 2).tolist() == [[0.25, 0], [0.25, 0]]
+
+
+def test_clips_are_remembered_only_if_they_come_again_and_their_scores_are_few():
+    pool = pool_of(40, 4)
+    assert ClipMemory.of(pool, 5, steps=200).scores.shape == (40, 5)
+    assert ClipMemory.of(pool, 5, steps=100) is None
+    assert ClipMemory.of(pool, 10**6, steps=200) is None
+
+
+def test_a_compact_taggers_pseudo_labelled_clips_also_get_a_teacher(tmp_path):
+    data = clips_of(tmp_path, 1, RATE, '"{name},tone"')
+    data = data.with_pools(pseudo=data.training.select([0, 1]))
+    pools = drawn_pools(make_plan(Recipe(), data), data.pools)
+    assert pools["unlabelled"].filenames == pools["pseudo"].filenames
+    for recipe in (Recipe(model="cnn9-avg"), Recipe(pseudo_as_unlabelled=False)):
+        assert list(drawn_pools(make_plan(recipe, data), data.pools)) == ["weak", "pseudo"]
+    data = data.with_pools(unlabelled=unlabelled_table(["5.wav"]))
+    assert drawn_pools(make_plan(Recipe(), data), data.pools)["unlabelled"].filenames == ["5.wav"]
+
+
+@pytest.mark.gpu(mock=False)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_graph_replays_the_default_recipe_with_its_teacher(tones, tmp_path, monkeypatch, precision):
+    thin_models(monkeypatch)
+    (tmp_path / "pool").mkdir()
+    soundfile.write(tmp_path / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
+    options = SMALL | {"device": "cuda", "batch_size": 4, "steps": 2, "crop_seconds": 0.1}
+    options |= {"unlabelled": tmp_path / "pool", "precision": precision, "deterministic": True}
+    runs = [dcasefast.train(*tones, tmp_path / f"{on}", cuda_graph=on, **options) for on in (True, False)]
+    torch.testing.assert_close(*(load_file(result.run / "model.safetensors") for result in runs))
