@@ -5,7 +5,7 @@ import enum
 import functools
 import random
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -122,10 +122,10 @@ class _GraphedStep:
         values: list[Any] = list(parameters)
         for module in self._models.modules():
             values += module._buffers.values()
-            values += [value for value in vars(module).values() if type(value) is Tensor]
+            values += _tensors_in(_attributes_of(module))
         for optimiser in self._optimisers:
             values += [value for state in optimiser.state.values() for value in state.values()]
-        values += tree_leaves([_settings_of(group) for group in groups])
+        values += _tensors_in(map(_settings_of, groups))
         return [value for value in values if isinstance(value, Tensor) and value.is_leaf]
 
     def _settings(self, groups: Sequence[dict[str, Any]]) -> Iterator[Any]:
@@ -133,10 +133,7 @@ class _GraphedStep:
         yield torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         yield torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         for module in self._models.modules():
-            yield (
-                module,
-                [_snapshot(value) for name, value in vars(module).items() if name not in _TORCHS_TABLES],
-            )
+            yield module, _snapshot(_attributes_of(module))
             yield [*module._forward_hooks, *module._forward_pre_hooks]
             yield [*module._backward_hooks, *module._backward_pre_hooks]
         for group in groups:
@@ -259,6 +256,22 @@ def _settings_of(group: dict[str, Any]) -> list[Any]:
     return [value for name, value in group.items() if name not in ("lr", "params", "param_names")]
 
 
+def _attributes_of(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _TORCHS_TABLES]
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) in _CONSTANTS:  # most are, and asking for a tensor is slow
+            continue
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors_in(value)
+        elif isinstance(value, dict):
+            yield from _tensors_in(value.values())
+
+
 def _snapshot(value: Any) -> Any:
     """What a graph may have built in of an attribute or an optimiser's setting, in a form that compares."""
     if type(value) in _CONSTANTS or isinstance(value, _OTHER_SETTINGS):
@@ -266,9 +279,9 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         # Operators take a scalar on the CPU as a number.
         return value.item() if value.is_cpu and value.dim() == 0 else None
-    if type(value) in (tuple, list):
+    if isinstance(value, tuple | list):
         return [_snapshot(item) for item in value]
-    if type(value) is dict:
+    if isinstance(value, dict):
         return [(name, _snapshot(item)) for name, item in value.items()]
     return None
 

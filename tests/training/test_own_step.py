@@ -1,5 +1,6 @@
 import copy
 import random
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,9 +109,12 @@ def test_a_graph_does_not_outlive_a_change(change):
 SCALES = {
     "list": (lambda value: [value], lambda scale: scale[0]),
     "dict": (lambda value: {"by": value}, lambda scale: scale["by"]),
+    "ordered dict": (lambda value: OrderedDict(by=value), lambda scale: scale["by"]),
     "NumPy": (np.float32, float),
     "tensor on the CPU, changed in place": (torch.zeros(()).fill_, lambda scale: scale),
     "function": (lambda value: lambda: value, lambda scale: scale()),
+    "tensor in a list": (lambda value: [torch.tensor([value]).cuda()], lambda scale: scale[0]),
+    "tensor in a dict": (lambda value: {"by": (torch.tensor([value]).cuda(),)}, lambda scale: scale["by"][0]),
 }
 
 
