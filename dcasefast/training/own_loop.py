@@ -24,6 +24,7 @@ from ..data.leaks import CLIPS_FILE, clips_of_runs
 from ..errors import InputError, option
 from ..inference.device import choose_device
 from ..models import Model
+from ..models.compact import TRIO
 from ..models.run import SETTINGS_FILE, WEIGHTS_FILE, Run, save_run
 from .custom import next_examples, refuse_verdicts
 from .data import TrainingData
@@ -106,6 +107,8 @@ def _plan(recipe: Recipe, data: TrainingData, start: Start | None, store: Path |
     if plan.objective in ("doa", "accdoa"):
         raise InputError(f"batches has no targets for the objective {plan.objective!r}")
     warn_of_band(data.training, plan.front_end)
+    if start is None and not recipe.asks_for("model"):  # a usual loop has one loss, and a trio needs three
+        return dataclasses.replace(plan, model=plan.model.removesuffix(TRIO))
     return plan
 
 
@@ -211,7 +214,7 @@ class TrainingBatches:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def create_model(self) -> Model:
-        """The model that `train` would start from, on the batches' device."""
+        """A new `settings.model`, as `train` would start it, on the batches' device."""
         model = seeded_model(self.settings, self.settings.objective, len(self.classes))
         if self._start:
             self._start.copy_to(model, self.classes)

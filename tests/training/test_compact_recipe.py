@@ -68,6 +68,13 @@ def test_a_classifier_of_a_middling_number_of_clips_is_a_trio(tmp_path, counts, 
     assert make_plan(Recipe(), with_copies(clips_of(tmp_path, 1, RATE), **counts)).model == expected
 
 
+def test_ones_own_loop_gets_a_trio_only_by_its_name(tones, monkeypatch):
+    thin_models(monkeypatch)
+    monkeypatch.setattr("dcasefast.training.compact_defaults._TRIO_CLIPS", (1, 6400))
+    assert len(dcasefast.batches(*tones, **SMALL).create_model().learners()) == 1
+    assert len(dcasefast.batches(*tones, model="compact-trio", **SMALL).create_model().learners()) == 3
+
+
 def test_each_member_of_a_trio_learns_as_it_would_alone(monkeypatch):
     thin_models(monkeypatch)
     monkeypatch.setattr("dcasefast.models.compact._DROPOUT", 0)
