@@ -10,6 +10,8 @@ from .batches.feeding import Batches
 _REMEMBERED_SHARE = 0.1
 # Ranks exchange the scores in every step, so they must not outweigh the model.
 _MOST_SCORES = 1 << 21
+# A longer recording may well hold several sounds, so each of its crops is judged alone.
+_MOST_CROPS_PER_CLIP = 3
 
 
 class ClipMemory:
@@ -20,13 +22,15 @@ class ClipMemory:
 
     def __init__(self, pool: Batches, classes: int, pull: float) -> None:
         self._drawn, self._pull = pool.track_clips(), pull
-        self.scores = torch.zeros(pool.clip_count, classes, device=pool.device)
+        self.scores = torch.zeros(len(pool.crops_per_clip), classes, device=pool.device)
+        self._is_short = (pool.crops_per_clip <= _MOST_CROPS_PER_CLIP).to(pool.device)
 
     @classmethod
     def of(cls, pool: Batches, classes: int, steps: int) -> "ClipMemory | None":
         """None if the pool is so large that a clip would be forgotten before it is drawn again."""
-        visits = _REMEMBERED_SHARE * steps * pool.batch_size / pool.clip_count
-        if visits <= 1 or pool.clip_count * classes > _MOST_SCORES:
+        clips = len(pool.crops_per_clip)
+        visits = _REMEMBERED_SHARE * steps * pool.batch_size / clips
+        if visits <= 1 or clips * classes > _MOST_SCORES:
             return None
         return cls(pool, classes, 1 / visits)
 
@@ -41,4 +45,4 @@ class ClipMemory:
         # The ranks' memories are averaged after the step, which divides this rank's change among them.
         self.scores.index_copy_(0, clips, before + distributed.world_size() * change)
         averages = (before + change).clamp(min=0)
-        return averages / averages.sum(1, keepdim=True)
+        return torch.where(self._is_short[clips, None], averages / averages.sum(1, keepdim=True), scores)

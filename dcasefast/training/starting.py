@@ -72,7 +72,7 @@ class Start:
                 source = old[key].unflatten(0, (-1, len(self.run.classes)))
                 if len(rows) == len(source):
                     rows[:, list(theirs)] = source[:, list(theirs.values())]
-            elif unfolds_alike or not key.startswith("unfolding."):
+            elif unfolds_alike or "unfolding" not in key.split("."):
                 new[key].copy_(old[key])
 
     def _by_class(self) -> set[str]:

@@ -20,8 +20,10 @@ from dcasefast.training.losses import class_loss
 from dcasefast.training.optimisers import Muon, orthogonalised
 from dcasefast.training.plan import make_plan
 from dcasefast.training.settings import BatchSettings
+from dcasefast.training.starting import Start
 from dcasefast.training.step import TrainingStep
 from tests.support.default_recipe import SMALL, clips_of, ramp_bank
+from tests.support.plans import untrained_run
 from tests.support.tiny_runs import thin_models
 from tests.support.tones import RATE, tone, write_tones
 
@@ -66,6 +68,19 @@ def with_copies(data, **counts):
 )
 def test_a_classifier_of_a_middling_number_of_clips_is_a_trio(tmp_path, counts, expected):
     assert make_plan(Recipe(), with_copies(clips_of(tmp_path, 1, RATE), **counts)).model == expected
+
+
+def test_a_trio_of_detectors_starts_one_with_other_steps(monkeypatch, tmp_path):
+    thin_models(monkeypatch)
+    runs = [
+        untrained_run(
+            Recipe(model="compact-trio", frames_per_step=frames), "event", "ab", 32, np.ones((2, 1, 64))
+        )
+        for frames in (2, 4)
+    ]
+    Start(tmp_path, runs[0]).copy_to(runs[1].model, ["b", "a"])
+    for old, new in zip(*(run.model.learners() for run in runs), strict=True):
+        assert torch.equal(new.fc.weight, old.fc.weight.flip(0)) and new.frames_per_step == 4
 
 
 def test_ones_own_loop_gets_a_trio_only_by_its_name(tones, monkeypatch):

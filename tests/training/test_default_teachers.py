@@ -32,8 +32,8 @@ def tones(tmp_path_factory):
     return write_tones(tmp_path_factory.mktemp("tones"))
 
 
-def pool_of(clips, batch_size):
-    bank = ramp_bank(clips)
+def pool_of(clips, batch_size, length=96):
+    bank = ramp_bank(clips, length)
     sampler = Sampler(bank, BatchSettings(batch_size=batch_size, balanced=False), 32)
     return Batches(bank, sampler, torch.device("cpu"))
 
@@ -108,6 +108,14 @@ def test_a_clips_remembered_scores_average_its_crops():
         found = memory.recall(torch.from_numpy(scores).float())
         np.testing.assert_allclose(found, expected[clips] / expected[clips].sum(1, keepdims=True), rtol=1e-5)
     assert expected.all()
+
+
+def test_each_crop_of_a_long_recording_keeps_its_own_scores():
+    pool, scores = pool_of(1, 2, length=97), torch.eye(2)
+    memory = ClipMemory(pool, 2, pull=0.25)
+    for step in range(2):
+        pool.prepare(step)
+        assert torch.equal(memory.recall(scores), scores)
 
 
 def test_the_tracked_clips_are_those_of_the_batch():

@@ -47,7 +47,7 @@ class Batches:
         count = own_count(sampler.batch_size)
         self._rows = (distributed.rank() * count + np.arange(count)) % sampler.batch_size
         self.lengths = None if unpadded is None else torch.zeros(count, dtype=torch.int64, device=device)
-        self.clip_count, self.batch_size = len(bank.spans), sampler.batch_size
+        self.batch_size, self.crops_per_clip = sampler.batch_size, bank.spans[:, 1] / sampler.frames
         self._clips: torch.Tensor | None = None
         self._planner = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._planned: dict[int, concurrent.futures.Future[torch.Tensor]] = {}
