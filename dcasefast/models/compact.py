@@ -19,7 +19,7 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
 TRIO = "-trio"  # ends the name of a committee of three
 COMPACT_MODELS = _LAYOUTS | {name + TRIO: layout | {"members": 3} for name, layout in _LAYOUTS.items()}
 _DROPOUT = 0.2
-_DILATIONS = 1, 2
+_DILATIONS, _FIRST_ACROSS_SCALE = (1, 2), 0.1
 
 
 def _dense_unit(inputs: int, outputs: int) -> ConvBNReLUPool:
@@ -60,6 +60,8 @@ class CompactCNN(Model):
                 in_channels = width
         self.hidden = _dense_unit(2 * in_channels, hidden)
         self.across = nn.ModuleList(_dense_unit(3 * hidden, hidden) for _ in self.dilations)
+        for unit in self.across:  # they must not drown the features of a classifier that training starts from
+            nn.init.constant_(unit.bn.weight, _FIRST_ACROSS_SCALE)
         self.dropout = nn.Dropout(_DROPOUT)
         self.fc = nn.Linear(hidden, num_classes)
 

@@ -35,8 +35,9 @@ _ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_d
 _TEACHING: dict[str, dict[str, Any]] = {
     "class": {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5},
     "tag": {
+        "teacher": "tagging",
         "teacher_decay": 0.98,
-        "unlabelled_share": 1.5,
+        "unlabelled_share": 1,
         "pseudo_share": 0.5,
         "pseudo_as_unlabelled": True,
     },
@@ -111,6 +112,8 @@ def _steps(settings: TrainingSettings, data: TrainingData) -> int:
     """Examples grow with the root of the data, until that would leave too few passes over a pool."""
     roots, least = [], []
     rows = quotas(settings, drawn_pools(settings, data.pools))
+    if rows.keys() != data.pools.keys():  # the teacher's rows are pseudo-labelled clips too
+        rows["pseudo"] += rows["unlabelled"]
     for name, table in data.pools.items():
         examples, root = _PASSES * len(table), _EXAMPLES_PER_ROOT_CLIP * math.sqrt(len(table))
         if name in MODEL_POOLS:

@@ -260,13 +260,13 @@ class PoolSettings(BatchSettings):
         2.0,
         "The part of a batch for unlabelled clips.",
         within=_POOL_SHARE,
-        default_text="a compact classifier or tagger: 1.5; else 2",
+        default_text="a compact classifier: 1.5; a compact tagger: 1; else 2",
     )
     teacher: str = setting(
         "mean",
-        "How unlabelled clips are learnt from: by a teacher's labels, or by a mean teacher's scores.",
-        choices=("labelling", "mean"),
-        default_text="a compact classifier: labelling; else mean",
+        "How unlabelled clips are learnt from: by a teacher's classes, its tags and times, or its scores.",
+        choices=("labelling", "tagging", "mean"),
+        default_text="a compact classifier: labelling; a compact tagger: tagging; else mean",
     )
     consistency: float = setting(
         2.0,
@@ -401,6 +401,8 @@ class TrainingSettings(DecodingSettings, StepSettings, PoolSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.teacher == "labelling" and self.objective not in (None, "class"):
-            raise InputError("teacher 'labelling' is for classifiers; taggers and detectors take 'mean'")
+            raise InputError("teacher 'labelling' is for classifiers; others take 'tagging' or 'mean'")
+        if self.teacher == "tagging" and self.objective == "class":
+            raise InputError("teacher 'tagging' is not for classifiers, which take 'labelling' or 'mean'")
         if self.objective == "doa" and self.mixup:
             raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.labels.pseudo_sheet import THRESHOLD
 from ..models import Outputs
 from ..models.measured import to_channels_last
 from ..models.run import Run
@@ -24,8 +25,12 @@ from .plan import TrainingPlan
 _LEAST_CONFIDENCE = 0.4
 _SHARPNESS = 2  # multiplies the teacher's logits
 _SHARES_PULL = 0.02
-# A pool may truly be mostly one class, so a score is changed by at most this factor.
+# A class may truly be rare in the pool, so a score is changed by at most this factor.
 _MOST_EVENING = 3
+# A class that has this much more than an even share, such as a background, shows that the pool is not even.
+_MOST_EXCESS_SHARE = 0.2
+_TAG_LOGIT = math.log(THRESHOLD / (1 - THRESHOLD))
+_TAG_SHARPNESS, _TAG_WEIGHT = 4, 0.25
 
 
 class Teacher:
@@ -79,6 +84,7 @@ class MeanTeacher(Teacher):
         scaler = identity_scaler(*run.mean.shape).to(device)
         remix = Remix(unaltered(plan), run.min_frames, scaler, sum(rows.values()), rows["unlabelled"])
         super().__init__(run, plan, remix, device)
+        self._count = rows["unlabelled"]
         self.model.train()
 
     @torch.no_grad()
@@ -94,6 +100,26 @@ class MeanTeacher(Teacher):
     def _scores(self, outputs: Outputs) -> list[Tensor]:
         logits = outputs.clip_logits.float(), outputs.frame_logits.float()
         return [part.softmax(-1) if self._single_label else part.sigmoid() for part in logits]
+
+
+class TaggingTeacher(MeanTeacher):
+    """A mean teacher for the frames, whose clip scores become nearly hard tags of the unlabelled examples.
+
+    With agreement alone, the scores of sounds that are hard to recognise sink as the training goes on.
+    """
+
+    @torch.no_grad()
+    def for_student(self, batch: Examples) -> Examples:
+        outputs = self.model(batch.inputs, batch.lengths)
+        tags = (_TAG_SHARPNESS * (outputs.clip_logits.float() - _TAG_LOGIT)).sigmoid()
+        return self._remix(
+            batch._replace(clip_targets=tags, frame_targets=outputs.frame_logits.float().sigmoid())
+        )
+
+    def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
+        logits, tags = outputs.clip_logits[-self._count :].float(), taught.clip_targets[-self._count :]
+        of_frames = F.mse_loss(outputs.frame_logits.float().sigmoid(), taught.frame_targets)
+        return self._weight * (_TAG_WEIGHT * F.binary_cross_entropy_with_logits(logits, tags) + of_frames)
 
 
 class LabellingTeacher(Teacher):
@@ -136,7 +162,8 @@ class LabellingTeacher(Teacher):
         self._shares.lerp_(scores.mean(0), _SHARES_PULL)
         # Without this, the classes that are learnt first would take over the others' clips.
         favour = (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING)
-        evened = (scores / favour).log()
+        is_even_pool = self._shares.max() < 1 / len(self._shares) + _MOST_EXCESS_SHARE
+        evened = (scores / torch.where(is_even_pool, favour, 1)).log()
         is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
         return (_SHARPNESS * evened).softmax(1) * is_sure
 
@@ -149,4 +176,4 @@ class LabellingTeacher(Teacher):
         return [*model.parameters(), *statistics]
 
 
-TEACHERS = {"mean": MeanTeacher, "labelling": LabellingTeacher}
+TEACHERS = {"mean": MeanTeacher, "tagging": TaggingTeacher, "labelling": LabellingTeacher}

@@ -1,6 +1,7 @@
 """The teachers of the compact models."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from dcasefast.training.data import unlabelled_table
 from dcasefast.training.losses import Examples
 from dcasefast.training.plan import make_plan, plan_of
 from dcasefast.training.settings import BatchSettings
-from dcasefast.training.teacher import LabellingTeacher
+from dcasefast.training.teacher import LabellingTeacher, TaggingTeacher
 from tests.support.default_recipe import SMALL, clips_of, ramp_bank
 from tests.support.plans import untrained_run
 from tests.support.stopping import Stopped, stop_after
@@ -59,15 +60,18 @@ def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
 
 @pytest.mark.parametrize(
     ("label", "expected"),
-    [("{name}", ("labelling", 0.98)), ('"{name},tone"', ("mean", 0.98)), ("{name},0.1,0.6", ("mean", 0.999))],
+    [
+        ("{name}", ("labelling", 0.98)),
+        ('"{name},tone"', ("tagging", 0.98)),
+        ("{name},0.1,0.6", ("mean", 0.999)),
+    ],
 )
 def test_each_kind_of_model_has_its_teacher(tmp_path, label, expected):
     data = clips_of(tmp_path, 1, RATE, label)
     plan = make_plan(Recipe(), data)
     assert (plan.teacher, plan.teacher_decay) == expected
-    if plan.teacher == "mean":
-        with pytest.raises(InputError, match="for classifiers"):
-            make_plan(Recipe(teacher="labelling"), data)
+    with pytest.raises(InputError, match="for classifiers"):
+        make_plan(Recipe(teacher="tagging" if plan.objective == "class" else "labelling"), data)
 
 
 def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
@@ -95,6 +99,40 @@ def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, t
     dcasefast.train(*tones, tmp_path / "cut", **options)
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shares", "taught_class"), [([0.4, 0.2, 0.2, 0.2], 1), ([0.85, 0.05, 0.05, 0.05], 0)]
+)
+def test_scores_are_evened_unless_one_class_fills_the_pool(monkeypatch, shares, taught_class):
+    _, teacher = teacher_of(monkeypatch, mixup=0)
+    teacher.model.class_shares.copy_(torch.tensor(shares))
+    logits = torch.tensor([[0.55, 0.4, 0.025, 0.025]] * 2).log()
+    monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
+    taught = teacher.for_student(Examples(torch.randn(3, 1, 32, 16), torch.zeros(1, 4), torch.zeros(1, 0, 4)))
+    assert taught.clip_targets[0].argmax() == taught_class and taught.clip_targets[0].max() > 0.6
+
+
+def test_the_tagging_teacher_pulls_likely_tags_up_and_unlikely_ones_down(monkeypatch):
+    thin_models(monkeypatch)
+    recipe = Recipe(model="compact-fine", n_mels=16, objective="tag", steps=9, mixup=0, consistency=2)
+    run = untrained_run(recipe, "tag", "abc", 32, np.ones((2, 1, 16), "f4"))
+    teacher = TaggingTeacher(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, pool_of(4, 2))
+    clip_logits = torch.tensor([[0.1, 0.3, 0.5]] * 3).logit().requires_grad_()
+    outputs = Outputs(clip_logits, torch.zeros(3, 32, 3, requires_grad=True))
+    monkeypatch.setattr(teacher.model, "forward", lambda *_: outputs)
+    teacher.prepare(8)
+    taught = teacher.for_student(Examples(torch.randn(3, 1, 32, 16), torch.zeros(1, 3), torch.zeros(1, 0, 3)))
+    np.testing.assert_allclose(taught.clip_targets[2], [0.0045, 0.5, 0.9674], atol=1e-4)
+    teacher.loss(outputs, taught).backward()
+    assert clip_logits.grad.sign().tolist() == [[0, 0, 0], [1, -1, -1], [1, -1, -1]]
+    assert not outputs.frame_logits.grad.any()  # the frames agree
+
+
+def test_a_large_pool_of_pseudo_labels_gets_one_pass(tmp_path):
+    data = clips_of(tmp_path, 1, RATE, '"{name},tone"')
+    data = data.with_pools(pseudo=data.training.select(np.arange(10**6) % 6))
+    assert make_plan(Recipe(), data).steps == math.ceil(10**6 / 19)  # of 32 rows, 13 have people's tags
 
 
 def test_a_clips_remembered_scores_average_its_crops():
