@@ -69,15 +69,23 @@ def birdsong(data, work, run, fold, settings):
     return dcasefast.train(folder / "audio", folder / "events.tsv", run, **split, **settings).metrics
 
 
-def field(data, work, run, fold, settings):
-    """Trains on sources from the folds before `fold`."""
-    folder = work / f"field{fold}"
-    for name, folds in (("train", FOLDS[: fold - 1]), ("test", (fold,))):
-        if not (folder / f"{name}.tsv").exists():
-            write_set(data, folds, folder / name, FIELD_CLIPS)
-    dcasefast.train(folder / "train", folder / "train.tsv", run, **settings)
-    dcasefast.load_model(run).predict_to(folder / "test", run.with_name("found"))
-    return metrics.evaluate(folder / "test.tsv", run.with_name("found"), collar=FIELD_COLLAR).metrics
+def field(pool):
+    """Trains on sources from the folds before the one that is tested on. A pool has the next fold's."""
+
+    def case(data, work, run, fold, settings):
+        folder = work / f"field{fold}"
+        sets = {"train": (FOLDS[: fold - 1], FIELD_CLIPS), "test": ((fold,), FIELD_CLIPS)}
+        if pool:
+            sets["pool"] = (FOLDS[fold],), 2 * FIELD_CLIPS
+            settings = settings | {"unlabelled": folder / "pool"}
+        for name, (folds, clips) in sets.items():
+            if not (folder / f"{name}.tsv").exists():
+                write_set(data, folds, folder / name, clips)
+        dcasefast.train(folder / "train", folder / "train.tsv", run, **settings)
+        dcasefast.load_model(run).predict_to(folder / "test", run.with_name("found"))
+        return metrics.evaluate(folder / "test.tsv", run.with_name("found"), collar=FIELD_COLLAR).metrics
+
+    return case
 
 
 def write_words(data, folder):
@@ -120,7 +128,8 @@ CASES = {
     "esc10": classify("esc10"),
     "words": words,
     "birdsong": birdsong,
-    "field": field,
+    "field": field(pool=False),
+    "field-and-pool": field(pool=True),
     "one-fold": few_labels(pool=False),
     "one-fold-and-pool": few_labels(pool=True),
     "half": few_labels(pool=False, half=True),

@@ -29,18 +29,13 @@ _EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_MODEL_CLIP, _EXAMPLES_PER_ROOT_EVENT
 # Between these counts of clips a classifier is a trio. A smaller job should be quick; a larger one is long.
 _TRIO_CLIPS = 100, 6400
 
-_RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0}
+_RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0, "teacher_decay": 0.98}
 _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}
 _ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_db": 5}
 _TEACHING: dict[str, dict[str, Any]] = {
-    "class": {"teacher": "labelling", "teacher_decay": 0.98, "consistency": 1.5, "unlabelled_share": 1.5},
-    "tag": {
-        "teacher": "tagging",
-        "teacher_decay": 0.98,
-        "unlabelled_share": 1,
-        "pseudo_share": 0.5,
-        "pseudo_as_unlabelled": True,
-    },
+    "class": {"teacher": "labelling", "consistency": 1.5, "unlabelled_share": 1.5},
+    "tag": {"teacher": "tagging", "unlabelled_share": 1, "pseudo_share": 0.5, "pseudo_as_unlabelled": True},
+    "event": {"teacher": "detecting", "consistency": 0.5, "unlabelled_share": 0.6},
 }
 
 

@@ -25,6 +25,7 @@ _SHARE = (0, 1)
 _SECONDS = (0, 3600)
 _SOME_SECONDS = (1e-3, 3600)
 _POOL_SHARE = (1e-3, 2**16)
+_TEACHERS_OBJECTIVES = {"labelling": "class", "tagging": "tag", "detecting": "event"}  # "mean" suits any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -260,19 +261,19 @@ class PoolSettings(BatchSettings):
         2.0,
         "The part of a batch for unlabelled clips.",
         within=_POOL_SHARE,
-        default_text="a compact classifier: 1.5; a compact tagger: 1; else 2",
+        default_text="compact: 1.5 for classes, 1 for tags, 0.6 for events; else 2",
     )
     teacher: str = setting(
         "mean",
-        "How unlabelled clips are learnt from: by a teacher's classes, its tags and times, or its scores.",
-        choices=("labelling", "tagging", "mean"),
-        default_text="a compact classifier: labelling; a compact tagger: tagging; else mean",
+        "What a teacher gives unlabelled clips: classes, tags and frame scores, events, or all its scores.",
+        choices=(*_TEACHERS_OBJECTIVES, "mean"),
+        default_text="compact: labelling, tagging or detecting; else mean",
     )
     consistency: float = setting(
         2.0,
         "The weight of the teacher's loss.",
         within=(0, 1000),
-        default_text="a compact classifier: 1.5; else 2",
+        default_text="compact: 1.5 for classes, 0.5 for events; else 2",
     )
     consistency_ramp: float = setting(
         0.25, "The share of the steps over which that weight rises.", within=_SHARE
@@ -281,7 +282,7 @@ class PoolSettings(BatchSettings):
         0.999,
         "How much of itself the teacher keeps in a step.",
         within=_SHARE,
-        default_text="a compact classifier or tagger: 0.98; else 0.999",
+        default_text="compact: 0.98; else 0.999",
     )
 
 
@@ -400,9 +401,10 @@ class TrainingSettings(DecodingSettings, StepSettings, PoolSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.teacher == "labelling" and self.objective not in (None, "class"):
-            raise InputError("teacher 'labelling' is for classifiers; others take 'tagging' or 'mean'")
-        if self.teacher == "tagging" and self.objective == "class":
-            raise InputError("teacher 'tagging' is not for classifiers, which take 'labelling' or 'mean'")
+        suited = _TEACHERS_OBJECTIVES.get(self.teacher)
+        if suited and self.objective not in (None, suited):
+            raise InputError(
+                f"teacher {self.teacher!r} is for the objective {suited!r}, not {self.objective!r}"
+            )
         if self.objective == "doa" and self.mixup:
             raise InputError("objective 'doa' needs mixup 0: a mixture of two angles is neither's direction")

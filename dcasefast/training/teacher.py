@@ -29,7 +29,6 @@ _SHARES_PULL = 0.02
 _MOST_EVENING = 3
 # A class that has this much more than an even share, such as a background, shows that the pool is not even.
 _MOST_EXCESS_SHARE = 0.2
-_TAG_LOGIT = math.log(THRESHOLD / (1 - THRESHOLD))
 _TAG_SHARPNESS, _TAG_WEIGHT = 4, 0.25
 
 
@@ -111,7 +110,7 @@ class TaggingTeacher(MeanTeacher):
     @torch.no_grad()
     def for_student(self, batch: Examples) -> Examples:
         outputs = self.model(batch.inputs, batch.lengths)
-        tags = (_TAG_SHARPNESS * (outputs.clip_logits.float() - _TAG_LOGIT)).sigmoid()
+        tags = _sharpened(outputs.clip_logits, _TAG_SHARPNESS)
         return self._remix(
             batch._replace(clip_targets=tags, frame_targets=outputs.frame_logits.float().sigmoid())
         )
@@ -122,22 +121,45 @@ class TaggingTeacher(MeanTeacher):
         return self._weight * (_TAG_WEIGHT * F.binary_cross_entropy_with_logits(logits, tags) + of_frames)
 
 
-class LabellingTeacher(Teacher):
-    """Labels a classifier's unlabelled examples as they are. They are then augmented like labelled ones.
-
-    It is FixMatch (Sohn et al., arXiv 2001.07685) with soft labels.
-    """
+class _PlainTeacher(Teacher):
+    """Labels the unlabelled examples as they are. They are then augmented like labelled ones."""
 
     def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
         """`rows` counts this rank's examples from each pool, and `pool` gives the unlabelled ones."""
-        device = pool.device
-        self._count, self._scaler = rows["unlabelled"], run.scaler().to(device)
+        count, self._scaler = rows["unlabelled"], run.scaler().to(pool.device)
         settings = dataclasses.replace(plan, mixup_on="features") if plan.mixup_on == "waveforms" else plan
-        remix = Remix(settings, run.min_frames, self._scaler, self._count, self._count, single_label=True)
-        super().__init__(run, plan, remix, device)
+        remix = Remix(settings, run.min_frames, self._scaler, count, count, run.single_label)
+        super().__init__(run, plan, remix, pool.device)
+        self._count = count
         self.model.eval()
+
+    @torch.no_grad()
+    def for_student(self, batch: Examples) -> Examples:
+        labelled, plain = batch.inputs[: -self._count], batch.inputs[-self._count :]
+        lengths = None if batch.lengths is None else batch.lengths[-self._count :]
+        of_clips, of_frames = self._targets(self.model(plain, lengths))
+        mean, scale = self._scaler.unsqueeze(2)
+        altered = self._remix(Examples(plain / scale + mean, of_clips, of_frames, lengths))
+        if batch.lengths is not None and altered.lengths is not None:
+            lengths = torch.cat([batch.lengths[: -self._count], altered.lengths])
+        return altered._replace(inputs=torch.cat([labelled, altered.inputs]), lengths=lengths)
+
+    def _targets(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Those of the clips and those of the frames."""
+        raise NotImplementedError
+
+    def _averaged(self, model: torch.nn.Module) -> list[Tensor]:
+        statistics = [buffer for name, buffer in model.named_buffers() if ".running_" in name]
+        return [*model.parameters(), *statistics]
+
+
+class LabellingTeacher(_PlainTeacher):
+    """For a classifier: FixMatch (Sohn et al., arXiv 2001.07685) with soft labels."""
+
+    def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
+        super().__init__(run, plan, rows, pool)
         # The teacher's recent mean score for each class. As a buffer, it is saved in checkpoints.
-        self._shares = torch.full((len(run.classes),), 1 / len(run.classes), device=device)
+        self._shares = torch.full((len(run.classes),), 1 / len(run.classes), device=pool.device)
         self.model.register_buffer("class_shares", self._shares)
         self.statistics = [self._shares]
         self._memory = ClipMemory.of(pool, len(run.classes), plan.steps)
@@ -145,35 +167,45 @@ class LabellingTeacher(Teacher):
             self.model.register_buffer("clip_scores", self._memory.scores)
             self.statistics.append(self._memory.scores)
 
-    @torch.no_grad()
-    def for_student(self, batch: Examples) -> Examples:
-        labelled, plain = batch.inputs[: -self._count], batch.inputs[-self._count :]
-        lengths = None if batch.lengths is None else batch.lengths[-self._count :]
-        labels = self._labels(self.model(plain, lengths).clip_logits.float())
-        mean, scale = self._scaler.unsqueeze(2)
-        altered = self._remix(Examples(plain / scale + mean, labels, labels[:, None][:, :0], lengths))
-        if batch.lengths is not None and altered.lengths is not None:
-            lengths = torch.cat([batch.lengths[: -self._count], altered.lengths])
-        return altered._replace(inputs=torch.cat([labelled, altered.inputs]), lengths=lengths)
-
-    def _labels(self, logits: Tensor) -> Tensor:
+    def _targets(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Where the teacher is unsure they are zero, and teach nothing."""
-        scores = self._memory.recall(logits.softmax(1)) if self._memory else logits.softmax(1)
+        scores = outputs.clip_logits.float().softmax(1)
+        if self._memory:
+            scores = self._memory.recall(scores)
         self._shares.lerp_(scores.mean(0), _SHARES_PULL)
         # Without this, the classes that are learnt first would take over the others' clips.
         favour = (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING)
         is_even_pool = self._shares.max() < 1 / len(self._shares) + _MOST_EXCESS_SHARE
         evened = (scores / torch.where(is_even_pool, favour, 1)).log()
         is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
-        return (_SHARPNESS * evened).softmax(1) * is_sure
+        labels = (_SHARPNESS * evened).softmax(1) * is_sure
+        return labels, labels[:, None][:, :0]
 
     def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
         logits = outputs.clip_logits[-self._count :].float()
         return self._weight * F.cross_entropy(logits, taught.clip_targets)
 
-    def _averaged(self, model: torch.nn.Module) -> list[Tensor]:
-        statistics = [buffer for name, buffer in model.named_buffers() if ".running_" in name]
-        return [*model.parameters(), *statistics]
+
+class DetectingTeacher(_PlainTeacher):
+    """For a detector: sharpened frame scores, which are soft pseudo-labels with times."""
+
+    def _targets(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        of_frames = _sharpened(outputs.frame_logits, _SHARPNESS)
+        return of_frames.amax(1), of_frames
+
+    def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
+        logits = outputs.frame_logits[-self._count :].float()
+        return self._weight * F.binary_cross_entropy_with_logits(logits, taught.frame_targets)
 
 
-TEACHERS = {"mean": MeanTeacher, "tagging": TaggingTeacher, "labelling": LabellingTeacher}
+def _sharpened(logits: Tensor, sharpness: float) -> Tensor:
+    """Scores, pushed towards 1 from the threshold of pseudo-labels up, and towards 0 below it."""
+    return (sharpness * (logits.float() - math.log(THRESHOLD / (1 - THRESHOLD)))).sigmoid()
+
+
+TEACHERS = {
+    "mean": MeanTeacher,
+    "tagging": TaggingTeacher,
+    "labelling": LabellingTeacher,
+    "detecting": DetectingTeacher,
+}

@@ -11,6 +11,7 @@ import typer
 import dcasefast
 from dcasefast.cli import app, main
 from dcasefast.diagnostics import time_kernels
+from dcasefast.models import registry
 from dcasefast.training.plan import plan_of
 from tests.support import docs_inputs
 from tests.support.tiny_runs import thin_models
@@ -37,6 +38,7 @@ def short_training(monkeypatch):
 
     monkeypatch.setattr("dcasefast.training.plan.plan_of", short_plan)
     thin_models(monkeypatch)
+    monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))  # an example registers a model
     monkeypatch.setattr("dcasefast.training.loop.VALIDATIONS", 1)
     monkeypatch.setattr("dcasefast.training.trainer.draw_curves", lambda *_: None)
     monkeypatch.setattr("dcasefast.training.demo._CLIPS", 16)

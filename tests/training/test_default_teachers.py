@@ -20,7 +20,7 @@ from dcasefast.training.data import unlabelled_table
 from dcasefast.training.losses import Examples
 from dcasefast.training.plan import make_plan, plan_of
 from dcasefast.training.settings import BatchSettings
-from dcasefast.training.teacher import LabellingTeacher, TaggingTeacher
+from dcasefast.training.teacher import DetectingTeacher, LabellingTeacher, TaggingTeacher
 from tests.support.default_recipe import SMALL, clips_of, ramp_bank
 from tests.support.plans import untrained_run
 from tests.support.stopping import Stopped, stop_after
@@ -63,14 +63,14 @@ def test_the_teacher_teaches_only_classes_that_it_is_sure_of(monkeypatch):
     [
         ("{name}", ("labelling", 0.98)),
         ('"{name},tone"', ("tagging", 0.98)),
-        ("{name},0.1,0.6", ("mean", 0.999)),
+        ("{name},0.1,0.6", ("detecting", 0.98)),
     ],
 )
 def test_each_kind_of_model_has_its_teacher(tmp_path, label, expected):
     data = clips_of(tmp_path, 1, RATE, label)
     plan = make_plan(Recipe(), data)
     assert (plan.teacher, plan.teacher_decay) == expected
-    with pytest.raises(InputError, match="for classifiers"):
+    with pytest.raises(InputError, match="is for the objective"):
         make_plan(Recipe(teacher="tagging" if plan.objective == "class" else "labelling"), data)
 
 
@@ -127,6 +127,40 @@ def test_the_tagging_teacher_pulls_likely_tags_up_and_unlikely_ones_down(monkeyp
     teacher.loss(outputs, taught).backward()
     assert clip_logits.grad.sign().tolist() == [[0, 0, 0], [1, -1, -1], [1, -1, -1]]
     assert not outputs.frame_logits.grad.any()  # the frames agree
+
+
+def test_the_detecting_teachers_events_move_along_with_their_sounds(monkeypatch):
+    thin_models(monkeypatch)
+    recipe = Recipe(model="compact", n_mels=16, objective="event", steps=9, mixup=0, level_shift=0)
+    recipe = recipe.replace(time_mask=0, mel_mask=0)
+    run = untrained_run(recipe, "event", "a", 32, np.ones((2, 1, 16), "f4"))
+    teacher = DetectingTeacher(run, plan_of(recipe), {"strong": 1, "unlabelled": 2}, pool_of(4, 2))
+    inputs = torch.zeros(3, 1, 32, 16)
+    inputs[:, :, 5:12] = 1
+    logits = (0.1 + 0.4 * inputs[1:, 0, :, :1]).logit()
+    monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits.amax(1), logits))
+    teacher.prepare(8)
+    taught = teacher.for_student(Examples(inputs, torch.zeros(1, 1), torch.zeros(1, 32, 1)))
+    assert torch.equal(taught.inputs[0], inputs[0]) and not torch.equal(taught.inputs[1], inputs[1])
+    expected = torch.where(taught.inputs[1:, 0, :, :1] > 0.5, 49 / 58, 49 / 778)  # the odds over 3/7, squared
+    torch.testing.assert_close(taught.frame_targets, expected)
+
+
+@pytest.mark.parametrize("label", ['"{name},tone"', "{name},0.1,0.6"])
+def test_a_default_tagger_or_detector_with_unlabelled_audio_resumes_exactly(tmp_path, monkeypatch, label):
+    thin_models(monkeypatch)
+    for name in ("audio", "pool"):
+        (tmp_path / name).mkdir()
+    clips_of(tmp_path / "audio", 1, RATE, label)
+    soundfile.write(tmp_path / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
+    labelled = tmp_path / "audio", tmp_path / "audio" / "labels.csv"
+    options = {"unlabelled": tmp_path / "pool", "steps": 5, "report": False, **SMALL}
+    dcasefast.train(*labelled, tmp_path / "whole", **options)
+    with pytest.raises(Stopped):
+        dcasefast.train(*labelled, tmp_path / "cut", progress=stop_after(3), checkpoint_seconds=0, **options)
+    dcasefast.train(*labelled, tmp_path / "cut", **options)
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_a_large_pool_of_pseudo_labels_gets_one_pass(tmp_path):
