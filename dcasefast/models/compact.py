@@ -17,7 +17,9 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "compact-fine": {"blocks": ((32,), (32,), (64,), (128, 128)), "hidden": 256},
 }
 TRIO = "-trio"  # ends the name of a committee of three
-COMPACT_MODELS = _LAYOUTS | {name + TRIO: layout | {"members": 3} for name, layout in _LAYOUTS.items()}
+COMPACT_MODELS: dict[str, dict[str, Any]] = _LAYOUTS | {
+    name + TRIO: layout | {"members": 3} for name, layout in _LAYOUTS.items()
+}
 _DROPOUT = 0.2
 _DILATIONS, _FIRST_ACROSS_SCALE = (1, 2), 0.1
 
@@ -59,9 +61,10 @@ class CompactCNN(Model):
                 self.units.append(ConvBNReLUPool(in_channels, width, pool="max" if pools else "none"))
                 in_channels = width
         self.hidden = _dense_unit(2 * in_channels, hidden)
-        self.across = nn.ModuleList(_dense_unit(3 * hidden, hidden) for _ in self.dilations)
-        for unit in self.across:  # they must not drown the features of a classifier that training starts from
+        across = [_dense_unit(3 * hidden, hidden) for _ in self.dilations]
+        for unit in across:  # they must not drown the features of a classifier that training starts from
             nn.init.constant_(unit.bn.weight, _FIRST_ACROSS_SCALE)
+        self.across = nn.ModuleList(across)
         self.dropout = nn.Dropout(_DROPOUT)
         self.fc = nn.Linear(hidden, num_classes)
 

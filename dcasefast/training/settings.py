@@ -242,7 +242,7 @@ class BatchSettings(InputSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolSettings(BatchSettings):
-    """For joining the pools, and for the mean teacher."""
+    """For joining the pools, and for the teacher."""
 
     strong_share: float = setting(1.0, "The part of a batch for clips with times.", within=_POOL_SHARE)
     weak_share: float = setting(1.0, "The part of a batch for clips with tags.", within=_POOL_SHARE)
@@ -284,6 +284,11 @@ class PoolSettings(BatchSettings):
         within=_SHARE,
         default_text="compact: 0.98; else 0.999",
     )
+
+    @property
+    def has_mean_teacher(self) -> bool:
+        """Such a teacher scores the labelled examples too, before their masks and changes of level."""
+        return self.teacher in ("mean", "tagging")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

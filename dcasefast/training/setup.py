@@ -161,7 +161,7 @@ def batch_source(
     run: Run, plan: TrainingPlan, data: TrainingData, stores: Stores, device: torch.device
 ) -> BatchSource:
     # A mean teacher scores all examples before their masks, and then augments them for the student.
-    settings = unmasked(plan) if "unlabelled" in data.pools and plan.teacher == "mean" else plan
+    settings = unmasked(plan) if "unlabelled" in data.pools and plan.has_mean_teacher else plan
     strong_targets = "event" if data.mixes_times_and_tags else plan.objective
     sources: dict[str, BatchSource] = {}
     for name, own in pool_settings(settings, data.pools).items():

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import dcasefast
 from dcasefast import InputError, Recipe
 from dcasefast.models import Outputs
+from dcasefast.training import setup
 from dcasefast.training.batches.feeding import Batches
 from dcasefast.training.batches.pools import drawn_pools
 from dcasefast.training.batches.sampling import Sampler
@@ -20,6 +21,7 @@ from dcasefast.training.data import unlabelled_table
 from dcasefast.training.losses import Examples
 from dcasefast.training.plan import make_plan, plan_of
 from dcasefast.training.settings import BatchSettings
+from dcasefast.training.stores import fill_stores
 from dcasefast.training.teacher import DetectingTeacher, LabellingTeacher, TaggingTeacher
 from tests.support.default_recipe import SMALL, clips_of, ramp_bank
 from tests.support.plans import untrained_run
@@ -161,6 +163,22 @@ def test_a_default_tagger_or_detector_with_unlabelled_audio_resumes_exactly(tmp_
     dcasefast.train(*labelled, tmp_path / "cut", **options)
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("teacher", "is_masked"), [("mean", False), ("tagging", False), ("detecting", True)])
+def test_labelled_examples_are_masked_once(tmp_path, monkeypatch, teacher, is_masked):
+    """A mean teacher masks the whole batch after it has scored it, so its source must not."""
+    thin_models(monkeypatch)
+    data = clips_of(tmp_path, 1, RATE, "{name},0.1,0.6").with_pools(unlabelled=unlabelled_table(["0.wav"]))
+    objective = "tag" if teacher == "tagging" else "event"
+    plan = make_plan(
+        Recipe(teacher=teacher, objective=objective, mel_mask=0.5, n_mels=16, noise_share=0), data
+    )
+    data, stores = fill_stores(data, plan, tmp_path / "store", None)
+    run = setup.untrained_run(setup.seeded_model(plan, objective, 3), plan, data, stores, None)
+    source = setup.batch_source(run, plan, data, stores, torch.device("cpu"))
+    source.prepare(0)
+    assert bool((source.make().inputs == 0).all(2).any()) == is_masked
 
 
 def test_a_large_pool_of_pseudo_labels_gets_one_pass(tmp_path):

@@ -53,9 +53,7 @@ def pool_settings(settings: PoolSettings, names: Iterable[str]) -> dict[str, Poo
         plain = dataclasses.replace(
             unaltered(unmasked(pools["unlabelled"])), mixup=0, mixup_on="features", balanced=False
         )
-        pools["unlabelled"] = (
-            dataclasses.replace(plain, crop_loudness=0) if plain.teacher == "mean" else plain
-        )
+        pools["unlabelled"] = dataclasses.replace(plain, crop_loudness=0) if plain.has_mean_teacher else plain
     return pools
 
 
