@@ -27,7 +27,7 @@ _FEWEST_CLIP_FRAMES, _CROP_FRAMES = 48, 128
 _PASSES, _FEWEST_EXAMPLES = 30, 14400
 _EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_MODEL_CLIP, _EXAMPLES_PER_ROOT_EVENT = 2400, 1200, 1200
 # Between these counts of clips a classifier is a trio. A smaller job should be quick; a larger one is long.
-_TRIO_CLIPS = 100, 6400
+_TRIO_CLIPS = 300, 6400
 
 _RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0, "teacher_decay": 0.98}
 _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}

@@ -59,9 +59,9 @@ def with_copies(data, **counts):
 @pytest.mark.parametrize(
     ("counts", "expected"),
     [
-        ({"weak": 99}, "compact"),
-        ({"weak": 100}, "compact-trio"),
-        ({"weak": 50, "unlabelled": 50}, "compact-trio"),
+        ({"weak": 299}, "compact"),
+        ({"weak": 300}, "compact-trio"),
+        ({"weak": 50, "unlabelled": 250}, "compact-trio"),
         ({"weak": 6400}, "compact-trio"),
         ({"weak": 6401}, "compact"),
     ],
