@@ -35,6 +35,15 @@ def tones(tmp_path_factory):
     return write_tones(tmp_path_factory.mktemp("tones"))
 
 
+def labelled_and_pool(folder, label):
+    """Writes the folders audio and pool, and returns the first with its sheet."""
+    for name in ("audio", "pool"):
+        (folder / name).mkdir()
+    clips_of(folder / "audio", 1, RATE, label)
+    soundfile.write(folder / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
+    return folder / "audio", folder / "audio" / "labels.csv"
+
+
 def pool_of(clips, batch_size, length=96):
     bank = ramp_bank(clips, length)
     sampler = Sampler(bank, BatchSettings(batch_size=batch_size, balanced=False), 32)
@@ -151,11 +160,7 @@ def test_the_detecting_teachers_events_move_along_with_their_sounds(monkeypatch)
 @pytest.mark.parametrize("label", ['"{name},tone"', "{name},0.1,0.6"])
 def test_a_default_tagger_or_detector_with_unlabelled_audio_resumes_exactly(tmp_path, monkeypatch, label):
     thin_models(monkeypatch)
-    for name in ("audio", "pool"):
-        (tmp_path / name).mkdir()
-    clips_of(tmp_path / "audio", 1, RATE, label)
-    soundfile.write(tmp_path / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
-    labelled = tmp_path / "audio", tmp_path / "audio" / "labels.csv"
+    labelled = labelled_and_pool(tmp_path, label)
     options = {"unlabelled": tmp_path / "pool", "steps": 5, "report": False, **SMALL}
     dcasefast.train(*labelled, tmp_path / "whole", **options)
     with pytest.raises(Stopped):
@@ -249,12 +254,21 @@ def test_a_compact_taggers_pseudo_labelled_clips_also_get_a_teacher(tmp_path):
 
 
 @pytest.mark.gpu(mock=False)
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_graph_replays_the_default_recipe_with_its_teacher(tones, tmp_path, monkeypatch, precision):
+@pytest.mark.parametrize(
+    ("label", "precision", "model"),
+    [
+        ("{name}", "fp32", "compact"),
+        ("{name}", "fp16", "compact-trio"),
+        ('"{name},tone"', "fp16", "compact-fine"),
+        ("{name},0.1,0.6", "fp16", "compact"),
+    ],
+)
+def test_a_graph_replays_the_default_recipe_with_its_teacher(tmp_path, monkeypatch, label, precision, model):
     thin_models(monkeypatch)
-    (tmp_path / "pool").mkdir()
-    soundfile.write(tmp_path / "pool" / "a.wav", tone("low", 0.6, 50), RATE)
-    options = SMALL | {"device": "cuda", "batch_size": 4, "steps": 2, "crop_seconds": 0.1}
+    monkeypatch.setattr("dcasefast.training.clip_memory._REMEMBERED_SHARE", 1)  # so that two steps remember
+    labelled = labelled_and_pool(tmp_path, label)
+    options = SMALL | {"device": "cuda", "batch_size": 4, "steps": 2, "crop_seconds": 0.25, "model": model}
     options |= {"unlabelled": tmp_path / "pool", "precision": precision, "deterministic": True}
-    runs = [dcasefast.train(*tones, tmp_path / f"{on}", cuda_graph=on, **options) for on in (True, False)]
+    options |= {"tune_on": "nothing", "report": False}
+    runs = [dcasefast.train(*labelled, tmp_path / f"{on}", cuda_graph=on, **options) for on in (True, False)]
     torch.testing.assert_close(*(load_file(result.run / "model.safetensors") for result in runs))
