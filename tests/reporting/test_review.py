@@ -126,7 +126,10 @@ def test_in_a_browser(tmp_path):
             ]
 
         def press(*pressed):
+            # A dialog that has closed may keep the focus until the next frame, and cannot be typed into.
+            is_closing = "!dialog.open && dialog.contains(document.activeElement)"
             for one in pressed:
+                session.execute_script(f"while ({is_closing}) await new Promise(requestAnimationFrame);")
                 session.switch_to.active_element.send_keys(one)
 
         session.execute_cdp_cmd(
