@@ -22,15 +22,14 @@ class ClipMemory:
 
     def __init__(self, pool: Batches, classes: int, pull: float) -> None:
         self._drawn, self._pull = pool.track_clips(), pull
-        self.scores = torch.zeros(len(pool.crops_per_clip), classes, device=pool.device)
-        self._is_short = (pool.crops_per_clip <= _MOST_CROPS_PER_CLIP).to(pool.device)
+        self.scores = torch.zeros(pool.clip_count, classes, device=pool.device)
+        self._is_short = (pool.crops_per_clip() <= _MOST_CROPS_PER_CLIP).to(pool.device)
 
     @classmethod
     def of(cls, pool: Batches, classes: int, steps: int) -> "ClipMemory | None":
         """None if the pool is so large that a clip would be forgotten before it is drawn again."""
-        clips = len(pool.crops_per_clip)
-        visits = _REMEMBERED_SHARE * steps * pool.batch_size / clips
-        if visits <= 1 or clips * classes > _MOST_SCORES:
+        visits = _REMEMBERED_SHARE * steps * pool.batch_size / pool.clip_count
+        if visits <= 1 or pool.clip_count * classes > _MOST_SCORES:
             return None
         return cls(pool, classes, 1 / visits)
 

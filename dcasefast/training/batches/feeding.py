@@ -47,13 +47,16 @@ class Batches:
         count = own_count(sampler.batch_size)
         self._rows = (distributed.rank() * count + np.arange(count)) % sampler.batch_size
         self.lengths = None if unpadded is None else torch.zeros(count, dtype=torch.int64, device=device)
-        self.batch_size, self.crops_per_clip = sampler.batch_size, bank.spans[:, 1] / sampler.frames
+        self.batch_size, self.clip_count = sampler.batch_size, len(bank.spans)
         self._clips: torch.Tensor | None = None
         self._planner = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._planned: dict[int, concurrent.futures.Future[torch.Tensor]] = {}
         self._block_index: int | None = None
         self._plan: torch.Tensor | None = None
         self._feed = _Feed(device) if device.type == "cuda" and not self._is_resident else None
+
+    def crops_per_clip(self) -> torch.Tensor:
+        return self._bank.spans[:, 1] / self._sampler.frames
 
     def track_clips(self) -> torch.Tensor:
         """A tensor that `prepare` fills, from now on, with the place in the bank of each example's clip."""
