@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from field_soundscapes import read_rows, write_set
+from field_soundscapes import SHORT_SOUNDS, read_rows, write_set
 
 import dcasefast
 from dcasefast import metrics
@@ -26,6 +26,7 @@ FOLDS = (1, 2, 3, 4)
 FIELD_CLIPS, FIELD_COLLAR = 200, 0.05
 WORD_RATE, WORD_SECONDS, TAKES = 8000, 0.45, 5
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+NOTE_RATE, NOTES, LOWEST_NOTE_HERTZ, NOTES_PER_FOLD = 16000, 12, 1000, 10
 VOICES = ("en-us", "en-gb", "en-gb-scotland", "en-029", "en-gb-x-rp")
 VARIANTS = ("m1", "f1", "m3", "f2", "klatt", "m7", "f4", "croak", "whisper", "m5", "f5", "klatt3")
 
@@ -47,14 +48,16 @@ def classify(name):
 def few_labels(pool, half=False):
     """One fold of ESC-50 is labelled, and the two others that are not tested on are the pool.
 
-    With `half`, every second class is labelled and tested, and the pool has only the other classes.
+    With `half`, every second class is labelled, and the pool has only the other classes. The labelled ones
+    are then tested on all three other folds.
     """
 
     def case(data, work, run, fold, settings):
         rows, audio = read_rows(data / "esc50" / "meta.csv"), data / "esc50" / "audio"
         classes = sorted({row["category"] for row in rows})[:: 2 if half else 1]
         folds = {str(fold), str(fold % len(FOLDS) + 1)}
-        labelled = [row for row in rows if row["fold"] in folds and row["category"] in classes]
+        labelled = [row for row in rows if row["category"] in classes and (half or row["fold"] in folds)]
+        labelled = [row if row["fold"] in folds else row | {"fold": fold} for row in labelled]
         others = [row for row in rows if row["fold"] not in folds and (row["category"] in classes) != half]
         unlabelled = [audio / row["filename"] for row in others] if pool else None
         sheet = write_sheet(run.with_suffix(".csv"), labelled)
@@ -64,18 +67,35 @@ def few_labels(pool, half=False):
     return case
 
 
+def fine_tuned(data, work, run, fold, settings):
+    """As the case `half`, but from a run on the other classes, which is kept in `work`."""
+    rows, start = read_rows(data / "esc50" / "meta.csv"), work / "other-classes"
+    others = sorted({row["category"] for row in rows})[1::2]
+    sheet = write_sheet(work / "other-classes.csv", [row for row in rows if row["category"] in others])
+    options = {"model": "compact", "steps": 1200, "unlisted": "unlabelled", "report": False}
+    dcasefast.train(data / "esc50" / "audio", sheet, start, **options)
+    return few_labels(pool=False, half=True)(data, work, run, fold, settings | {"init": str(start)})
+
+
 def birdsong(data, work, run, fold, settings):
     folder, split = data / "birdsong", {"group_by": r"bird0_(\d+)", "valid_fold": fold}
     return dcasefast.train(folder / "audio", folder / "events.tsv", run, **split, **settings).metrics
 
 
 def field(pool):
-    """Trains on sources from the folds before the one that is tested on. A pool has the next fold's."""
+    """Trains on sources from the folds before the one that is tested on.
+
+    The pool is None, "related" with the next fold's sources, or "unrelated" with its clips of other classes.
+    """
 
     def case(data, work, run, fold, settings):
         folder = work / f"field{fold}"
         sets = {"train": (FOLDS[: fold - 1], FIELD_CLIPS), "test": ((fold,), FIELD_CLIPS)}
-        if pool:
+        if pool == "unrelated":
+            rows = [row for row in read_rows(data / "esc50" / "meta.csv") if int(row["fold"]) == FOLDS[fold]]
+            names = [row["filename"] for row in rows if row["category"] not in SHORT_SOUNDS]
+            settings = settings | {"unlabelled": [data / "esc50" / "audio" / name for name in names]}
+        elif pool:
             sets["pool"] = (FOLDS[fold],), 2 * FIELD_CLIPS
             settings = settings | {"unlabelled": folder / "pool"}
         for name, (folds, clips) in sets.items():
@@ -86,6 +106,11 @@ def field(pool):
         return metrics.evaluate(folder / "test.tsv", run.with_name("found"), collar=FIELD_COLLAR).metrics
 
     return case
+
+
+def over_noise(rng, wave, noise):
+    wave = wave + noise * wave.std() / (noise.std() + 1e-6) * 10 ** (rng.uniform(-10, 5) / 20)
+    return wave / np.abs(wave).max() / 2
 
 
 def write_words(data, folder):
@@ -110,30 +135,53 @@ def write_words(data, folder):
             wave = np.r_[np.zeros(rng.integers(size // 8)), dcasefast.resample(spoken, rate, WORD_RATE)]
             wave = np.pad(wave, (0, size))[:size]
             noise = dcasefast.load_audio(data / "esc50" / "audio" / rng.choice(names), WORD_RATE)[:size]
-            wave += noise * wave.std() / (noise.std() + 1e-6) * 10 ** (rng.uniform(-10, 5) / 20)
             name = f"{variant}_{WORDS[word]}_{take}.wav"
-            soundfile.write(folder / "audio" / name, wave / np.abs(wave).max() / 2, WORD_RATE)
+            soundfile.write(folder / "audio" / name, over_noise(rng, wave, noise), WORD_RATE)
             rows.append({"filename": name, "fold": fold, "category": WORDS[word]})
     write_sheet(folder / "meta.csv", rows)
 
 
-def words(data, work, run, fold, settings):
-    if not (work / "words" / "meta.csv").exists():
-        write_words(data, work / "words")
-    return classify("words")(work, work, run, fold, settings)
+def write_notes(data, folder):
+    """Whistles of 1 s over ESC-50 backgrounds. The classes are a semitone apart, and otherwise alike."""
+    rng, backgrounds, rows = np.random.default_rng(0), read_rows(data / "esc50" / "meta.csv"), []
+    times = np.arange(NOTE_RATE) / NOTE_RATE
+    (folder / "audio").mkdir(parents=True, exist_ok=True)
+    for fold in FOLDS:
+        names = [row["filename"] for row in backgrounds if int(row["fold"]) == fold]
+        for note, take in np.ndindex(NOTES, NOTES_PER_FOLD):
+            hertz = LOWEST_NOTE_HERTZ * 2 ** ((note + rng.uniform(-0.2, 0.2)) / 12)
+            envelope = np.exp(-(((times - rng.uniform(0.3, 0.7)) / rng.uniform(0.1, 0.3)) ** 2))
+            wave = envelope * np.sin(2 * np.pi * hertz * times)
+            noise = dcasefast.load_audio(data / "esc50" / "audio" / rng.choice(names), NOTE_RATE)
+            wave = over_noise(rng, wave, noise[:NOTE_RATE])
+            soundfile.write(folder / "audio" / f"{fold}_{note}_{take}.wav", wave, NOTE_RATE)
+            rows.append({"filename": f"{fold}_{note}_{take}.wav", "fold": fold, "category": f"note {note}"})
+    write_sheet(folder / "meta.csv", rows)
+
+
+def synthetic(name, write):
+    def case(data, work, run, fold, settings):
+        if not (work / name / "meta.csv").exists():
+            write(data, work / name)
+        return classify(name)(work, work, run, fold, settings)
+
+    return case
 
 
 CASES = {
     "esc50": classify("esc50"),
     "esc10": classify("esc10"),
-    "words": words,
+    "words": synthetic("words", write_words),
+    "notes": synthetic("notes", write_notes),
     "birdsong": birdsong,
-    "field": field(pool=False),
-    "field-and-pool": field(pool=True),
+    "field": field(pool=None),
+    "field-and-pool": field(pool="related"),
+    "field-and-unrelated": field(pool="unrelated"),
     "one-fold": few_labels(pool=False),
     "one-fold-and-pool": few_labels(pool=True),
     "half": few_labels(pool=False, half=True),
     "half-and-unrelated": few_labels(pool=True, half=True),
+    "half-fine-tuned": fine_tuned,
 }
 
 

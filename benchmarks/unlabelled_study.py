@@ -1,8 +1,8 @@
 """What unlabelled clips add to a few tagged ones, on soundscapes mixed from ESC-10.
 
-    python benchmarks/unlabelled_study.py ESC10 WORK
+    python benchmarks/unlabelled_study.py DATA WORK
 
-ESC10 holds `meta.csv` and `audio/`. Everything is kept in WORK, and the same command resumes.
+DATA holds the folders esc10 and esc50. Everything is kept in WORK, and the same command resumes.
 docs/performance.md has the design and the results.
 """
 
@@ -32,6 +32,7 @@ SHORT, LONG = 3, 10
 SETS = {
     "tagged": (500, SHORT, 2),
     "unlabelled": (4000, SHORT, 2),
+    "unrelated": (4000, SHORT, 2),  # of ESC-50's other classes
     "search": (200, LONG, 4),
     "test": (600, LONG, 4),
 }
@@ -40,19 +41,23 @@ SPLITS = {
     "reported": {"tagged": (1, 2), "unlabelled": (1, 2, 3), "search": (3,), "test": (4,)},
     "pilot": {"tagged": (3, 4), "unlabelled": (2, 3, 4), "search": (2,), "test": (1,)},
 }
-CONDITIONS = ("tags", "unlabelled", "pseudo-labels")
+CONDITIONS = ("tags", "unlabelled", "pseudo-labels", "unrelated")
 
 
 class Study:
-    def __init__(self, esc10, work, split, settings):
+    def __init__(self, data, work, split, settings):
         self.work, self.audio, self.settings = work, work / "audio", settings
         self.trial = (
             work / "trials" / (",".join(f"{name}={value}" for name, value in settings.items()) or "defaults")
         )
         for index, (name, folds) in enumerate(SPLITS[split].items()):
             if not self.sheet(name).exists():
-                self._write_set(name, recordings(esc10, folds), [*folds, index])
+                self._write_set(name, recordings(data / "esc10", folds), [*folds, index])
         self.search, self.test = (read_labels(self.sheet(name), self.audio) for name in ("search", "test"))
+        if not self.sheet("unrelated").exists():
+            sources = recordings(data / "esc50", SPLITS[split]["unlabelled"])
+            others = {name: own for name, own in sources.items() if name not in self.test.classes}
+            self._write_set("unrelated", others, [*SPLITS[split]["unlabelled"], len(SETS)])
 
     def sheet(self, name):
         return self.work / f"{name}.tsv"
@@ -78,7 +83,7 @@ class Study:
             self.audio,
             sheets,
             self.run(condition, seed),
-            unlabelled=unlabelled if condition == "unlabelled" else None,
+            unlabelled=self.audio / condition if condition in ("unlabelled", "unrelated") else None,
             blank_labels="negative",
             unlisted="unlabelled",
             report=False,
@@ -125,7 +130,7 @@ class Study:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("esc10", type=Path)
+    parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS)
@@ -133,7 +138,7 @@ def main():
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
     arguments = parser.parse_args()
 
-    study = Study(arguments.esc10, arguments.work / arguments.split, arguments.split, parsed(arguments.set))
+    study = Study(arguments.data, arguments.work / arguments.split, arguments.split, parsed(arguments.set))
     results = {"true tags, end to end": study.end_to_end(study.test.targets > 0)}
     for condition in arguments.conditions:
         seeds = [study.measure(condition, seed) for seed in arguments.seeds]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data.clips import ClipTable, Events
 from ..decoding.line import Scored
-from ..decoding.settings import CHANGE_POINTS, MEDIAN, ChangePoints, Decoding
+from ..decoding.settings import MEDIAN, ChangePoints, Decoding
 from ..errors import InputError
 from ..metrics.events import COLLAR
 from .curves import count_events, count_tags
@@ -20,9 +20,8 @@ _FILTER_SHARES = np.array([0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1])
 _LONGEST_FILTER_SECONDS = 4.0
 # Change points' windows, in collars, and their limits for gaps: a difference, or else a ratio.
 _WINDOW_COLLARS = 1.6, 2.4, 3.2
-_MERGE_LIMITS = (0.2, 0), (0.3, 0), (0, 1.5), (0, 2), (0, 3), (0, 6)
-_FIRST_WINDOW_COLLARS, _FIRST_LIMITS = 2.4, (0, 3)
-_SHORTEST_CHANGE_COLLAR = 0.1
+_MERGE_LIMITS = (0.2, 0), (0.3, 0), (0, 1.5), (0, 3), (0, 10), (0, 30)
+_FIRST_WINDOW_COLLARS, FIRST_MERGE_RATIO = 2.4, 3
 # What all the classes prefer counts as much as this many events, and fades as a class has as many itself.
 _BORROWED_EVENTS = 8
 # A move must gain this many events, plus this many for each unit that the threshold moves.
@@ -43,18 +42,15 @@ def default_collar(events: Events) -> float:
     return next((collar for collar in _COLLARS if 2 * collar <= shortest + 1e-9), _COLLARS[-1])
 
 
-def default_method(events: Events, collar: float) -> str:
-    """Change points do better on sounds of a second or so, and a little worse on short syllables."""
-    return CHANGE_POINTS if min(collar, default_collar(events)) >= _SHORTEST_CHANGE_COLLAR else MEDIAN
-
-
-def with_method(decoding: Decoding, method: str, collar: float) -> Decoding:
+def with_method(
+    decoding: Decoding, method: str, collar: float, merge_ratio: float = FIRST_MERGE_RATIO
+) -> Decoding:
     """`decoding` by this method, with the settings that a search starts from if it had the other."""
     if method == MEDIAN:
         return dataclasses.replace(decoding, change_points=None)
     if decoding.change_points is not None:
         return decoding
-    return _with_change_points(decoding, _FIRST_WINDOW_COLLARS * min(collar, COLLAR), *_FIRST_LIMITS)
+    return _with_change_points(decoding, _FIRST_WINDOW_COLLARS * min(collar, COLLAR), 0, merge_ratio)
 
 
 def _with_change_points(decoding: Decoding, *settings: float) -> Decoding:

@@ -97,10 +97,16 @@ class Model(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> Outputs:
         """`lengths` (batch,) says how many frames of each clip are audio rather than padding."""
         steps = self.embed(features)
-        padding = None
-        if lengths is not None and self.masks_padding:
-            first_frames = torch.arange(steps.shape[1], device=steps.device) * self.frames_per_step
-            padding = (first_frames >= lengths.clamp(min=1)[:, None]).unsqueeze(2)
+        return self.outputs(steps, self.padding_of(steps, lengths))
+
+    def padding_of(self, steps: Tensor, lengths: Tensor | None) -> Tensor | None:
+        """(batch, steps, 1): the steps that stay out of the clip logits."""
+        if lengths is None or not self.masks_padding:
+            return None
+        first_frames = torch.arange(steps.shape[1], device=steps.device) * self.frames_per_step
+        return (first_frames >= lengths.clamp(min=1)[:, None]).unsqueeze(2)
+
+    def outputs(self, steps: Tensor, padding: Tensor | None) -> Outputs:
         frame_logits = self.to_frames(self.step_logits(steps))
         return Outputs(self.clip_logits(steps, padding), frame_logits)
 

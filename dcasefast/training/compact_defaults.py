@@ -18,6 +18,7 @@ from ..models.compact import TRIO
 from .batches.pools import drawn_pools, quotas
 from .data import MODEL_POOLS, TrainingData
 from .event_defaults import EXAMPLES_PER_EVENT, hop_below
+from .pitch_probe import widest_harmless_shift
 from .recipe import WHOLE_FRONT_ENDS, Recipe
 from .settings import LONGEST_DEFAULT_CROP_SECONDS, TrainingSettings
 
@@ -28,6 +29,8 @@ _PASSES, _FEWEST_EXAMPLES = 30, 14400
 _EXAMPLES_PER_ROOT_CLIP, _EXAMPLES_PER_ROOT_MODEL_CLIP, _EXAMPLES_PER_ROOT_EVENT = 2400, 1200, 1200
 # Between these counts of clips a classifier is a trio. A smaller job should be quick; a larger one is long.
 _TRIO_CLIPS = 300, 6400
+
+_MEL_SHIFTS = 0.1, 0.04
 
 _RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0, "teacher_decay": 0.98}
 _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}
@@ -85,8 +88,10 @@ def compact_defaults(recipe: Recipe, data: TrainingData, seconds: float | None) 
     if recipe.init is None:
         defaults |= _FROM_SCRATCH
     # Ultrasonic bands are wide, and bats' calls may differ in little but their frequency.
-    if recipe.front_end.sample_rate <= HIGHEST_USUAL_RATE:
-        defaults["mel_shift"] = 0.04
+    if recipe.front_end.sample_rate <= HIGHEST_USUAL_RATE and not recipe.asks_for("mel_shift"):
+        defaults["mel_shift"] = widest_harmless_shift(
+            _MEL_SHIFTS, data.root, data.training, recipe.front_end, recipe.channel
+        )
     if recipe.crops in ("random", "uniform"):
         defaults["time_stretch"] = 0.2
     if recipe.settings().units_per_decibel is not None:

@@ -9,9 +9,10 @@ import torch
 
 from ..data.clips import ClipTable
 from ..data.splits import TUNING_FOLDS, count_groups
+from ..decoding.settings import CHANGE_POINTS
 from ..features import LogMelSettings
 from ..features.foa import count_maps
-from ..inference.thresholds import default_collar, default_method
+from ..inference.thresholds import default_collar
 from ..models import create_model
 from ..models.compact import COMPACT_MODELS
 from .batches.pools import step_count
@@ -67,7 +68,7 @@ def event_defaults(
         "tune_on": _tune_on(recipe, data.training, events.label),
     }
     if not any(map(recipe.asks_for, _OF_MEDIAN_DECODING)):
-        defaults["decoding"] = default_method(events, collar)
+        defaults["decoding"] = CHANGE_POINTS
     if recipe.model not in COMPACT_MODELS:  # they have a rule of their own
         usual = step_count(recipe.replace(front_end=front_end).settings(), data.pools)
         defaults["steps"] = max(usual, math.ceil(EXAMPLES_PER_EVENT * len(events.label) / recipe.batch_size))

@@ -1,6 +1,7 @@
 """The optimisers. Their rate and state are tensors that exist from the start, as a CUDA graph needs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,12 +18,15 @@ _ITERATIONS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
 _UPDATE_SIZE = 0.2
 
 
-def make_optimisers(model: Model, rate: Tensor, settings: StepSettings) -> dict[str, torch.optim.Optimizer]:
-    """By the name that their state has in a checkpoint."""
+def make_optimisers(
+    model: Model, rate: Tensor, settings: StepSettings, heads: Sequence[nn.Parameter] = ()
+) -> dict[str, torch.optim.Optimizer]:
+    """By the name that their state has in a checkpoint. `heads` are trained too, but are not the model's."""
+    parameters = [*model.parameters(), *heads]
     if settings.optimiser == "adamw":
-        return {"adam": _adam(list(model.parameters()), rate, settings)}
+        return {"adam": _adam(parameters, rate, settings)}
     hidden = [weight for learner in model.learners() for weight in _hidden_weights(learner)]
-    others = [parameter for parameter in model.parameters() if all(parameter is not own for own in hidden)]
+    others = [parameter for parameter in parameters if all(parameter is not own for own in hidden)]
     return {"adam": _adam(others, rate, settings), "muon": Muon(hidden, rate, settings.weight_decay)}
 
 

@@ -185,7 +185,7 @@ class BatchSettings(InputSettings):
         0.0,
         "A crop is moved up or down by at most this share of the mel bands.",
         within=_SHARE,
-        default_text="compact, up to 50 kHz: 0.04; else 0",
+        default_text="compact, up to 50 kHz: 0.1, 0.04 or 0, by the sounds; else 0",
     )
     equaliser_db: float = setting(
         0.0,
@@ -379,7 +379,7 @@ class DecodingSettings(InputSettings):
         MEDIAN,
         "Whether a threshold on filtered scores or their change points give the events' edges.",
         choices=METHODS,
-        default_text="by the events",
+        default_text="change-points for a detector; else median",
     )
     threshold: float = setting(0.5, "A class is active at or above this score.", within=_SHARE)
     median_seconds: float = setting(

@@ -39,7 +39,9 @@ class TrainingStep:
         if not settings.fused:
             to_channels_last(model)
         self._rate = torch.zeros((), device=self._device)
-        self._optimisers = make_optimisers(model, self._rate, settings)
+        self._heads = dict(teacher.heads.named_parameters("heads")) if teacher else {}
+        self._parameters = dict(model.named_parameters()) | self._heads
+        self._optimisers = make_optimisers(model, self._rate, settings, list(self._heads.values()))
         self._scaler = torch.amp.GradScaler("cuda", enabled=on_gpu and settings.precision == "fp16")
         self._wants_graph = on_gpu and settings.cuda_graph
         self._replays: list[Callable[[], None]] = []
@@ -51,7 +53,7 @@ class TrainingStep:
             moving = [] if self._frozen else [(norm.running_mean, norm.running_var) for norm in norms]
             statistics = [tensor for pair in moving for tensor in pair if tensor is not None]
             statistics += teacher.statistics if teacher else []
-            self._averaging = Averaging(list(model.parameters()), statistics)
+            self._averaging = Averaging(list(self._parameters.values()), statistics)
 
     def __call__(self, step: int, learning_rate: float, clock: WaitClock | None = None) -> Tensor:
         """Trains on the batch of `step`, and returns its loss. The next call may overwrite that tensor."""
@@ -97,8 +99,12 @@ class TrainingStep:
         self._differentiate()
         self._descend()
 
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
     def _differentiate(self) -> None:
-        self.model.zero_grad()
+        self._clear_gradients()
         for norm in self._frozen:
             norm.training = False
         batch = Examples(*self._batches.make(), self._batches.lengths)
@@ -112,10 +118,13 @@ class TrainingStep:
     def _learn(self, learner: Model, batch: Examples, taught: Examples) -> Tensor:
         """Gives one network its gradients, and returns its loss."""
         with autocast(self._device, self._settings.precision):
-            outputs = learner(taught.inputs, taught.lengths)
+            if self.teacher:
+                outputs, of_teacher = self.teacher.teach(learner, taught)
+            else:
+                outputs, of_teacher = learner(taught.inputs, taught.lengths), None
         loss = self._loss(outputs, batch)
-        if self.teacher:
-            loss = loss + self.teacher.loss(outputs, taught)
+        if of_teacher is not None:
+            loss = loss + of_teacher
         self._scaler.scale(loss).backward()
         return loss.detach()
 
@@ -135,7 +144,7 @@ class TrainingStep:
         with recorder.aside():
             for _ in range(WARM_UP_STEPS):
                 self._update()
-        self.model.zero_grad()
+        self._clear_gradients()
         replays = [replay for replay, _ in recorder.record(*self._stages())]
         self.load_state(before)
         distributed.barrier()
@@ -145,8 +154,9 @@ class TrainingStep:
         state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
         if self.teacher:
             state |= {f"teacher.{name}": tensor for name, tensor in self.teacher.model.state_dict().items()}
+        state |= {name: parameter.detach() for name, parameter in self._heads.items()}
         for kind, optimiser in self._optimisers.items():
-            for name, parameter in self.model.named_parameters():
+            for name, parameter in self._parameters.items():
                 own = optimiser.state.get(parameter, {})
                 state |= {f"{kind}.{name}.{key}": value for key, value in own.items()}
         return state

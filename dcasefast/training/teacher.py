@@ -9,10 +9,10 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.labels.pseudo_sheet import THRESHOLD
-from ..models import Outputs
+from ..models import Model, Outputs
 from ..models.measured import to_channels_last
 from ..models.run import Run
 from .batches.augmentation import unaltered
@@ -21,6 +21,7 @@ from .batches.remix import Remix, identity_scaler
 from .clip_memory import ClipMemory
 from .losses import Examples
 from .plan import TrainingPlan
+from .spare_head import SpareHead
 
 _LEAST_CONFIDENCE = 0.4
 _SHARPNESS = 2  # multiplies the teacher's logits
@@ -29,11 +30,15 @@ _SHARES_PULL = 0.02
 _MOST_EVENING = 3
 # A class that has this much more than an even share, such as a background, shows that the pool is not even.
 _MOST_EXCESS_SHARE = 0.2
+# The part of a teacher's loss that goes to the model's own head, and not to the spare one.
+_OWN_HEAD_SHARE = 0.2
 _TAG_SHARPNESS, _TAG_WEIGHT = 4, 0.25
 
 
 class Teacher:
     """The student is the run's model."""
+
+    has_spare_heads = True
 
     def __init__(self, run: Run, plan: TrainingPlan, remix: Remix, device: torch.device) -> None:
         self.model = copy.deepcopy(run.model).requires_grad_(False).to(device)
@@ -43,6 +48,8 @@ class Teacher:
         self._plan, self._remix = plan, remix
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)
         self.statistics: list[Tensor] = []  # beside batch norm's, what ranks must average
+        learners = run.model.learners() if self.has_spare_heads else []
+        self.heads = nn.ModuleList(SpareHead(one.step_width, len(run.classes)) for one in learners).to(device)
 
     def prepare(self, step: int) -> None:
         self._remix.prepare(step)
@@ -55,6 +62,17 @@ class Teacher:
     def for_student(self, batch: Examples) -> Examples:
         """The student's inputs, with the teacher's targets."""
         raise NotImplementedError
+
+    def teach(self, learner: Model, taught: Examples) -> tuple[Outputs, Tensor]:
+        """The outputs of one of the student's networks, and its loss on the teacher's targets."""
+        if not self.has_spare_heads:
+            own = learner(taught.inputs, taught.lengths)
+            return own, self.loss(own, taught)
+        steps = learner.embed(taught.inputs)
+        padding = learner.padding_of(steps, taught.lengths)
+        own = learner.outputs(steps, padding)
+        spare = self.heads[self._student.learners().index(learner)](learner, steps, padding)
+        return own, self.loss(spare, taught).lerp(self.loss(own, taught), _OWN_HEAD_SHARE)
 
     def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
         raise NotImplementedError
@@ -76,6 +94,8 @@ class MeanTeacher(Teacher):
 
     It scores the whole batch, with batch statistics of its own, and the student must match its scores.
     """
+
+    has_spare_heads = False
 
     def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
         """`rows` counts this rank's examples from each pool, and `pool` gives the unlabelled ones."""
@@ -106,6 +126,8 @@ class TaggingTeacher(MeanTeacher):
 
     With agreement alone, the scores of sounds that are hard to recognise sink as the training goes on.
     """
+
+    has_spare_heads = True
 
     @torch.no_grad()
     def for_student(self, batch: Examples) -> Examples:

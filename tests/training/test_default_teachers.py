@@ -97,6 +97,41 @@ def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
         torch.testing.assert_close(teacher.model.state_dict()[name], before[name] + 0.25)
 
 
+@pytest.mark.parametrize(
+    ("kind", "objective"), [(LabellingTeacher, "class"), (TaggingTeacher, "tag"), (DetectingTeacher, "event")]
+)
+def test_a_teachers_labels_mostly_train_each_networks_spare_head(monkeypatch, kind, objective):
+    thin_models(monkeypatch)
+    monkeypatch.setattr("dcasefast.training.spare_head._DROPOUT", 0)
+    recipe = Recipe(model="compact-trio", n_mels=16, objective=objective, steps=9)
+    run = untrained_run(recipe, objective, "abc", 32, np.ones((2, 1, 16), "f4"))
+    teacher = kind(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, pool_of(4, 2))
+    teacher.prepare(8)
+    learner, head = run.model.learners()[1].eval(), teacher.heads[1]
+    head.load_state_dict(learner.fc.state_dict())  # so that the two differ in their shares alone
+    rows = 3 if kind is TaggingTeacher else 2
+    taught = Examples(torch.randn(3, 1, 32, 16), torch.eye(3)[:rows], torch.rand(rows, 32, 3))
+    outputs, loss = teacher.teach(learner, taught)
+    torch.testing.assert_close(outputs, learner(taught.inputs))
+    torch.testing.assert_close(loss, teacher.loss(outputs, taught))
+    loss.backward()
+    assert head.weight.grad.any() and teacher.heads[0].weight.grad is None
+    torch.testing.assert_close(head.weight.grad, 4 * learner.fc.weight.grad)
+
+
+def test_spare_heads_are_trained_and_checkpointed_but_stay_out_of_the_run(tmp_path, monkeypatch):
+    thin_models(monkeypatch)
+    labelled = labelled_and_pool(tmp_path, "{name},0.1,0.6")
+    options = {"unlabelled": tmp_path / "pool", "steps": 5, "report": False, **SMALL}
+    with pytest.raises(Stopped):
+        dcasefast.train(*labelled, tmp_path / "run", progress=stop_after(3), checkpoint_seconds=0, **options)
+    checkpoint = load_file(tmp_path / "run" / "checkpoint.safetensors")
+    assert checkpoint["heads.0.weight"].any() and checkpoint["adam.heads.0.weight.exp_avg"].any()
+    dcasefast.train(*labelled, tmp_path / "run", **options)
+    of_model = {name.removeprefix("model.") for name in checkpoint if name.startswith("model.")}
+    assert load_file(tmp_path / "run" / "model.safetensors").keys() == of_model
+
+
 def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, tmp_path, monkeypatch):
     thin_models(monkeypatch)
     (tmp_path / "pool").mkdir()

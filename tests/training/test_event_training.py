@@ -17,6 +17,8 @@ from dcasefast.data.clips import ClipTable, Events
 from dcasefast.data.labels import read_labels
 from dcasefast.data.store import FeatureStore
 from dcasefast.decoding.settings import Decoding
+from dcasefast.inference.decoding import decode_events
+from dcasefast.inference.scores import RecordingScores
 from dcasefast.inference.streaming import scoring
 from dcasefast.models import builtin
 from dcasefast.models.run import load_run
@@ -28,7 +30,7 @@ from dcasefast.training.plan import make_plan
 from dcasefast.training.settings import BatchSettings
 from tests.support.decoded import decoded_rows
 from tests.support.pips import pips, write_pips
-from tests.support.plans import data_of, frame_targets, run_and_step
+from tests.support.plans import data_of, frame_targets, run_and_step, untrained_run
 from tests.support.tones import FRONT_END, RATE, tone
 
 SMALL = Recipe(sample_rate=RATE, n_mels=8, batch_size=8, mel_mask=0)
@@ -85,13 +87,18 @@ def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):
     assert followed(1, tmp_path, Recipe(objective="tag")).event_share == 0
 
 
-def test_change_points_decode_all_but_short_events_unless_a_setting_of_the_filters_is_given(tmp_path):
-    assert followed(1, tmp_path).decoding == "change-points"
-    for length, recipe in (
-        (0.05, Recipe(collar=0.2)),
-        (1, Recipe(threshold=0.3)),
-        (1, Recipe(objective="tag")),
-    ):
+@pytest.mark.parametrize(("model", "onsets"), [("compact", [0.1, 0.45]), ("cnn9-avg", [0.1, 0.3, 0.45])])
+def test_a_compact_detector_keeps_a_wavering_sound_whole_and_two_sounds_apart(model, onsets):
+    recipe = Recipe(model=model, n_mels=16, decoding="change-points", collar=0.02)
+    run = untrained_run(recipe, "event", "a", 32, np.ones((2, 1, 16), "f4"))
+    steps = np.repeat(np.float32([0, 0.9, 0.1, 0.9, 0.005, 0.9, 0]), [10, 15, 5, 10, 5, 10, 10])[:, None]
+    found = decode_events(RecordingScores(steps.max(0), steps, 0.01, 0.65), run.decoding)
+    np.testing.assert_allclose(found.onset, onsets)
+
+
+def test_change_points_decode_events_unless_a_setting_of_the_filters_is_given(tmp_path):
+    assert followed(1, tmp_path).decoding == followed(0.05, tmp_path).decoding == "change-points"
+    for length, recipe in ((1, Recipe(threshold=0.3)), (1, Recipe(objective="tag"))):
         assert followed(length, tmp_path, recipe).decoding == "median"
 
 
