@@ -92,8 +92,6 @@ def compact_defaults(recipe: Recipe, data: TrainingData, seconds: float | None) 
         defaults["mel_shift"] = widest_harmless_shift(
             _MEL_SHIFTS, data.root, data.training, recipe.front_end, recipe.channel
         )
-    if recipe.crops in ("random", "uniform"):
-        defaults["time_stretch"] = 0.2
     if recipe.settings().units_per_decibel is not None:
         defaults |= _ON_LEVELS
         if data.training.events is None:

@@ -176,10 +176,7 @@ class BatchSettings(InputSettings):
         within=_SHARE,
     )
     time_stretch: float = setting(
-        0.0,
-        "A crop is played up to 1 + this times as fast, or as slowly.",
-        within=_SHARE,
-        default_text="compact: 0.2; else 0",
+        0.0, "A crop is played up to 1 + this times as fast, or as slowly.", within=_SHARE
     )
     mel_shift: float = setting(
         0.0,
