@@ -80,8 +80,8 @@ def _labelled_spectra(
         # Reading its audio for the training will say what is wrong with a file.
         with contextlib.suppress(AudioError), AudioReader(path, powers.sample_rate, True, channel) as reader:
             totals[rows] = _summed_powers(reader, powers, own, _MOST_SECONDS / len(by_clip))
-    is_heard = totals.any(1)
-    sounds, levels = sounds.select(is_heard), np.log(totals[is_heard] + _SILENT_POWER)
+    heard = np.flatnonzero(totals.any(1))
+    sounds, levels = sounds.select(heard), np.log(totals[heard] + _SILENT_POWER)
     width = math.ceil(_SHAPE_SHARE * front_end.n_mels)
     spectra = levels - scipy.ndimage.uniform_filter1d(levels, width, mode="nearest")
     if table.events is None:

@@ -5,6 +5,7 @@ import pytest
 import soundfile
 
 from dcasefast import Recipe
+from dcasefast.features.presets import PRESETS
 from dcasefast.training import pitch_probe
 from dcasefast.training.plan import make_plan
 from dcasefast.training.sources import read_training_data
@@ -53,7 +54,7 @@ def test_no_class_is_shifted_onto_another(tmp_path, layout, sound, shift):
     assert make_plan(Recipe(), write_sounds(tmp_path, sound, layout)).mel_shift == shift
 
 
-@pytest.mark.parametrize("front_end", [{"deltas": True}, {"log": None}, {"preset": "kaldi"}, {"top_db": 40}])
+@pytest.mark.parametrize("front_end", [{"log": None}, *({"preset": name} for name in PRESETS)], ids=str)
 def test_notes_are_noticed_with_any_front_end(tmp_path, front_end):
     assert make_plan(Recipe(**front_end), write_sounds(tmp_path, notes(1.06))).mel_shift == 0
 
