@@ -25,6 +25,7 @@ _OF_THE_BANDS = "sample_rate", "n_fft", "hop_length", "win_length", "n_mels", "f
 _SILENT_POWER = 1e-10
 # A spectrum's mean over this share of the bands is its overall shape, which says nothing of pitch.
 _SHAPE_SHARE = 0.25
+_SHARED_QUANTILE = 0.1
 # A shift is harmful if it costs this share of the sounds their class, and that is unlikely to be chance.
 _HARMFUL_SHARE, _CHANCE_DEVIATIONS = 0.08, 2
 
@@ -36,13 +37,21 @@ def widest_harmless_shift(
     spectra, targets = _labelled_spectra(root, table, front_end, channel)
     if len(spectra) < 2:
         return max(shifts)
-    unmoved = _neighbour_agrees(spectra, targets, 0)
+    # What all sounds share, such as a codec's cut-off, holds each spectrum in its place and hides the harm.
+    # But close notes share bands too, so the spectra are judged both with and without the shared peaks.
+    shared = np.quantile(spectra, _SHARED_QUANTILE, 0).clip(min=0)
+    varying = (spectra - shared).clip(min=0)
     for shift in sorted(shifts, reverse=True):
-        moved = _neighbour_agrees(spectra, targets, math.ceil(shift * front_end.n_mels))
-        lost, changed = unmoved.sum() - moved.sum(), (unmoved != moved).sum()
-        if lost <= max(_HARMFUL_SHARE * len(spectra), _CHANCE_DEVIATIONS * math.sqrt(changed)):
+        reach = math.ceil(shift * front_end.n_mels)
+        if not any(_is_harmful(own, targets, reach) for own in (spectra, varying)):
             return shift
     return 0.0
+
+
+def _is_harmful(spectra: np.ndarray, targets: np.ndarray, reach: int) -> bool:
+    unmoved, moved = (_neighbour_agrees(spectra, targets, own) for own in (0, reach))
+    lost, changed = unmoved.sum() - moved.sum(), (unmoved != moved).sum()
+    return lost > max(_HARMFUL_SHARE * len(spectra), _CHANCE_DEVIATIONS * math.sqrt(changed))
 
 
 def _neighbour_agrees(spectra: np.ndarray, targets: np.ndarray, reach: int) -> np.ndarray:

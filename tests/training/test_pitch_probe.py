@@ -59,6 +59,13 @@ def test_notes_are_noticed_with_any_front_end(tmp_path, front_end):
     assert make_plan(Recipe(**front_end), write_sounds(tmp_path, notes(1.06))).mel_shift == 0
 
 
+def test_notes_are_noticed_beside_a_steady_whine(tmp_path):
+    def sound(rng, label):
+        return notes(1.06)(rng, label) + np.sin(2 * np.pi * 5000 * TIMES)
+
+    assert make_plan(Recipe(), write_sounds(tmp_path, sound)).mel_shift == 0
+
+
 def test_a_shift_that_is_asked_for_stands(tmp_path):
     assert make_plan(Recipe(mel_shift=0.2), write_sounds(tmp_path, notes(1.06))).mel_shift == 0.2
 
