@@ -71,14 +71,21 @@ class CompactCNN(Model):
     def _embed(self, features: Tensor) -> Tensor:
         chain: list[Any] = [(unit.conv, unit.bn, unit.pool) for unit in self.units]
         maps = run_units(features, chain, self.fused)
-        rows = maps.shape[3]
-        halves = maps[..., : (rows + 1) // 2], maps[..., rows // 2 :]  # they share a middle row
-        steps = self._dense(self.hidden, torch.cat([self.pool_mels(half) for half in halves], 2))
+        steps = self._dense(self.hidden, self._pool_halves(maps))
         for unit, dilation in zip(self.across, self.dilations, strict=True):
             padded = F.pad(steps, (0, 0, dilation, dilation))
             before, after = padded[:, : -2 * dilation], padded[:, 2 * dilation :]
             steps = steps + self._dense(unit, torch.cat([before, steps, after], 2))
         return steps
+
+    def _pool_halves(self, maps: Tensor) -> Tensor:
+        """(batch, width, steps, mels) -> (batch, steps, 2 * width): the lower mels, then the upper."""
+        rows = maps.shape[3]
+        if rows % 2:  # they share the middle row
+            maps = torch.cat([maps[..., : rows // 2 + 1], maps[..., rows // 2 :]], 3)
+        # The halves pass for steps, since the gradients of two slices would each be as large as the maps.
+        halves = maps.unflatten(3, (2, -1)).flatten(2, 3)
+        return self.pool_mels(halves).unflatten(1, (-1, 2)).flatten(2)
 
     def _dense(self, unit: Any, steps: Tensor) -> Tensor:
         """Applies a 1x1 unit to each of (batch, steps, width)."""

@@ -14,6 +14,7 @@ from .settings import StepSettings
 _MOMENTUM = 0.9
 # Keller Jordan's quintic iteration, which takes singular values to between about 0.7 and 1.2.
 _ITERATIONS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
+_LEAST_WIDTH_FOR_GRAM = 2  # in heights; the two ways take equal work at 1.5
 # The root mean square of an update, for a rate of 1. It is about AdamW's (Liu et al., arXiv 2502.16982).
 _UPDATE_SIZE = 0.2
 
@@ -96,11 +97,34 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """The matrix with its singular vectors, and singular values near 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
-    linear, cubic, quintic = _COEFFICIENTS
     matrix = matrix / matrix.norm().clamp(min=1e-12)
+    # Rounding to bfloat16 would give the Gram matrix negative eigenvalues, which its own iteration blows up.
+    if matrix.dtype != torch.bfloat16 and matrix.shape[1] >= _LEAST_WIDTH_FOR_GRAM * matrix.shape[0]:
+        return _product_of_factors(matrix @ matrix.T) @ matrix
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(
-            matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear
-        )
+        matrix = _iterated(matrix, _polynomial(matrix @ matrix.T))
     return matrix
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    _, cubic, quintic = _COEFFICIENTS
+    return torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+
+
+def _iterated(matrix: Tensor, polynomial: Tensor) -> Tensor:
+    return torch.addmm(matrix, polynomial, matrix, beta=_COEFFICIENTS[0])
+
+
+def _product_of_factors(gram: Tensor) -> Tensor:
+    """What the iterations multiply a matrix by, from that matrix times its transpose.
+
+    These products are small and square, which halves the work for a convolution's weights.
+    """
+    polynomial = _polynomial(gram)
+    product = polynomial.clone()
+    product.diagonal().add_(_COEFFICIENTS[0])
+    for _ in range(_ITERATIONS - 1):
+        gram = _iterated(_iterated(gram, polynomial).T, polynomial)
+        polynomial = _polynomial(gram)
+        product = _iterated(product, polynomial)
+    return product

@@ -193,7 +193,7 @@ def test_shares_of_examples_are_mixed_and_get_backgrounds_whatever_the_ranks():
     assert Sampler(ramp_bank(), BatchSettings(), 60).block(0).dtype == EXAMPLE
 
 
-@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8), (8, 12)])
 def test_an_orthogonalised_matrix_keeps_its_singular_vectors(shape):
     matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
@@ -201,6 +201,25 @@ def test_an_orthogonalised_matrix_keeps_its_singular_vectors(shape):
     torch.testing.assert_close(values, values.diag().diag())
     assert ((values.diag() > 0.65) & (values.diag() < 1.25)).all()
     assert not orthogonalised(0 * matrix).any()
+
+
+@pytest.mark.parametrize("smallest", [1, 1e-5, 0])
+def test_a_wide_matrix_is_orthogonalised_well_in_float32_whatever_its_rank(smallest):
+    noise = torch.randn(64, 576, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(noise, full_matrices=False)
+    values = smallest ** torch.linspace(0, 1, 64, dtype=torch.float64)
+    found = orthogonalised((left * values @ right).float())
+    values /= values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    assert torch.linalg.matrix_norm(found - left * values @ right, 2) < 5e-3
+
+
+@pytest.mark.parametrize(("rows", "lower", "upper"), [(1, 0, 0), (4, 0.5, 2.5), (5, 1, 3)])
+def test_the_halves_of_the_mel_axis_are_pooled_apart(rows, lower, upper):
+    steps, channels = 10 * torch.arange(3.0)[:, None], 100 * torch.arange(2.0)[:, None, None]
+    pooled = dcasefast.create_model("compact", 3)._pool_halves((channels + steps + torch.arange(rows))[None])
+    torch.testing.assert_close(pooled[0], steps + torch.tensor([lower, 100 + lower, upper, 100 + upper]))
 
 
 def test_muon_steps_as_torchs_does_and_skips_a_step_that_overflowed():
