@@ -6,6 +6,7 @@
 import copy
 import dataclasses
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -71,7 +72,8 @@ class Teacher:
         steps = learner.embed(taught.inputs)
         padding = learner.padding_of(steps, taught.lengths)
         own = learner.outputs(steps, padding)
-        spare = self.heads[self._student.learners().index(learner)](learner, steps, padding)
+        head = cast(SpareHead, self.heads[self._student.learners().index(learner)])
+        spare = head.outputs_of(learner, steps, padding)
         return own, self.loss(spare, taught).lerp(self.loss(own, taught), _OWN_HEAD_SHARE)
 
     def loss(self, outputs: Outputs, taught: Examples) -> Tensor:

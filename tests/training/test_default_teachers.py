@@ -102,7 +102,7 @@ def test_the_teacher_averages_the_students_weights_and_statistics(monkeypatch):
 )
 def test_a_teachers_labels_mostly_train_each_networks_spare_head(monkeypatch, kind, objective):
     thin_models(monkeypatch)
-    monkeypatch.setattr("dcasefast.training.spare_head._DROPOUT", 0)
+    monkeypatch.setattr("dcasefast.models.compact._DROPOUT", 0)
     recipe = Recipe(model="compact-trio", n_mels=16, objective=objective, steps=9)
     run = untrained_run(recipe, objective, "abc", 32, np.ones((2, 1, 16), "f4"))
     teacher = kind(run, plan_of(recipe), {"weak": 1, "unlabelled": 2}, pool_of(4, 2))
