@@ -40,18 +40,18 @@ def widest_harmless_shift(
     # What all sounds share, such as a codec's cut-off, holds each spectrum in its place and hides the harm.
     # But close notes share bands too, so the spectra are judged both with and without the shared peaks.
     shared = np.quantile(spectra, _SHARED_QUANTILE, 0).clip(min=0)
-    varying = (spectra - shared).clip(min=0)
+    views = spectra, (spectra - shared).clip(min=0)
+    unmoved = [_neighbour_agrees(view, targets, 0) for view in views]
     for shift in sorted(shifts, reverse=True):
-        reach = math.ceil(shift * front_end.n_mels)
-        if not any(_is_harmful(own, targets, reach) for own in (spectra, varying)):
+        moved = (_neighbour_agrees(view, targets, math.ceil(shift * front_end.n_mels)) for view in views)
+        if not any(map(_is_harmful, unmoved, moved)):
             return shift
     return 0.0
 
 
-def _is_harmful(spectra: np.ndarray, targets: np.ndarray, reach: int) -> bool:
-    unmoved, moved = (_neighbour_agrees(spectra, targets, own) for own in (0, reach))
+def _is_harmful(unmoved: np.ndarray, moved: np.ndarray) -> bool:
     lost, changed = unmoved.sum() - moved.sum(), (unmoved != moved).sum()
-    return lost > max(_HARMFUL_SHARE * len(spectra), _CHANCE_DEVIATIONS * math.sqrt(changed))
+    return lost > max(_HARMFUL_SHARE * len(moved), _CHANCE_DEVIATIONS * math.sqrt(changed))
 
 
 def _neighbour_agrees(spectra: np.ndarray, targets: np.ndarray, reach: int) -> np.ndarray:

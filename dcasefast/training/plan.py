@@ -84,7 +84,7 @@ def make_plan(
     if recipe.adaptive and objective in ("class", "tag"):
         recipe = recipe.with_defaults(noise_share=_NOISE_SHARE, background_class=_background_class(data))
     if recipe.adaptive and recipe.model in COMPACT_MODELS:
-        recipe = recipe.with_defaults(**compact_defaults(recipe, data, seconds))
+        recipe = recipe.with_defaults(**compact_defaults(recipe.replace(**kept), data, seconds))
     recipe = recipe.with_defaults(steps=step_count(recipe.settings(), data.pools))
     plan = plan_of(recipe.replace(**kept))
     if plan.minutes and "steps" not in kept:

@@ -70,6 +70,11 @@ def test_a_shift_that_is_asked_for_stands(tmp_path):
     assert make_plan(Recipe(mel_shift=0.2), write_sounds(tmp_path, notes(1.06))).mel_shift == 0.2
 
 
+def test_a_resumed_run_keeps_its_shift_without_reading_the_sounds_again(tmp_path, monkeypatch):
+    monkeypatch.delattr(pitch_probe, "_labelled_spectra")
+    assert make_plan(Recipe(), write_sounds(tmp_path, chords), decided={"mel_shift": 0.04}).mel_shift == 0.04
+
+
 def test_broken_and_silent_files_are_left_to_the_training(tmp_path):
     data = write_sounds(tmp_path, notes(1.06))
     (tmp_path / "0.wav").write_bytes(b"not audio")
