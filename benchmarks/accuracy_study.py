@@ -82,6 +82,19 @@ def birdsong(data, work, run, fold, settings):
     return dcasefast.train(folder / "audio", folder / "events.tsv", run, **split, **settings).metrics
 
 
+def field_set(data, work, fold, name):
+    """The folder of one of the sets for a test on `fold`. Its sheet lies beside it."""
+    folds, clips = {
+        "train": (FOLDS[: fold - 1], FIELD_CLIPS),
+        "test": ((fold,), FIELD_CLIPS),
+        "pool": (FOLDS[fold : fold + 1], 2 * FIELD_CLIPS),
+    }[name]
+    folder = work / f"field{fold}" / name
+    if not folder.with_suffix(".tsv").exists():
+        write_set(data, folds, folder, clips)
+    return folder
+
+
 def field(pool):
     """Trains on sources from the folds before the one that is tested on.
 
@@ -89,21 +102,16 @@ def field(pool):
     """
 
     def case(data, work, run, fold, settings):
-        folder = work / f"field{fold}"
-        sets = {"train": (FOLDS[: fold - 1], FIELD_CLIPS), "test": ((fold,), FIELD_CLIPS)}
+        train, test = (field_set(data, work, fold, name) for name in ("train", "test"))
         if pool == "unrelated":
             rows = [row for row in read_rows(data / "esc50" / "meta.csv") if int(row["fold"]) == FOLDS[fold]]
             names = [row["filename"] for row in rows if row["category"] not in SHORT_SOUNDS]
             settings = settings | {"unlabelled": [data / "esc50" / "audio" / name for name in names]}
         elif pool:
-            sets["pool"] = (FOLDS[fold],), 2 * FIELD_CLIPS
-            settings = settings | {"unlabelled": folder / "pool"}
-        for name, (folds, clips) in sets.items():
-            if not (folder / f"{name}.tsv").exists():
-                write_set(data, folds, folder / name, clips)
-        dcasefast.train(folder / "train", folder / "train.tsv", run, **settings)
-        dcasefast.load_model(run).predict_to(folder / "test", run.with_name("found"))
-        return metrics.evaluate(folder / "test.tsv", run.with_name("found"), collar=FIELD_COLLAR).metrics
+            settings = settings | {"unlabelled": field_set(data, work, fold, "pool")}
+        dcasefast.train(train, train.with_suffix(".tsv"), run, **settings)
+        dcasefast.load_model(run).predict_to(test, run.with_name("found"))
+        return metrics.evaluate(test.with_suffix(".tsv"), run.with_name("found"), collar=FIELD_COLLAR).metrics
 
     return case
 

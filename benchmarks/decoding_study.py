@@ -11,9 +11,8 @@ import functools
 from pathlib import Path
 
 import numpy as np
-from accuracy_study import FIELD_CLIPS, FIELD_COLLAR
+from accuracy_study import FIELD_COLLAR, field_set
 from esc10_soundscapes import recordings, write_clips
-from field_soundscapes import write_set
 
 import dcasefast
 from dcasefast._core.tables import write_table
@@ -61,10 +60,8 @@ def of_sets(folder, run, test_collar, settings):
 
 
 def field(data, work, run):
-    for name, folds in (("train", (1, 2, 3)), ("test", (4,))):
-        if not (work / "field4" / f"{name}.tsv").exists():
-            write_set(data, folds, work / "field4" / name, FIELD_CLIPS)
-    return of_sets(work / "field4", run, FIELD_COLLAR, {})
+    train, _ = (field_set(data, work, 4, name) for name in ("train", "test"))
+    return of_sets(train.parent, run, FIELD_COLLAR, {})
 
 
 def soundscapes(data, work, run, **settings):
