@@ -10,6 +10,7 @@ from ..errors import InputError
 
 LONGEST_MEDIAN_SECONDS = 3600
 METHODS = MEDIAN, CHANGE_POINTS = "median", "change-points"
+FIRST_MERGE_RATIO = 3.0
 
 
 def check_threshold(threshold: float | None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data.clips import ClipTable, Events
 from ..decoding.line import Scored
-from ..decoding.settings import MEDIAN, ChangePoints, Decoding
+from ..decoding.settings import FIRST_MERGE_RATIO, MEDIAN, ChangePoints, Decoding
 from ..errors import InputError
 from ..metrics.events import COLLAR
 from .curves import count_events, count_tags
@@ -21,7 +21,7 @@ _LONGEST_FILTER_SECONDS = 4.0
 # Change points' windows, in collars, and their limits for gaps: a difference, or else a ratio.
 _WINDOW_COLLARS = 1.6, 2.4, 3.2
 _MERGE_LIMITS = (0.2, 0), (0.3, 0), (0, 1.5), (0, 3), (0, 10), (0, 30)
-_FIRST_WINDOW_COLLARS, FIRST_MERGE_RATIO = 2.4, 3
+_FIRST_WINDOW_COLLARS = 2.4
 # What all the classes prefer counts as much as this many events, and fades as a class has as many itself.
 _BORROWED_EVENTS = 8
 # A move must gain this many events, plus this many for each unit that the threshold moves.

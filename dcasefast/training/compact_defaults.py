@@ -32,7 +32,11 @@ _TRIO_CLIPS = 300, 6400
 
 _MEL_SHIFTS = 0.1, 0.04
 
-_RECIPE = {"batch_size": 32, "time_mask": 0, "mel_mask": 0, "teacher_decay": 0.98}
+_RECIPE = {
+    **{"batch_size": 32, "time_mask": 0, "mel_mask": 0, "teacher_decay": 0.98},
+    # Scores waver within an unfamiliar sound, but fall to almost nothing between two sounds.
+    "merge_ratio": 30,
+}
 _FROM_SCRATCH = {"optimiser": "muon", "learning_rate": 0.01, "weight_decay": 0.2}
 _ON_LEVELS = {"mixup_on": "powers", "mixup": 1, "mixup_share": 0.5, "equaliser_db": 5}
 _TEACHING: dict[str, dict[str, Any]] = {

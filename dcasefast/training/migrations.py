@@ -28,6 +28,7 @@ def record_from_2(record: Content) -> Content:
         **{"background_class": None, "mixup_share": 1.0, "background_share": 0.0, "time_stretch": 0.0},
         **{"mel_shift": 0.0, "equaliser_db": 0.0, "teacher": "mean", "optimiser": "adamw", "minutes": None},
         **{"peak_matching_db": 0.0, "patience": None, "decoding": "median", "pseudo_as_unlabelled": False},
+        "merge_ratio": 3.0,
     }
     recipe = added | record["recipe"]
     return record | {"recipe": recipe, "decided": list(_DECIDED_BY_RULES), "old_split": True}

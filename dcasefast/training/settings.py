@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from .._core.settings import check_settings, setting
-from ..decoding.settings import MEDIAN, METHODS
+from ..decoding.settings import FIRST_MERGE_RATIO, MEDIAN, METHODS
 from ..errors import InputError, option
 from ..features import LogMelSettings, front_end_from
 from ..features.foa import count_maps
@@ -377,6 +377,12 @@ class DecodingSettings(InputSettings):
         "Whether a threshold on filtered scores or their change points give the events' edges.",
         choices=METHODS,
         default_text="change-points for a detector; else median",
+    )
+    merge_ratio: float = setting(
+        FIRST_MERGE_RATIO,
+        "Change points close a gap unless a neighbour's highest score is this many times the gap's lowest.",
+        within=(1, 1000),
+        default_text="compact: 30; else 3",
     )
     threshold: float = setting(0.5, "A class is active at or above this score.", within=_SHARE)
     median_seconds: float = setting(

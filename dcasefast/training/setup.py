@@ -5,7 +5,7 @@ import torch
 
 from ..decoding.settings import Decoding
 from ..errors import InputError, option
-from ..inference.thresholds import FIRST_MERGE_RATIO, with_method
+from ..inference.thresholds import with_method
 from ..models import Model, create_model
 from ..models.compact import COMPACT_MODELS
 from ..models.run import Run
@@ -29,8 +29,6 @@ from .teacher import TEACHERS, Teacher
 from .verdicts import ignoring_unknown
 
 _WINDOW_SECONDS = 10.0
-# A compact model's scores waver within an unfamiliar sound, but fall to almost nothing between two sounds.
-_COMPACT_MERGE_RATIO = 30
 _HEADS = {"class": "clip", "tag": "clip", "event": "frame", "doa": "doa", "accdoa": "accdoa"}
 
 
@@ -76,7 +74,6 @@ def new_run(
         peak_threshold=plan.peak_threshold,
         min_event_seconds=plan.min_event_seconds,
     )
-    merge_ratio = _COMPACT_MERGE_RATIO if plan.model in COMPACT_MODELS else FIRST_MERGE_RATIO
     return Run(
         model_name=plan.model,
         model=model,
@@ -87,7 +84,7 @@ def new_run(
         single_label=plan.objective == "class",
         min_frames=frames,
         window_frames=frames if keeps_length else max(frames, round(_WINDOW_SECONDS * rate)),
-        decoding=with_method(decoding, plan.decoding, plan.collar, merge_ratio),
+        decoding=with_method(decoding, plan.decoding, plan.collar, plan.merge_ratio),
         audio_channels=plan.audio_channels,
         channel=plan.channel,
         intensity=plan.intensity,

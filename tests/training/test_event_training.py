@@ -29,6 +29,7 @@ from dcasefast.training.event_defaults import event_defaults
 from dcasefast.training.plan import make_plan
 from dcasefast.training.settings import BatchSettings
 from tests.support.decoded import decoded_rows
+from tests.support.default_recipe import clips_of
 from tests.support.pips import pips, write_pips
 from tests.support.plans import data_of, frame_targets, run_and_step, untrained_run
 from tests.support.tones import FRONT_END, RATE, tone
@@ -88,8 +89,9 @@ def test_a_given_setting_stays_even_if_it_equals_the_default(tmp_path):
 
 
 @pytest.mark.parametrize(("model", "onsets"), [("compact", [0.1, 0.45]), ("cnn9-avg", [0.1, 0.3, 0.45])])
-def test_a_compact_detector_keeps_a_wavering_sound_whole_and_two_sounds_apart(model, onsets):
-    recipe = Recipe(model=model, n_mels=16, decoding="change-points", collar=0.02)
+def test_a_compact_detector_keeps_a_wavering_sound_whole_and_two_sounds_apart(tmp_path, model, onsets):
+    plan = make_plan(Recipe(model=model), clips_of(tmp_path, 1, RATE, "{name},0.1,0.6"))
+    recipe = Recipe(decoding=plan.decoding, merge_ratio=plan.merge_ratio, n_mels=16, collar=0.02)
     run = untrained_run(recipe, "event", "a", 32, np.ones((2, 1, 16), "f4"))
     steps = np.repeat(np.float32([0, 0.9, 0.1, 0.9, 0.005, 0.9, 0]), [10, 15, 5, 10, 5, 10, 10])[:, None]
     found = decode_events(RecordingScores(steps.max(0), steps, 0.01, 0.65), run.decoding)
