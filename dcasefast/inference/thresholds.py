@@ -92,6 +92,8 @@ def search_decoding(
     is_allowed[~_is_annotated(table), 1:] = False  # verdicts say nothing of edges
     if trained_on:
         is_allowed &= _holds_for_new_clips(counts, thresholds)
+        if start.change_points is not None:
+            is_allowed[:, 1:] &= _clearly_beats_first_filter(counts, is_allowed)[:, 1:]
     rows, columns = _choose(counts, thresholds, is_allowed)
     classes = np.arange(len(table.classes))
     return dataclasses.replace(_each_from(tried, rows), thresholds=thresholds[classes, columns])
@@ -111,8 +113,22 @@ def _holds_for_new_clips(counts: np.ndarray, thresholds: np.ndarray) -> np.ndarr
     """
     hits, references, _ = counts
     gained = hits - hits[..., :1].max(1, keepdims=True)
-    is_clear = gained >= np.maximum(_CLEAR_EVENTS, _CLEAR_SHARE * references)
-    return is_clear | (thresholds <= thresholds[:, :1])[:, None]
+    return _is_clear(gained, references) | (thresholds <= thresholds[:, :1])[:, None]
+
+
+def _clearly_beats_first_filter(counts: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+    """Scores hardly waver within a training event, so there it seems to cost nothing to merge fewer gaps."""
+    f1, references = np.where(is_allowed, _f1(counts), 0), counts[1]
+    return _is_clear(references * (f1 - f1[:, :1].max(2, keepdims=True)), references)
+
+
+def _is_clear(gained_events: np.ndarray, references: np.ndarray) -> np.ndarray:
+    return gained_events >= np.maximum(_CLEAR_EVENTS, _CLEAR_SHARE * references)
+
+
+def _f1(counts: np.ndarray) -> np.ndarray:
+    hits, references, detections = counts
+    return 2 * hits / np.maximum(references + detections, 1)
 
 
 def _is_annotated(table: ClipTable) -> np.ndarray:
@@ -154,8 +170,7 @@ def _choose(
     The best F1 of a few events is mostly luck. So a threshold is judged with its neighbours, and all classes
     first move together. A class then leaves that common choice only for a gain that is worth the move.
     """
-    hits, references, detections = counts
-    f1 = 2 * hits / np.maximum(references + detections, 1)
+    (hits, references, _), f1 = counts, _f1(counts)
     around = np.pad(f1[..., 1:], ((0, 0), (0, 0), (1, 1)), "edge")
     f1[..., 1:] = (around[..., :-2] + 2 * f1[..., 1:] + around[..., 2:]) / 4
     on_grid = np.isclose(thresholds[:, :1], THRESHOLDS)

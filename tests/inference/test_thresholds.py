@@ -95,6 +95,24 @@ def test_training_clips_do_not_raise_a_threshold_to_where_new_events_are_missed(
         assert f1(*unseen, search_decoding(start, table, scores, trained_on=True)) == 1
 
 
+@pytest.mark.parametrize(
+    ("pairs", "trained_on", "is_kept"), [(1, True, True), (1, False, False), (4, True, False)]
+)
+def test_training_clips_change_a_merge_ratio_only_for_a_clear_gain(pairs, trained_on, is_kept):
+    """Each clip has two events. In `pairs` of them the scores fall only to a fifth between the two."""
+    steps = np.full((10, STEPS, 1), 0.001, "f")
+    steps[:, 40:70] = steps[:, 85:115] = 0.98
+    steps[:pairs, 70:85] = 0.2
+    scores = [RecordingScores(own.max(0), own, STEP, STEPS * STEP) for own in steps]
+    onsets = np.tile([40, 85], 10) * STEP
+    events = Events(np.arange(20) // 2, onsets, onsets + 30 * STEP, np.zeros(20, int))
+    table = ClipTable(list(map(str, range(10))), ["a"], np.ones((10, 1), "f"), np.ones(10, bool), events)
+    start = with_method(Decoding.uniform(1), "change-points", 0.2, merge_ratio=30)
+    found = search_decoding(start, table, scores, trained_on=trained_on)
+    assert (found.change_points.merge_ratio[0] == 30) == is_kept
+    assert (f1(table, scores, found)[0] == 1) != is_kept
+
+
 def test_verdicts_raise_a_threshold_but_neither_lower_one_nor_move_a_filter():
     table, scores = simulated(30, 0, levels=((0.02, 0.4), (0.02, 0.98)), noise=0.03)
     for one in scores:
