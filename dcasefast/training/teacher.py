@@ -19,21 +19,17 @@ from ..models.run import Run
 from .batches.augmentation import unaltered
 from .batches.feeding import Batches
 from .batches.remix import Remix, identity_scaler
+from .class_balance import ClassBalance
 from .clip_memory import ClipMemory
 from .losses import Examples
 from .plan import TrainingPlan
 from .spare_head import SpareHead
 
-_LEAST_CONFIDENCE = 0.4
-_SHARPNESS = 2  # multiplies the teacher's logits
-_SHARES_PULL = 0.02
-# A class may truly be rare in the pool, so a score is changed by at most this factor.
-_MOST_EVENING = 3
-# A class that has this much more than an even share, such as a background, shows that the pool is not even.
-_MOST_EXCESS_SHARE = 0.2
+_LEAST_CONFIDENCE = 0.5  # of a sharpened label
 # The part of a teacher's loss that goes to the model's own head, and not to the spare one.
 _OWN_HEAD_SHARE = 0.2
-_TAG_SHARPNESS, _TAG_WEIGHT = 4, 0.25
+_FRAME_SHARPNESS, _TAG_SHARPNESS = 2, 4  # multiply the teacher's logits
+_TAG_WEIGHT = 0.25
 
 
 class Teacher:
@@ -182,10 +178,10 @@ class LabellingTeacher(_PlainTeacher):
 
     def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
         super().__init__(run, plan, rows, pool)
-        # The teacher's recent mean score for each class. As a buffer, it is saved in checkpoints.
-        self._shares = torch.full((len(run.classes),), 1 / len(run.classes), device=pool.device)
-        self.model.register_buffer("class_shares", self._shares)
-        self.statistics = [self._shares]
+        # As parts of the teacher's model, these are saved in checkpoints.
+        self._balance = ClassBalance(len(run.classes), self._count).to(pool.device)
+        self.model.add_module("balance", self._balance)
+        self.statistics = list(self._balance.buffers())
         self._memory = ClipMemory.of(pool, len(run.classes), plan.steps)
         if self._memory:
             self.model.register_buffer("clip_scores", self._memory.scores)
@@ -196,13 +192,8 @@ class LabellingTeacher(_PlainTeacher):
         scores = outputs.clip_logits.float().softmax(1)
         if self._memory:
             scores = self._memory.recall(scores)
-        self._shares.lerp_(scores.mean(0), _SHARES_PULL)
-        # Without this, the classes that are learnt first would take over the others' clips.
-        favour = (self._shares * len(self._shares)).clamp(1 / _MOST_EVENING, _MOST_EVENING)
-        is_even_pool = self._shares.max() < 1 / len(self._shares) + _MOST_EXCESS_SHARE
-        evened = (scores / torch.where(is_even_pool, favour, 1)).log()
-        is_sure = evened.softmax(1).amax(1, keepdim=True) >= _LEAST_CONFIDENCE
-        labels = (_SHARPNESS * evened).softmax(1) * is_sure
+        labels = self._balance(scores)
+        labels = labels * (labels.amax(1, keepdim=True) >= _LEAST_CONFIDENCE)
         return labels, labels[:, None][:, :0]
 
     def loss(self, outputs: Outputs, taught: Examples) -> Tensor:
@@ -214,7 +205,7 @@ class DetectingTeacher(_PlainTeacher):
     """For a detector: sharpened frame scores, which are soft pseudo-labels with times."""
 
     def _targets(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        of_frames = _sharpened(outputs.frame_logits, _SHARPNESS)
+        of_frames = _sharpened(outputs.frame_logits, _FRAME_SHARPNESS)
         return of_frames.amax(1), of_frames
 
     def loss(self, outputs: Outputs, taught: Examples) -> Tensor:

@@ -147,16 +147,13 @@ def test_a_default_run_with_unlabelled_audio_learns_and_resumes_exactly(tones, t
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("shares", "taught_class"), [([0.4, 0.2, 0.2, 0.2], 1), ([0.85, 0.05, 0.05, 0.05], 0)]
-)
-def test_scores_are_evened_unless_one_class_fills_the_pool(monkeypatch, shares, taught_class):
+def test_the_teachers_labels_follow_the_classes_offsets(monkeypatch):
     _, teacher = teacher_of(monkeypatch, mixup=0)
-    teacher.model.class_shares.copy_(torch.tensor(shares))
-    logits = torch.tensor([[0.55, 0.4, 0.025, 0.025]] * 2).log()
+    teacher.model.balance.offsets.copy_(torch.tensor([1.0, 9, 1, 1]).log())
+    logits = torch.tensor([[0.5, 0.3, 0.1, 0.1]] * 2).log()
     monkeypatch.setattr(teacher.model, "forward", lambda *_: Outputs(logits, torch.zeros(2, 32, 4)))
     taught = teacher.for_student(Examples(torch.randn(3, 1, 32, 16), torch.zeros(1, 4), torch.zeros(1, 0, 4)))
-    assert taught.clip_targets[0].argmax() == taught_class and taught.clip_targets[0].max() > 0.6
+    np.testing.assert_allclose(taught.clip_targets[0], np.array([25, 81, 1, 1]) / 108, rtol=1e-5)
 
 
 def test_the_tagging_teacher_pulls_likely_tags_up_and_unlikely_ones_down(monkeypatch):
