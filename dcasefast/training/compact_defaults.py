@@ -55,9 +55,15 @@ def default_model(recipe: Recipe, objective: str, data: TrainingData) -> str:
     if objective == "tag":
         return "compact-fine"
     fewest, most = _TRIO_CLIPS
-    if objective == "class" and fewest <= sum(map(len, data.pools.values())) <= most:
+    is_middling = fewest <= sum(map(len, data.pools.values())) <= most
+    if objective == "class" and is_middling and not is_taught_classifier(objective, data):
         return "compact" + TRIO
     return "compact"
+
+
+def is_taught_classifier(objective: str | None, data: TrainingData) -> bool:
+    """Its teacher's labels keep improving, so it gains more from steps than from further networks."""
+    return objective == "class" and "unlabelled" in data.pools
 
 
 def typical_seconds(data: TrainingData) -> float | None:
@@ -123,6 +129,8 @@ def _steps(settings: TrainingSettings, data: TrainingData) -> int:
         if table.events is not None:
             examples = max(examples, EXAMPLES_PER_EVENT * len(table.events.label))
             root = _EXAMPLES_PER_ROOT_EVENT * math.sqrt(len(table.events.label))
+        if name not in MODEL_POOLS and is_taught_classifier(settings.objective, data):
+            examples = max(examples, root)  # as many as it would get alone
         roots.append(root)
         least.append(examples / rows[name])
     return math.ceil(max(max(math.hypot(*roots), _FEWEST_EXAMPLES) / settings.batch_size, *least))

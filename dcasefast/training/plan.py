@@ -18,7 +18,13 @@ from ..features import FRONT_END_SETTINGS, LogMelSettings
 from ..inference.device import default_precision
 from ..models.compact import COMPACT_MODELS, TRIO
 from .batches.pools import step_count
-from .compact_defaults import compact_defaults, default_model, front_end_defaults, typical_seconds
+from .compact_defaults import (
+    compact_defaults,
+    default_model,
+    front_end_defaults,
+    is_taught_classifier,
+    typical_seconds,
+)
 from .data import TrainingData
 from .event_defaults import event_defaults
 from .recipe import Recipe
@@ -89,12 +95,16 @@ def make_plan(
     plan = plan_of(recipe.replace(**kept))
     if plan.minutes and "steps" not in kept:
         assert step_seconds is not None
-        plan = _within_minutes(plan, is_size_open, step_seconds)
+        least_trio_steps = plan.steps * (1 if is_taught_classifier(objective, data) else _LEAST_TRIO_STEPS)
+        plan = _within_minutes(plan, is_size_open, least_trio_steps, step_seconds)
     return plan
 
 
 def _within_minutes(
-    plan: TrainingPlan, is_size_open: bool, step_seconds: Callable[[TrainingPlan], float]
+    plan: TrainingPlan,
+    is_size_open: bool,
+    least_trio_steps: float,
+    step_seconds: Callable[[TrainingPlan], float],
 ) -> TrainingPlan:
     """The plan with the steps that fit. If the size is open, a trio is taken when it gets enough of them."""
 
@@ -111,7 +121,7 @@ def _within_minutes(
     if single.steps < plan.steps:
         return single
     trio = filling(single.model + TRIO)
-    return trio if trio.steps >= _LEAST_TRIO_STEPS * plan.steps else single
+    return trio if trio.steps >= least_trio_steps else single
 
 
 def _following_the_data(

@@ -13,6 +13,7 @@ from dcasefast import InputError, Recipe
 from dcasefast.features import LogMelSettings, logmel
 from dcasefast.ops.mixup_batch import EXAMPLE, TICKS_PER_FRAME, Bank, mixup_batch, plan_tensor
 from dcasefast.training.batches.feeding import Batches
+from dcasefast.training.batches.pools import quotas
 from dcasefast.training.batches.remix import identity_scaler
 from dcasefast.training.batches.sampling import Sampler
 from dcasefast.training.batches.scaler import fit_scaler
@@ -61,13 +62,23 @@ def with_copies(data, **counts):
     [
         ({"weak": 299}, "compact"),
         ({"weak": 300}, "compact-trio"),
-        ({"weak": 50, "unlabelled": 250}, "compact-trio"),
+        ({"weak": 300, "unlabelled": 250}, "compact"),
         ({"weak": 6400}, "compact-trio"),
         ({"weak": 6401}, "compact"),
     ],
 )
 def test_a_classifier_of_a_middling_number_of_clips_is_a_trio(tmp_path, counts, expected):
     assert make_plan(Recipe(), with_copies(clips_of(tmp_path, 1, RATE), **counts)).model == expected
+
+
+@pytest.mark.parametrize(("labelled", "unlabelled"), [(100, 10), (400, 800), (400, 100_000)])
+def test_a_pool_takes_no_labelled_examples_from_a_classifier(tmp_path, labelled, unlabelled):
+    data = clips_of(tmp_path, 1, RATE)
+    alone = make_plan(Recipe(), with_copies(data, weak=labelled))
+    taught = make_plan(Recipe(), with_copies(data, weak=labelled, unlabelled=unlabelled))
+    rows = quotas(taught, ("weak", "unlabelled"))
+    assert taught.steps * rows["weak"] >= alone.steps * alone.batch_size
+    assert taught.steps * rows["unlabelled"] >= unlabelled
 
 
 def test_a_trio_of_detectors_starts_one_with_other_steps(monkeypatch, tmp_path):
@@ -258,6 +269,13 @@ def test_minutes_choose_the_model_and_the_steps(tmp_path, asked, expected):
     assert (plan.model, plan.steps) == expected
     same = make_plan(Recipe(model=plan.model, steps=plan.steps), clips_of(tmp_path, 1, RATE))
     assert dataclasses.replace(plan, minutes=None) == same
+
+
+@pytest.mark.parametrize(("minutes", "expected"), [(15, "compact"), (25, "compact-trio")])
+def test_with_a_teacher_a_trio_must_get_all_of_the_default_steps(tmp_path, minutes, expected):
+    data, seconds = with_copies(clips_of(tmp_path, 1, RATE), weak=400, unlabelled=800), {"compact": 0.1}
+    plan = make_plan(Recipe(minutes=minutes), data, step_seconds=lambda plan: seconds.get(plan.model, 0.3))
+    assert make_plan(Recipe(), data).steps == 3693 and plan.model == expected
 
 
 def test_a_run_of_minutes_is_timed_once_and_repeats_from_its_record(tones, tmp_path, monkeypatch):
