@@ -21,6 +21,7 @@ from field_soundscapes import SHORT_SOUNDS, read_rows, write_set
 
 import dcasefast
 from dcasefast import metrics
+from dcasefast.data.labels import read_labels
 
 FOLDS = (1, 2, 3, 4)
 FIELD_CLIPS, FIELD_COLLAR = 200, 0.05
@@ -45,7 +46,7 @@ def classify(name):
     return case
 
 
-def few_labels(pool, half=False):
+def few_labels(pool, half=False, regroup=list):
     """One fold of ESC-50 is labelled, and the two others that are not tested on are the pool.
 
     With `half`, every second class is labelled, and the pool has only the other classes. The labelled ones
@@ -53,7 +54,7 @@ def few_labels(pool, half=False):
     """
 
     def case(data, work, run, fold, settings):
-        rows, audio = read_rows(data / "esc50" / "meta.csv"), data / "esc50" / "audio"
+        rows, audio = regroup(read_rows(data / "esc50" / "meta.csv")), data / "esc50" / "audio"
         classes = sorted({row["category"] for row in rows})[:: 2 if half else 1]
         folds = {str(fold), str(fold % len(FOLDS) + 1)}
         labelled = [row for row in rows if row["category"] in classes and (half or row["fold"] in folds)]
@@ -63,6 +64,25 @@ def few_labels(pool, half=False):
         sheet = write_sheet(run.with_suffix(".csv"), labelled)
         options = {"valid_fold": fold, "unlabelled": unlabelled, "unlisted": "unlabelled"}
         return dcasefast.train(audio, sheet, run, **options, **settings).metrics
+
+    return case
+
+
+def with_background(rows):
+    """Every fifth class stays. The others become one, which has four fifths of the clips."""
+    classes = sorted({row["category"] for row in rows})[::5]
+    return [row if row["category"] in classes else row | {"category": "other"} for row in rows]
+
+
+def background(pool):
+    """Accuracy alone would reward a model that finds nothing, so this also gives the mean recall."""
+
+    def case(data, work, run, fold, settings):
+        few_labels(pool, regroup=with_background)(data, work, run, fold, settings)
+        held_out, found = run / "validation.tsv", run.with_name("found")
+        clips = [data / "esc50" / "audio" / name for name in read_labels(held_out).filenames]
+        dcasefast.load_model(run).predict_to(clips, found)
+        return metrics.evaluate(held_out, found).metrics
 
     return case
 
@@ -189,6 +209,8 @@ CASES = {
     "one-fold-and-pool": few_labels(pool=True),
     "half": few_labels(pool=False, half=True),
     "half-and-unrelated": few_labels(pool=True, half=True),
+    "background": background(pool=False),
+    "background-and-pool": background(pool=True),
     "half-fine-tuned": fine_tuned,
 }
 
@@ -211,7 +233,7 @@ def measure(arguments, fold, seed):
         figures = CASES[arguments.case](arguments.data, arguments.work, run, fold, settings)
         recipe = json.loads((run / "training.json").read_text())["recipe"]
     *processor, wall = np.subtract(os.times(), started)
-    kept = ("accuracy", "event_f1", "event_f1_macro", "event_f1_micro")
+    kept = ("accuracy", "class_averaged_accuracy", "event_f1", "event_f1_macro", "event_f1_micro")
     return {
         **{name: round(figures[name], 4) for name in kept if name in figures},
         **{"cpu_seconds": round(sum(processor)), "seconds": round(wall)},
