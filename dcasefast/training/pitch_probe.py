@@ -19,15 +19,17 @@ from ..data.store.file_features import feature_blocks
 from ..features import LogMelSettings
 
 _MOST_SOUNDS, _FEWEST_PER_CLASS = 400, 8
-# The recordings share this much reading, from their starts.
+# The recordings share this much reading from their first sounds on, and as much again to get there.
 _MOST_SECONDS = 4000
 _OF_THE_BANDS = "sample_rate", "n_fft", "hop_length", "win_length", "n_mels", "fmin", "fmax", "mel_scale"
 _SILENT_POWER = 1e-10
 # A spectrum's mean over this share of the bands is its overall shape, which says nothing of pitch.
 _SHAPE_SHARE = 0.25
 _SHARED_QUANTILE = 0.1
+_BLUR_SHARE = 1 / 64  # of the bands
 # A shift is harmful if it costs this share of the sounds their class, and that is unlikely to be chance.
 _HARMFUL_SHARE, _CHANCE_DEVIATIONS = 0.08, 2
+_HARMFUL_BLURRED_SHARE = 0.25  # a blurred spectrum of any sound is more easily mistaken
 
 
 def widest_harmless_shift(
@@ -36,22 +38,28 @@ def widest_harmless_shift(
     """The largest of `shifts`, which are shares of the bands, that keeps the classes apart; or else 0."""
     spectra, targets = _labelled_spectra(root, table, front_end, channel)
     if len(spectra) < 2:
-        return max(shifts)
+        return 0.0
     # What all sounds share, such as a codec's cut-off, holds each spectrum in its place and hides the harm.
     # But close notes share bands too, so the spectra are judged both with and without the shared peaks.
     shared = np.quantile(spectra, _SHARED_QUANTILE, 0).clip(min=0)
-    views = spectra, (spectra - shared).clip(min=0)
+    peaks = (spectra - shared).clip(min=0)
+    # A pure tone's exact shape depends on its place among the FFT's bins, which would give it away.
+    blurred = scipy.ndimage.gaussian_filter1d(peaks, _BLUR_SHARE * front_end.n_mels)
+    views, harmful_shares = (
+        (spectra, peaks, blurred),
+        (_HARMFUL_SHARE, _HARMFUL_SHARE, _HARMFUL_BLURRED_SHARE),
+    )
     unmoved = [_neighbour_agrees(view, targets, 0) for view in views]
     for shift in sorted(shifts, reverse=True):
         moved = (_neighbour_agrees(view, targets, math.ceil(shift * front_end.n_mels)) for view in views)
-        if not any(map(_is_harmful, unmoved, moved)):
+        if not any(map(_is_harmful, unmoved, moved, harmful_shares)):
             return shift
     return 0.0
 
 
-def _is_harmful(unmoved: np.ndarray, moved: np.ndarray) -> bool:
+def _is_harmful(unmoved: np.ndarray, moved: np.ndarray, share: float) -> bool:
     lost, changed = unmoved.sum() - moved.sum(), (unmoved != moved).sum()
-    return lost > max(_HARMFUL_SHARE * len(moved), _CHANCE_DEVIATIONS * math.sqrt(changed))
+    return lost > max(share * len(moved), _CHANCE_DEVIATIONS * math.sqrt(changed))
 
 
 def _neighbour_agrees(spectra: np.ndarray, targets: np.ndarray, reach: int) -> np.ndarray:
@@ -84,11 +92,18 @@ def _labelled_spectra(
     for row, clip in enumerate(sounds.clip.tolist()):
         by_clip[clip].append(row)
     totals = np.zeros((len(sounds.clip), front_end.n_mels))
-    for clip, rows in by_clip.items():
+    groups, skipped_seconds = list(by_clip.items()), 0.0
+    # They are sorted by class, and the reading may end early.
+    for index in np.random.default_rng(0).permutation(len(groups)):
+        if skipped_seconds > _MOST_SECONDS:
+            break
+        clip, rows = groups[index]
         path, own = root / table.filenames[clip], sounds.select(np.array(rows))
+        first = float(own.onset.min())
+        skipped_seconds += first
         # Reading its audio for the training will say what is wrong with a file.
         with contextlib.suppress(AudioError), AudioReader(path, powers.sample_rate, True, channel) as reader:
-            totals[rows] = _summed_powers(reader, powers, own, _MOST_SECONDS / len(by_clip))
+            totals[rows] = _summed_powers(reader, powers, own, first + _MOST_SECONDS / len(groups))
     heard = np.flatnonzero(totals.any(1))
     sounds, levels = sounds.select(heard), np.log(totals[heard] + _SILENT_POWER)
     width = math.ceil(_SHAPE_SHARE * front_end.n_mels)

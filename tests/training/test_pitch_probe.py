@@ -66,6 +66,28 @@ def test_notes_are_noticed_beside_a_steady_whine(tmp_path):
     assert make_plan(Recipe(), write_sounds(tmp_path, sound)).mel_shift == 0
 
 
+@pytest.mark.parametrize(("lowest", "ratio"), [(440, 1.12), (1000, 1.1), (2000, 1.1)])
+def test_steady_beeps_are_noticed(tmp_path, lowest, ratio):
+    def sound(rng, label):
+        return np.sin(2 * np.pi * lowest * ratio**label * TIMES + rng.uniform(0, 7))
+
+    assert make_plan(Recipe(n_mels=128), write_sounds(tmp_path, sound)).mel_shift == 0
+
+
+def test_notes_are_noticed_late_in_their_recordings(tmp_path, monkeypatch):
+    rng, rows = np.random.default_rng(0), ["filename,label,onset,offset"]
+    for index in range(CLASSES * TAKES):
+        wave = 0.2 * np.r_[np.zeros(RATE), notes(1.06)(rng, index % CLASSES)]
+        soundfile.write(tmp_path / f"{index}.wav", wave + 0.002 * rng.standard_normal(len(wave)), RATE)
+        rows.append(f"{index}.wav,c{index % CLASSES},1,1.25")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    data = read_training_data(tmp_path, tmp_path / "labels.csv", None, None, None)
+    monkeypatch.setattr(pitch_probe, "_MOST_SECONDS", 30)
+    spectra, targets = pitch_probe._labelled_spectra(data.root, data.training, Recipe().front_end, None)
+    assert len(spectra) == 31 and targets.sum(0).min() >= 5
+    assert make_plan(Recipe(), data).mel_shift == 0
+
+
 def test_a_shift_that_is_asked_for_stands(tmp_path):
     assert make_plan(Recipe(mel_shift=0.2), write_sounds(tmp_path, notes(1.06))).mel_shift == 0.2
 
