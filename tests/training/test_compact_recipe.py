@@ -71,7 +71,7 @@ def test_a_classifier_of_a_middling_number_of_clips_is_a_trio(tmp_path, counts, 
     assert make_plan(Recipe(), with_copies(clips_of(tmp_path, 1, RATE), **counts)).model == expected
 
 
-@pytest.mark.parametrize(("labelled", "unlabelled"), [(100, 10), (400, 800), (400, 100_000)])
+@pytest.mark.parametrize(("labelled", "unlabelled"), [(10, 10), (400, 800), (400, 100_000)])
 def test_a_pool_takes_no_labelled_examples_from_a_classifier(tmp_path, labelled, unlabelled):
     data = clips_of(tmp_path, 1, RATE)
     alone = make_plan(Recipe(), with_copies(data, weak=labelled))
