@@ -13,6 +13,8 @@ _UNEVEN_LIMIT, _EVEN_LIMIT = 1.2, 3.4
 _EVEN_SPREAD, _UNEVEN_SPREAD = 0.9, 1.3
 # A class that has this much more than an even share, such as a background, is no mistake of the teacher's.
 _MOST_EXCESS_SHARE = 0.2
+# With fewer classes the limit shrinks: a true excess then looks like the teacher's, and is likelier.
+_MANY_CLASSES = 25
 
 
 class ClassBalance(nn.Module):
@@ -54,4 +56,5 @@ class ClassBalance(nn.Module):
         spread = classes * self.shares.std(correction=0) / self.doubt.clamp(min=1e-6)
         evenness = ((_UNEVEN_SPREAD - spread) / (_UNEVEN_SPREAD - _EVEN_SPREAD)).clamp(0, 1)
         has_no_main_class = self.shares.max() < 1 / classes + _MOST_EXCESS_SHARE
-        return (_UNEVEN_LIMIT + evenness * (_EVEN_LIMIT - _UNEVEN_LIMIT)) * has_no_main_class
+        limit = _UNEVEN_LIMIT + evenness * (_EVEN_LIMIT - _UNEVEN_LIMIT)
+        return limit * has_no_main_class * min(1, (classes - 1) / (_MANY_CLASSES - 1))

@@ -179,7 +179,7 @@ class LabellingTeacher(_PlainTeacher):
     def __init__(self, run: Run, plan: TrainingPlan, rows: dict[str, int], pool: Batches) -> None:
         super().__init__(run, plan, rows, pool)
         # As parts of the teacher's model, these are saved in checkpoints.
-        self._balance = ClassBalance(len(run.classes), self._count).to(pool.device)
+        self._balance = ClassBalance(len(run.classes), pool.batch_size).to(pool.device)
         self.model.add_module("balance", self._balance)
         self.statistics = list(self._balance.buffers())
         self._memory = ClipMemory.of(pool, len(run.classes), plan.steps)
@@ -189,7 +189,7 @@ class LabellingTeacher(_PlainTeacher):
 
     def _targets(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Where the teacher is unsure they are zero, and teach nothing."""
-        scores = outputs.clip_logits.float().softmax(1)
+        scores = outputs.clip_logits.float().nan_to_num().softmax(1)  # an fp16 overflow must not be kept
         if self._memory:
             scores = self._memory.recall(scores)
         labels = self._balance(scores)

@@ -1,6 +1,7 @@
 """Simulated teachers, whose clips' true classes are known."""
 
 import numpy as np
+import pytest
 import torch
 
 from dcasefast.training.class_balance import ClassBalance
@@ -24,19 +25,26 @@ def accuracy(scores, classes):
 
 
 def test_in_an_even_pool_the_offsets_undo_a_teachers_bias():
-    bias = np.linspace(-0.8, 0.8, 20)
-    balance, classes, scores, labels = labelled(np.ones(20), bias, margin=2.5)
+    bias = np.linspace(-0.8, 0.8, 25)
+    balance, classes, scores, labels = labelled(np.ones(25), bias, margin=2.5)
     np.testing.assert_allclose(balance.offsets, -2 * bias, atol=0.4)  # the logits are doubled
     assert accuracy(labels, classes) > accuracy(scores, classes) + 0.03
 
 
 def test_in_a_pool_with_rare_classes_the_offsets_stay_small(monkeypatch):
-    shares = np.geomspace(1, 1 / 30, 20)
+    shares = np.geomspace(1, 1 / 30, 25)
     balance, classes, _, labels = labelled(shares, 0, margin=4)
     assert 1 < balance.offsets.abs().max() < 1.21
     monkeypatch.setattr("dcasefast.training.class_balance._UNEVEN_LIMIT", 3.4)
     *_, as_if_even = labelled(shares, 0, margin=4)
     assert accuracy(labels, classes) > accuracy(as_if_even, classes) + 0.1
+
+
+@pytest.mark.parametrize("shares", [(75, 25), (65, 35), (50, 30, 20), (45, 45, 10)])
+@pytest.mark.parametrize("margin", [1.5, 2.5])
+def test_a_few_classes_of_different_sizes_keep_their_clips(shares, margin):
+    _, classes, scores, labels = labelled(np.array(shares, float), 0, margin)
+    assert accuracy(labels, classes) > accuracy(scores, classes) - 0.025
 
 
 def test_a_class_that_fills_the_pool_keeps_its_clips():
