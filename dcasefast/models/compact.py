@@ -16,9 +16,11 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "compact": {"blocks": ((16,), (32,), (64,), (128,), (256,)), "hidden": 256},
     "compact-fine": {"blocks": ((32,), (32,), (64,), (128, 128)), "hidden": 256},
 }
-TRIO = "-trio"  # ends the name of a committee of three
-COMPACT_MODELS: dict[str, dict[str, Any]] = _LAYOUTS | {
-    name + TRIO: layout | {"members": 3} for name, layout in _LAYOUTS.items()
+PAIR, TRIO = "-pair", "-trio"  # end the names of committees of two and three
+COMPACT_MODELS: dict[str, dict[str, Any]] = {
+    **_LAYOUTS,
+    **{name + TRIO: layout | {"members": 3} for name, layout in _LAYOUTS.items()},
+    "compact" + PAIR: _LAYOUTS["compact"] | {"members": 2},
 }
 _DROPOUT = 0.2
 _DILATIONS, _FIRST_ACROSS_SCALE = (1, 2), 0.1

@@ -14,7 +14,7 @@ from ..data.audio.band import HIGHEST_USUAL_RATE
 from ..data.audio.reader import AudioError, AudioReader
 from ..errors import InputError
 from ..features import LogMelSettings
-from ..models.compact import TRIO
+from ..models.compact import PAIR, TRIO
 from .batches.pools import drawn_pools, quotas
 from .data import MODEL_POOLS, TrainingData
 from .event_defaults import EXAMPLES_PER_EVENT, hop_below
@@ -54,15 +54,17 @@ def default_model(recipe: Recipe, objective: str, data: TrainingData) -> str:
     # A detector learns finer times than its trunk's from its labels. A tagger has only its trunk's.
     if objective == "tag":
         return "compact-fine"
+    # A teacher's labels keep improving, so further steps gain more than a third network.
+    if _is_taught_classifier(objective, data):
+        return "compact" + PAIR
     fewest, most = _TRIO_CLIPS
     is_middling = fewest <= sum(map(len, data.pools.values())) <= most
-    if objective == "class" and is_middling and not is_taught_classifier(objective, data):
+    if objective == "class" and is_middling:
         return "compact" + TRIO
     return "compact"
 
 
-def is_taught_classifier(objective: str | None, data: TrainingData) -> bool:
-    """Its teacher's labels keep improving, so it gains more from steps than from further networks."""
+def _is_taught_classifier(objective: str | None, data: TrainingData) -> bool:
     return objective == "class" and "unlabelled" in data.pools
 
 
@@ -129,7 +131,7 @@ def _steps(settings: TrainingSettings, data: TrainingData) -> int:
         if table.events is not None:
             examples = max(examples, EXAMPLES_PER_EVENT * len(table.events.label))
             root = _EXAMPLES_PER_ROOT_EVENT * math.sqrt(len(table.events.label))
-        if name not in MODEL_POOLS and is_taught_classifier(settings.objective, data):
+        if name not in MODEL_POOLS and _is_taught_classifier(settings.objective, data):
             examples = max(examples, root, _FEWEST_EXAMPLES)  # as many as it would get alone
         roots.append(root)
         least.append(examples / rows[name])

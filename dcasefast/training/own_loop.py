@@ -24,7 +24,7 @@ from ..data.leaks import CLIPS_FILE, clips_of_runs
 from ..errors import InputError, option
 from ..inference.device import choose_device
 from ..models import Model
-from ..models.compact import TRIO
+from ..models.compact import PAIR, TRIO
 from ..models.run import SETTINGS_FILE, WEIGHTS_FILE, Run, save_run
 from .custom import next_examples, refuse_verdicts
 from .data import TrainingData
@@ -107,8 +107,10 @@ def _plan(recipe: Recipe, data: TrainingData, start: Start | None, store: Path |
     if plan.objective in ("doa", "accdoa"):
         raise InputError(f"batches has no targets for the objective {plan.objective!r}")
     warn_of_band(data.training, plan.front_end)
-    if start is None and not recipe.asks_for("model"):  # a usual loop has one loss, and a trio needs three
-        return dataclasses.replace(plan, model=plan.model.removesuffix(TRIO))
+    if start is None and not recipe.asks_for(
+        "model"
+    ):  # a usual loop has one loss, and each network needs one
+        return dataclasses.replace(plan, model=plan.model.removesuffix(TRIO).removesuffix(PAIR))
     return plan
 
 

@@ -22,7 +22,6 @@ from .compact_defaults import (
     compact_defaults,
     default_model,
     front_end_defaults,
-    is_taught_classifier,
     typical_seconds,
 )
 from .data import TrainingData
@@ -95,16 +94,12 @@ def make_plan(
     plan = plan_of(recipe.replace(**kept))
     if plan.minutes and "steps" not in kept:
         assert step_seconds is not None
-        least_trio_steps = plan.steps * (1 if is_taught_classifier(objective, data) else _LEAST_TRIO_STEPS)
-        plan = _within_minutes(plan, is_size_open, least_trio_steps, step_seconds)
+        plan = _within_minutes(plan, is_size_open, step_seconds)
     return plan
 
 
 def _within_minutes(
-    plan: TrainingPlan,
-    is_size_open: bool,
-    least_trio_steps: float,
-    step_seconds: Callable[[TrainingPlan], float],
+    plan: TrainingPlan, is_size_open: bool, step_seconds: Callable[[TrainingPlan], float]
 ) -> TrainingPlan:
     """The plan with the steps that fit. If the size is open, a trio is taken when it gets enough of them."""
 
@@ -115,13 +110,14 @@ def _within_minutes(
             plan, model=model, steps=math.ceil(_TIME_FOR_STEPS * 60 * plan.minutes / seconds)
         )
 
-    if not is_size_open or plan.model not in COMPACT_MODELS:
+    single_name = plan.model.removesuffix(TRIO)
+    if not is_size_open or single_name + TRIO not in COMPACT_MODELS:
         return filling(plan.model)
-    single = filling(plan.model.removesuffix(TRIO))
+    single = filling(single_name)
     if single.steps < plan.steps:
         return single
-    trio = filling(single.model + TRIO)
-    return trio if trio.steps >= least_trio_steps else single
+    trio = filling(single_name + TRIO)
+    return trio if trio.steps >= _LEAST_TRIO_STEPS * plan.steps else single
 
 
 def _following_the_data(

@@ -107,7 +107,10 @@ def prepare(
     frames, classes = _crop_frames(model, plan, data, stores), data.training.classes
     # A compact model's last batch norm comes after the mel axis is pooled away.
     extent = frames if plan.model in COMPACT_MODELS else max(frames, plan.front_end.n_mels)
-    if own_count(plan.batch_size) == 1 and extent < 2 * model.pooled_frames:
+    rows = plan.batch_size
+    if "unlabelled" in data.pools and plan.teacher == "labelling":  # a network may get only the labelled ones
+        rows -= quotas(plan, data.pools)["unlabelled"]
+    if own_count(rows) == 1 and extent < 2 * model.pooled_frames:
         raise InputError("batch norm would see one value at a time: raise batch_size or crop_seconds")
     refuse_too_large(model, plan, frames, device)
     if start:

@@ -118,10 +118,14 @@ class TrainingStep:
     def _learn(self, learner: Model, batch: Examples, taught: Examples) -> Tensor:
         """Gives one network its gradients, and returns its loss."""
         with autocast(self._device, self._settings.precision):
-            if self.teacher:
+            if not self.teacher:
+                outputs, of_teacher = learner(batch.inputs, batch.lengths), None
+            elif learner in self.teacher.pupils:
                 outputs, of_teacher = self.teacher.teach(learner, taught)
             else:
-                outputs, of_teacher = learner(taught.inputs, taught.lengths), None
+                labelled = len(batch.clip_targets)
+                lengths = None if batch.lengths is None else batch.lengths[:labelled]
+                outputs, of_teacher = learner(batch.inputs[:labelled], lengths), None
         loss = self._loss(outputs, batch)
         if of_teacher is not None:
             loss = loss + of_teacher

@@ -45,8 +45,13 @@ class Teacher:
         self._plan, self._remix = plan, remix
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)
         self.statistics: list[Tensor] = []  # beside batch norm's, what ranks must average
-        learners = run.model.learners() if self.has_spare_heads else []
-        self.heads = nn.ModuleList(SpareHead(one.step_width, len(run.classes)) for one in learners).to(device)
+        self.pupils = self._pupils_among(run.model.learners())
+        heads = [SpareHead(one.step_width, len(run.classes)) for one in self.pupils if self.has_spare_heads]
+        self.heads = nn.ModuleList(heads).to(device)
+
+    def _pupils_among(self, learners: list[Model]) -> list[Model]:
+        """The student's networks that learn from the teacher. The others get the labelled examples alone."""
+        return learners
 
     def prepare(self, step: int) -> None:
         self._remix.prepare(step)
@@ -61,14 +66,14 @@ class Teacher:
         raise NotImplementedError
 
     def teach(self, learner: Model, taught: Examples) -> tuple[Outputs, Tensor]:
-        """The outputs of one of the student's networks, and its loss on the teacher's targets."""
+        """The outputs of one of the pupils, and its loss on the teacher's targets."""
         if not self.has_spare_heads:
             own = learner(taught.inputs, taught.lengths)
             return own, self.loss(own, taught)
         steps = learner.embed(taught.inputs)
         padding = learner.padding_of(steps, taught.lengths)
         own = learner.outputs(steps, padding)
-        head = cast(SpareHead, self.heads[self._student.learners().index(learner)])
+        head = cast(SpareHead, self.heads[self.pupils.index(learner)])
         spare = head.outputs_of(learner, steps, padding)
         return own, self.loss(spare, taught).lerp(self.loss(own, taught), _OWN_HEAD_SHARE)
 
@@ -186,6 +191,10 @@ class LabellingTeacher(_PlainTeacher):
         if self._memory:
             self.model.register_buffer("clip_scores", self._memory.scores)
             self.statistics.append(self._memory.scores)
+
+    def _pupils_among(self, learners: list[Model]) -> list[Model]:
+        """Each clip is given a class, even in a pool of other sounds. The last network is spared that."""
+        return learners[:-1] or learners
 
     def _targets(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Where the teacher is unsure they are zero, and teach nothing."""

@@ -62,7 +62,8 @@ def with_copies(data, **counts):
     [
         ({"weak": 299}, "compact"),
         ({"weak": 300}, "compact-trio"),
-        ({"weak": 300, "unlabelled": 250}, "compact"),
+        ({"weak": 300, "unlabelled": 250}, "compact-pair"),
+        ({"weak": 10, "unlabelled": 10_000}, "compact-pair"),
         ({"weak": 6400}, "compact-trio"),
         ({"weak": 6401}, "compact"),
     ],
@@ -271,11 +272,11 @@ def test_minutes_choose_the_model_and_the_steps(tmp_path, asked, expected):
     assert dataclasses.replace(plan, minutes=None) == same
 
 
-@pytest.mark.parametrize(("minutes", "expected"), [(15, "compact"), (25, "compact-trio")])
-def test_with_a_teacher_a_trio_must_get_all_of_the_default_steps(tmp_path, minutes, expected):
-    data, seconds = with_copies(clips_of(tmp_path, 1, RATE), weak=400, unlabelled=800), {"compact": 0.1}
-    plan = make_plan(Recipe(minutes=minutes), data, step_seconds=lambda plan: seconds.get(plan.model, 0.3))
-    assert make_plan(Recipe(), data).steps == 3693 and plan.model == expected
+@pytest.mark.parametrize(("minutes", "steps"), [(1, 540), (25, 13_500)])
+def test_with_a_teacher_minutes_choose_only_the_steps(tmp_path, minutes, steps):
+    data = with_copies(clips_of(tmp_path, 1, RATE), weak=400, unlabelled=800)
+    plan = make_plan(Recipe(minutes=minutes), data, step_seconds=lambda plan: 0.1)
+    assert (plan.model, plan.steps) == ("compact-pair", steps)
 
 
 def test_a_run_of_minutes_is_timed_once_and_repeats_from_its_record(tones, tmp_path, monkeypatch):

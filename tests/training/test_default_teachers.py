@@ -119,6 +119,32 @@ def test_a_teachers_labels_mostly_train_each_networks_spare_head(monkeypatch, ki
     torch.testing.assert_close(head.weight.grad, 4 * learner.fc.weight.grad)
 
 
+def test_a_pairs_second_network_is_the_same_whatever_the_pool_holds(tmp_path, monkeypatch):
+    thin_models(monkeypatch)
+    monkeypatch.setattr("dcasefast.training.teacher._LEAST_CONFIDENCE", 0)
+    labelled, weights = labelled_and_pool(tmp_path, "{name}"), []
+    for name in ("low", "high"):
+        soundfile.write(tmp_path / "pool" / "a.wav", tone(name, 0.6, 50), RATE)
+        options = {"unlabelled": tmp_path / "pool", "steps": 5, "report": False, **SMALL}
+        dcasefast.train(*labelled, tmp_path / name, **options)
+        weights.append(load_file(tmp_path / name / "model.safetensors"))
+    changed = {name for name, tensor in weights[0].items() if not torch.equal(tensor, weights[1][name])}
+    assert "members.0.fc.weight" in changed and all(name.startswith("members.0.") for name in changed)
+    assert weights[0]["members.1.hidden.bn.bias"].any()
+
+
+def test_a_pairs_second_network_needs_two_values_for_batch_norm(tmp_path):
+    labelled = labelled_and_pool(tmp_path, "{name}")
+    options = SMALL | {"unlabelled": tmp_path / "pool", "batch_size": 3, "crop_seconds": 0.01}
+    with pytest.raises(InputError, match="one value at a time"):
+        dcasefast.train(*labelled, tmp_path / "run", **options)
+
+
+def test_ones_own_loop_gets_one_network_with_a_pool(tmp_path):
+    batches = dcasefast.batches(*labelled_and_pool(tmp_path, "{name}"), unlabelled=tmp_path / "pool", **SMALL)
+    assert len(batches.create_model().learners()) == 1
+
+
 def test_spare_heads_are_trained_and_checkpointed_but_stay_out_of_the_run(tmp_path, monkeypatch):
     thin_models(monkeypatch)
     labelled = labelled_and_pool(tmp_path, "{name},0.1,0.6")
@@ -290,7 +316,7 @@ def test_a_compact_taggers_pseudo_labelled_clips_also_get_a_teacher(tmp_path):
     ("label", "precision", "model"),
     [
         ("{name}", "fp32", "compact"),
-        ("{name}", "fp16", "compact-trio"),
+        ("{name}", "fp16", "compact-pair"),
         ('"{name},tone"', "fp16", "compact-fine"),
         ("{name},0.1,0.6", "fp16", "compact"),
     ],
