@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..data.labels.pseudo_sheet import THRESHOLD
 from ..models import Model, Outputs
+from ..models.committee import Committee
 from ..models.measured import to_channels_last
 from ..models.run import Run
 from .batches.augmentation import unaltered
@@ -33,24 +34,25 @@ _TAG_WEIGHT = 0.25
 
 
 class Teacher:
-    """The student is the run's model."""
+    """The student is the run's model, or those of its networks that are pupils."""
 
     has_spare_heads = True
 
     def __init__(self, run: Run, plan: TrainingPlan, remix: Remix, device: torch.device) -> None:
-        self.model = copy.deepcopy(run.model).requires_grad_(False).to(device)
+        self.pupils = self._pupils_among(run.model.learners())
+        self._student = Committee(self.pupils) if len(self.pupils) > 1 else self.pupils[0]
+        self.model = copy.deepcopy(self._student).requires_grad_(False).to(device)
         if not plan.fused:
             to_channels_last(self.model)
-        self._student, self._single_label = run.model, run.single_label
+        self._single_label = run.single_label
         self._plan, self._remix = plan, remix
         self._weight, self._pull = torch.zeros((), device=device), torch.zeros((), device=device)
         self.statistics: list[Tensor] = []  # beside batch norm's, what ranks must average
-        self.pupils = self._pupils_among(run.model.learners())
         heads = [SpareHead(one.step_width, len(run.classes)) for one in self.pupils if self.has_spare_heads]
         self.heads = nn.ModuleList(heads).to(device)
 
     def _pupils_among(self, learners: list[Model]) -> list[Model]:
-        """The student's networks that learn from the teacher. The others get the labelled examples alone."""
+        """The networks that learn from the teacher. The others get the labelled examples alone."""
         return learners
 
     def prepare(self, step: int) -> None:
