@@ -132,7 +132,7 @@ def _steps(settings: TrainingSettings, data: TrainingData) -> int:
             examples = max(examples, EXAMPLES_PER_EVENT * len(table.events.label))
             root = _EXAMPLES_PER_ROOT_EVENT * math.sqrt(len(table.events.label))
         if name not in MODEL_POOLS and _is_taught_classifier(settings.objective, data):
-            examples = max(examples, root, _FEWEST_EXAMPLES)  # as many as it would get alone
+            examples = max(examples, math.ceil(root), _FEWEST_EXAMPLES)  # as many as it would get alone
         roots.append(root)
         least.append(examples / rows[name])
     return math.ceil(max(max(math.hypot(*roots), _FEWEST_EXAMPLES) / settings.batch_size, *least))

@@ -28,8 +28,8 @@ _SHAPE_SHARE = 0.25
 _SHARED_QUANTILE = 0.1
 _BLUR_SHARE = 1 / 64  # of the bands
 # A shift is harmful if it costs this share of the sounds their class, and that is unlikely to be chance.
-_HARMFUL_SHARE, _CHANCE_DEVIATIONS = 0.08, 2
-_HARMFUL_BLURRED_SHARE = 0.25  # a blurred spectrum of any sound is more easily mistaken
+# Everyday sounds lose up to a sixth, and notes a third or more.
+_HARMFUL_SHARE, _CHANCE_DEVIATIONS = 0.2, 2
 
 
 def widest_harmless_shift(
@@ -45,21 +45,18 @@ def widest_harmless_shift(
     peaks = (spectra - shared).clip(min=0)
     # A pure tone's exact shape depends on its place among the FFT's bins, which would give it away.
     blurred = scipy.ndimage.gaussian_filter1d(peaks, _BLUR_SHARE * front_end.n_mels)
-    views, harmful_shares = (
-        (spectra, peaks, blurred),
-        (_HARMFUL_SHARE, _HARMFUL_SHARE, _HARMFUL_BLURRED_SHARE),
-    )
+    views = spectra, peaks, blurred
     unmoved = [_neighbour_agrees(view, targets, 0) for view in views]
     for shift in sorted(shifts, reverse=True):
         moved = (_neighbour_agrees(view, targets, math.ceil(shift * front_end.n_mels)) for view in views)
-        if not any(map(_is_harmful, unmoved, moved, harmful_shares)):
+        if not any(map(_is_harmful, unmoved, moved)):
             return shift
     return 0.0
 
 
-def _is_harmful(unmoved: np.ndarray, moved: np.ndarray, share: float) -> bool:
+def _is_harmful(unmoved: np.ndarray, moved: np.ndarray) -> bool:
     lost, changed = unmoved.sum() - moved.sum(), (unmoved != moved).sum()
-    return lost > max(share * len(moved), _CHANCE_DEVIATIONS * math.sqrt(changed))
+    return lost > max(_HARMFUL_SHARE * len(moved), _CHANCE_DEVIATIONS * math.sqrt(changed))
 
 
 def _neighbour_agrees(spectra: np.ndarray, targets: np.ndarray, reach: int) -> np.ndarray:

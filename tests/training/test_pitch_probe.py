@@ -5,6 +5,8 @@ import pytest
 import soundfile
 
 from dcasefast import Recipe
+from dcasefast.data.audio.band import band_settings
+from dcasefast.data.labels import read_labels
 from dcasefast.features.presets import PRESETS
 from dcasefast.training import pitch_probe
 from dcasefast.training.plan import make_plan
@@ -86,6 +88,16 @@ def test_notes_are_noticed_late_in_their_recordings(tmp_path, monkeypatch):
     spectra, targets = pitch_probe._labelled_spectra(data.root, data.training, Recipe().front_end, None)
     assert len(spectra) == 31 and targets.sum(0).min() >= 5
     assert make_plan(Recipe(), data).mel_shift == 0
+
+
+@pytest.mark.parametrize("fold", [1, 2, 3, 4])
+@pytest.mark.parametrize(("name", "every"), [("esc10", 1), ("esc50", 2)])
+def test_a_few_everyday_sounds_get_the_widest_shift(real_data, name, every, fold):
+    audio = real_data / name / "audio"
+    table = read_labels(real_data / name / "meta.csv", audio)
+    table = table.select(table.fold_mask(fold) & table.targets[:, ::every].any(1))
+    recipe = Recipe(n_mels=128, **band_settings(soundfile.info(audio / table.filenames[0]).samplerate, {}))
+    assert pitch_probe.widest_harmless_shift((0.1, 0.04), audio, table, recipe.front_end, None) == 0.1
 
 
 def test_a_shift_that_is_asked_for_stands(tmp_path):
