@@ -11,6 +11,7 @@ from .. import distributed
 from .._core.formats import Format
 from ..errors import InputError, option
 from ..features import LogMelSettings
+from ..models.compact import PAIR
 from .custom import Custom
 from .data import TrainingData
 from .folds import claimed_for_folds, fold_run, folds_folder
@@ -79,6 +80,8 @@ def cross_validate(
 def _like_the_first(recipe: Recipe, first: Mapping[str, Any], has_times: bool) -> Recipe:
     """The folds need one front end to share features, and one task and collar for comparable figures."""
     shared = {name: first[name] for name in ("model", "objective")}
+    if first["model"].endswith(PAIR):  # each fold gets one anyway, and a pair that is named is kept whole
+        del shared["model"]
     if has_times:
         shared["collar"] = first["collar"]
     return recipe.replace(front_end=LogMelSettings.from_dict(first["front_end"]), **shared)

@@ -15,12 +15,14 @@ from ..data.leaks import same_audio
 from ..data.store import FeatureStore
 from ..errors import InputError
 from ..models import Model
+from ..models.compact import PAIR
 from ..models.run import save_run
 from .curves import draw_curves, loss_curve
 from .custom import NOTHING_CUSTOM, Custom
 from .data import TrainingData
 from .loop import run_steps
 from .plan import TrainingPlan, make_plan
+from .pool_agreement import settle_pair
 from .recipe import SETTINGS, Recipe
 from .run_folder import RECORD, TrainingFolder
 from .runtime import Runtime
@@ -145,7 +147,8 @@ def _train(
 ) -> None:
     data, stores = load_clips(data, plan, runtime.features or folder.features, runtime.progress, keeps_copies)
     run, step = prepare(model, plan, data, stores, runtime.device, start, custom)
-    if data.training.events is not None or "collar" not in folder.read_record()["decided"]:
+    decided = folder.read_record()["decided"]
+    if data.training.events is not None or "collar" not in decided:
         run.collar = plan.collar
     check, check_stopping = (
         functools.partial(validate, run, table, stores.features, plan.precision, plan.collar)
@@ -156,9 +159,12 @@ def _train(
     history = run_steps(step, plan, runtime, folder, check, check_stopping)
     if not distributed.is_leader():
         return
+    agreement = None
+    if "model" in decided and start is None and plan.model.endswith(PAIR) and plan.teacher == "labelling":
+        agreement = settle_pair(run, plan, data.pools["unlabelled"], stores.features)
     tuning_clips = tune_run(run, plan, data.searched, stores.features)
     kept_step = history.selection.best_step if check_stopping else history.done
-    if check and (tuning_clips or kept_step < plan.steps):
+    if check and (tuning_clips or kept_step < plan.steps or run.model is not model):
         earlier = [one for one in history.validations if one["step"] < kept_step]
         history.validations = [*earlier, {"step": kept_step, **check()}]
     losses, pace = history.losses[: history.done].cpu().numpy(), history.pace(plan.batch_size)
@@ -169,6 +175,7 @@ def _train(
         "examples_per_second": pace["clips_per_second"],
         "data_wait_share": pace["data_wait_share"],
         "tuning_clips": tuning_clips,
+        "pool_agreement": agreement,
         "held_out": data.held_out,
         "remarks": stores.remarks,
         "steps_done": history.done,
